@@ -6,6 +6,7 @@ work in a `new_namespace()`.
 
 import atexit
 import functools
+import gzip
 import json
 import os
 import secrets
@@ -78,6 +79,21 @@ class Cluster:
         named = [f"--filename={file}" for file in files]
         self.kubectl("apply", "--server-side", *named)
         self.until(lambda: not self.kubectl("wait", "--for=condition=Established", *named, check=False).returncode)
+
+    def add_scheduler_definitions(self, field_data: Path, pattern: str = "*") -> None:
+        """Installs the real definitions of Kueue, JobSet and the like whose file names match, such as `kueue.*`."""
+        files = []
+        for source in sorted((field_data / "kubernetes/crds").glob(pattern)):
+            files.append(self.folder / source.name.removesuffix(".gz"))
+            files[-1].write_bytes(
+                gzip.decompress(source.read_bytes()) if source.suffix == ".gz" else source.read_bytes()
+            )
+        self.add_definitions(*files)
+
+    def set_status(self, kind: str, name: str, status: dict, namespace: str = "default") -> None:
+        """Plays the kubelet or a controller, by merging into an object's status."""
+        patch = json.dumps({"status": status})
+        self.kubectl("patch", kind, name, "--namespace", namespace, "--subresource=status", "--type=merge", "-p", patch)
 
     def until(self, condition: Callable[[], object], seconds: float = 120) -> None:
         if not _wait(lambda: bool(condition()), seconds):
