@@ -66,7 +66,10 @@ class Recording:
         namespace, pod = name.split("/")
         own = {"namespace": namespace, "pod": pod, "uid": f"uid-{pod}" if uid == "" else uid}
         request = own | {"node": node, "container": "main", "resource": more.pop("resource", "nvidia_com_gpu")}
+        annotations = {f"annotation_{key}": text for key, text in more.pop("annotations", {}).items()}
         for during in seen or [(start, end)]:
+            if annotations:
+                self.series("kube_pod_annotations", own | annotations, 1, *during)
             self.series("kube_pod_info", own | {"node": node} | more, 1, *during)
             if gpus:
                 self.series("kube_pod_container_resource_requests", request, gpus, *during)

@@ -65,13 +65,13 @@ def _rank_labels(spans: list[Span], max_gap_ms: int) -> Timeline[tuple[int, Pair
     return timeline
 
 
-def by_key(detail: Pairs) -> dict[str, str]:
-    """Returns the labels among a fact's details, by their keys.
+def by_key(detail: Pairs, prefix: str = "label_") -> dict[str, str]:
+    """Returns the labels among a fact's details by their keys, or with the prefix `annotation_` the annotations.
 
     kube-state-metrics numbers the keys that come out alike, such as `cost-center` and `cost_center`. If their values
     agree, that value also goes by the plain key.
     """
-    labels = {key.removeprefix("label_"): value for key, value in detail if key.startswith("label_")}
+    labels = {key.removeprefix(prefix): value for key, value in detail if key.startswith(prefix)}
     values: dict[str, set[str]] = {}
     for key, value in labels.items():
         if match := _CONFLICT.fullmatch(key):

@@ -41,6 +41,8 @@ class PodRecord(Struct, frozen=True):
     owner: str | None
     priority_class: str | None
     labels: Timeline[Pairs]
+    annotations: Timeline[Pairs]
+    """The annotations that are stored, under names such as `annotation_gpu_fraction`."""
 
 
 def records_of(spans: list[Span], max_gap_ms: int) -> list[PodRecord]:
@@ -157,4 +159,5 @@ def _build_record(uid: str, spans: list[Span], named: Nearby[Span], max_gap_ms: 
         owner=detail("owner", "owner"),
         priority_class=detail("info", "priority_class"),
         labels=merge_labels(facts.get("labels", []), max_gap_ms),
+        annotations=merge_labels(facts.get("annotations", []), max_gap_ms),
     )

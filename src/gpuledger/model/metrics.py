@@ -111,7 +111,15 @@ KUBE_POD_TIMES = {
     "kube_pod_start_time": "started",
     "kube_pod_completion_time": "completed",
 }
-KUBE_POD_DETAILS = ("kube_pod_info", "kube_pod_owner", "kube_pod_labels", KUBE_RESTARTS, *KUBE_POD_TIMES)
+KUBE_POD_ANNOTATIONS = "kube_pod_annotations"
+KUBE_POD_DETAILS = (
+    "kube_pod_info",
+    "kube_pod_owner",
+    "kube_pod_labels",
+    KUBE_POD_ANNOTATIONS,
+    KUBE_RESTARTS,
+    *KUBE_POD_TIMES,
+)
 KUBE_OWNERS = {"kube_replicaset_owner": ("ReplicaSet", "replicaset"), "kube_job_owner": ("Job", "job_name")}
 KUBE_JOB_TIMES = {"kube_job_created": "created", "kube_job_status_start_time": "started"}
 KUBE_NODE_UNITS = ("kube_node_status_capacity", "kube_node_status_allocatable")

@@ -234,6 +234,8 @@ class Telemetry(Struct, frozen=True, kw_only=True):
     """Globs of further pods that are GPU exporters, and so are not taken for the holders of cards."""
     gpu_resources: tuple[Name, ...] = ()
     """Further Kubernetes resources that are GPUs, such as `example.org/h100`."""
+    annotations: tuple[Name, ...] = ()
+    """Further annotations of pods to store, in which `*` stands for any text. Those that a rule names are stored."""
     amd_prefixes: tuple[Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_:]+$")], ...] = ()
     """Further prefixes that the metric names of AMD's exporter may have."""
     labels: dict[LabelRole, Name | list[Name]] = {}

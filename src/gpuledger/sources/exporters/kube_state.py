@@ -17,10 +17,12 @@ from gpuledger.model.metrics import (
     KUBE_NODE_UNITS,
     KUBE_OWNERS,
     KUBE_PHASE,
+    KUBE_POD_ANNOTATIONS,
     KUBE_POD_TIMES,
     KUBE_REQUESTS,
     KUBE_RESTARTS,
 )
+from gpuledger.model.object_metadata import annotation_detail
 from gpuledger.model.readings import unbroken_runs
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.sources.exporters.gpu_labels import short_hash
@@ -64,7 +66,7 @@ def facts_of(samples: Samples, telemetry: Telemetry) -> tuple[Facts, int]:
             continue
         own_stream = ""
         for subject, fact, detail in (
-            _facts_of_series(labels, value) if is_understood else _unknown_request(labels, value)
+            _facts_of_series(labels, value, telemetry) if is_understood else _unknown_request(labels, value)
         ):
             if detail and fact != "phases":
                 stream = own_stream = own_stream or short_hash(" ".join(sorted(labels.values())))
@@ -98,7 +100,7 @@ def _is_possible(name: str, value: float) -> bool:
     return math.isfinite(value) and 0 <= value <= _MOST_UNITS
 
 
-def _facts_of_series(labels: Labels, value: float) -> Iterator[Fact]:
+def _facts_of_series(labels: Labels, value: float, telemetry: Telemetry) -> Iterator[Fact]:
     name, namespace = labels["__name__"], own(labels, "namespace")
     if name in KUBE_OWNERS:
         kind, label = KUBE_OWNERS[name]
@@ -114,7 +116,7 @@ def _facts_of_series(labels: Labels, value: float) -> Iterator[Fact]:
             yield RECORDS, "complete", ()
             yield from ((Subject(Kind.NODE, node), fact, detail) for fact, detail in _node_facts(labels, value))
     elif pod := own(labels, "pod"):
-        for fact, detail in _pod_facts(labels, value):
+        for fact, detail in _pod_facts(labels, value, telemetry):
             yield Subject(Kind.POD, f"{namespace}/{pod}"), fact, detail + pairs(uid=own(labels, "uid"))
             if fact == "claim":
                 yield UNSIZED, "claim", ()
@@ -123,7 +125,7 @@ def _facts_of_series(labels: Labels, value: float) -> Iterator[Fact]:
             yield RECORDS, "complete", ()
 
 
-def _pod_facts(labels: Labels, value: float) -> Iterator[tuple[str, Pairs]]:
+def _pod_facts(labels: Labels, value: float, telemetry: Telemetry) -> Iterator[tuple[str, Pairs]]:
     name, node = labels["__name__"], own(labels, "node")
     if name in KUBE_REQUESTS:
         fact = "request" if name == KUBE_REQUESTS[0] else "init_request"
@@ -157,6 +159,9 @@ def _pod_facts(labels: Labels, value: float) -> Iterator[tuple[str, Pairs]]:
             yield "owner", pairs(owner=owner)
     elif name == "kube_pod_labels":
         yield "labels", _object_labels(labels)
+    elif name == KUBE_POD_ANNOTATIONS:
+        given = {key.removeprefix("annotation_"): text for key, text in labels.items() if key.startswith("annotation_")}
+        yield "annotations", annotation_detail(given, telemetry.annotations)
 
 
 def _node_facts(labels: Labels, value: float) -> Iterator[tuple[str, Pairs]]:

@@ -9,6 +9,7 @@ from typing import Self
 from gpuledger.core.errors import GpuLedgerError, SourceError
 from gpuledger.core.findings import Finding
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, Interval
+from gpuledger.model.object_metadata import telemetry_for_ingest
 from gpuledger.model.readings import Batch
 from gpuledger.pipeline.ingest.commit import Committed, Window
 from gpuledger.pipeline.ingest.encode import Staging
@@ -29,7 +30,7 @@ class FileSource(AddressedSource):
     def __init__(self, context: IngestContext, path: Path, options: RecordOptions, replace: bool) -> None:
         super().__init__(context)
         self._path, self._options, self._replace = path, options, replace
-        self._normaliser = Normaliser(context.settings.telemetry, context.cluster, context.clock())
+        self._normaliser = Normaliser(telemetry_for_ingest(context.settings), context.cluster, context.clock())
         self._notes = Notes(str(path))
         self._document = Document(str(path), self._normaliser.wants)
 

@@ -3,6 +3,7 @@
 from collections.abc import Generator
 
 from gpuledger.core.findings import Finding
+from gpuledger.model.object_metadata import telemetry_for_ingest
 from gpuledger.model.settings.sections.schedule import SCRAPED
 from gpuledger.pipeline.ingest.checkpoints import Checkpoint
 from gpuledger.pipeline.ingest.commit import Committed, Window
@@ -23,7 +24,7 @@ class ScrapedSource(Source):
         super().__init__(context)
         self._name = name
         self._sampled = int(samples.times_ms.min()), int(samples.times_ms.max()) + 1
-        self._normaliser = Normaliser(context.settings.telemetry, context.cluster)
+        self._normaliser = Normaliser(telemetry_for_ingest(context.settings), context.cluster)
         self._batches = self._normaliser.batches(samples, name)
 
     @property

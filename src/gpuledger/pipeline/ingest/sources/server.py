@@ -8,6 +8,7 @@ from typing import Self
 from gpuledger.core.errors import SourceError
 from gpuledger.core.findings import Finding, Severity
 from gpuledger.core.times import HOUR_MS, MINUTE_MS, Interval, rfc3339
+from gpuledger.model.object_metadata import telemetry_for_ingest
 from gpuledger.pipeline.ingest.checkpoints import Checkpoint
 from gpuledger.pipeline.ingest.commit import Committed, Window
 from gpuledger.pipeline.ingest.encode import Staging
@@ -35,7 +36,7 @@ class ServerSource(AddressedSource):
     def __init__(self, context: IngestContext, server: Prometheus) -> None:
         super().__init__(context)
         self._server = server
-        self._normaliser = Normaliser(context.settings.telemetry, context.cluster)
+        self._normaliser = Normaliser(telemetry_for_ingest(context.settings), context.cluster)
         self._late_samples = LateSamples(context.store, server, self._normaliser, context.cluster)
         self._findings: list[Finding] = []
         # The time from which the server has no data yet, if its clock is behind the period's end.

@@ -1,0 +1,115 @@
+"""The labels and annotations of Kubernetes objects that the ledger reads, and those that the settings add.
+
+Every label that a source gives is stored. An annotation can hold a whole manifest with its secrets, so its value is
+stored only if it is listed here or named in the settings.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from gpuledger.model.evidence import Pairs, pairs
+from gpuledger.model.hardware import label_key
+from gpuledger.model.settings.schema import Settings, Telemetry
+
+# In the detail of a pod's fact `annotations`, this lists the names of the annotations whose values were not stored.
+OMITTED = "omitted"
+
+
+class MetadataNames(NamedTuple):
+    """Names as Kubernetes spells them. In a name, `*` stands for any text."""
+
+    pod_labels: tuple[str, ...]
+    pod_annotations: tuple[str, ...]
+    node_labels: tuple[str, ...]
+    namespace_labels: tuple[str, ...]
+
+
+BUILT_IN = MetadataNames(
+    pod_labels=(
+        # These name the pod's queue.
+        "kueue.x-k8s.io/cluster-queue-name",
+        "kueue.x-k8s.io/local-queue-name",
+        "kueue.x-k8s.io/queue-name",
+        "kai.scheduler/queue",
+        "runai/queue",
+        "volcano.sh/queue-name",
+    ),
+    pod_annotations=(
+        # This names the pod's queue.
+        "scheduling.volcano.sh/queue-name",
+    ),
+    node_labels=(
+        "topology.kubernetes.io/zone",
+        # These say what the node's GPUs are, and how they are shared.
+        *(f"nvidia.com/gpu.{name}" for name in ("product", "count", "replicas", "sharing-strategy")),
+        "nvidia.com/mig.strategy",
+        "cloud.google.com/gke-gpu-sharing-strategy",
+        "cloud.google.com/gke-max-shared-clients-per-gpu",
+        "cloud.google.com/gke-gpu-partition-size",
+    ),
+    namespace_labels=(),
+)
+
+# `kubectl apply` copies the whole manifest into this one, so no setting can have it stored.
+_MANIFEST = label_key("kubectl.kubernetes.io/last-applied-configuration")
+
+
+def metadata_names(settings: Settings) -> MetadataNames:
+    """Returns the names that the ledger reads by itself, followed by those that the settings name."""
+    keys = list(keys_named_in(settings))
+
+    def after(*prefixes: str) -> list[str]:
+        return [key.partition(":")[2] for key in keys if key.startswith(prefixes)]
+
+    return MetadataNames(
+        pod_labels=_distinct(*BUILT_IN.pod_labels, *after("label:")),
+        pod_annotations=_distinct(*BUILT_IN.pod_annotations, *settings.telemetry.annotations, *after("annotation:")),
+        node_labels=_distinct(*BUILT_IN.node_labels, *after("node_label:")),
+        namespace_labels=_distinct(*BUILT_IN.namespace_labels, *after("label:", "namespace_label:")),
+    )
+
+
+def keys_named_in(setting: object) -> Iterator[str]:
+    """Yields the keys that any `match`, `name_from` or `user_from` names, at any depth of the settings."""
+    if isinstance(setting, tuple):
+        for entry in setting:
+            yield from keys_named_in(entry)
+    elif isinstance(setting, Struct):
+        for name, value in structs.asdict(setting).items():
+            if name in ("match", "user_from"):
+                yield from value or ()
+            elif name == "name_from" and value:
+                yield value
+            else:
+                yield from keys_named_in(value)
+
+
+def telemetry_for_ingest(settings: Settings) -> Telemetry:
+    """Returns the settings of telemetry, with every annotation that an ingest must store listed in `annotations`."""
+    return structs.replace(settings.telemetry, annotations=metadata_names(settings).pod_annotations)
+
+
+def annotation_detail(annotations: Mapping[str, str], wanted: tuple[str, ...]) -> Pairs:
+    """Returns the detail of a pod's fact `annotations`: the wanted values, and the names of the others.
+
+    The names in `annotations` may be spelled as in Kubernetes or as in kube-state-metrics, without `annotation_`.
+    """
+    kept = {f"annotation_{label_key(name)}": value for name, value in annotations.items() if is_stored(name, wanted)}
+    omitted = sorted(label_key(name) for name in annotations if not is_stored(name, wanted))
+    return pairs(**kept, **{OMITTED: ",".join(omitted)})
+
+
+@lru_cache(maxsize=4096)
+def is_stored(annotation: str, wanted: tuple[str, ...]) -> bool:
+    """Tells whether an annotation's value is stored, given the names that are wanted besides the built-in ones."""
+    key = label_key(annotation)
+    patterns = (".*".join(map(label_key, name.split("*"))) for name in (*BUILT_IN.pod_annotations, *wanted))
+    return key != _MANIFEST and any(re.fullmatch(pattern, key) for pattern in patterns)
+
+
+def _distinct(*names: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(names))
