@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
@@ -16,6 +17,8 @@ import gpuledger
 from gpuledger.cli import app
 from gpuledger.ledger import tokens
 from gpuledger.ledger.catalog.files import FileKind
+from gpuledger.ledger.storage import parquet
+from gpuledger.model.usage import KEY_COLUMNS, USAGE_COLUMNS
 from tests.scenario import HOUR, Recording
 
 FORMAT_1 = Path(__file__).with_name("format_1")
@@ -123,3 +126,12 @@ def test_a_newer_format_is_refused_untouched(ledger, tmp_path, monkeypatch, comm
     assert isinstance(done.exception, gpuledger.LedgerError), done.output
     assert "has format 99" in str(done.exception)
     assert contents() == before
+
+
+def test_a_usage_file_that_is_older_than_a_column_is_read_with_that_column_blank():
+    texts = {name: ["a", "b"] for name in KEY_COLUMNS}
+    rows = pa.table({name: texts.get(name, [1, 2]) for name in USAGE_COLUMNS}).drop_columns(["qos", "pooled_us"])
+    content = parquet.usage_to_bytes(rows, 1).to_pybytes()
+    expected = {"qos": [None, None], "time_us": [1, 2], "pooled_us": [0, 0]}
+    assert parquet.usage_from_bytes(content).select(list(expected)).to_pydict() == expected
+    assert [batch.to_pydict() for batch in parquet.usage_batches(content, list(expected), 10)] == [expected]

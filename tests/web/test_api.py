@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from decimal import Decimal
+from glob import escape
 
 import openpyxl
 import pytest
@@ -13,7 +14,6 @@ import pytest
 from gpuledger import Period
 from gpuledger.api.queries.books import StatementQuery
 from gpuledger.api.served_ledger import ServedLedger
-from gpuledger.core.globs import only
 from gpuledger.web import limits
 from gpuledger.web.access import Caller
 from gpuledger.web.redaction import redact_result, redact_waste
@@ -65,7 +65,7 @@ def test_the_short_ways_to_a_teams_figures_give_what_the_whole_fleets_reading_do
     ledger, period = books.ledger, Period(month=OPEN)
     direct = AppState(ledger)
     for team in ("vision", "nlp"):
-        where, own = {"team": only(team)}, views_of(direct, team)
+        where, own = {"team": escape(team)}, views_of(direct, team)
         expected = ledger.report(period, by="workload,hour", where=where)
         assert own.report(period, by="workload,hour") == redact_result(expected)
         on_node = where | {"node": "n1"}

@@ -15,11 +15,6 @@ def is_literal(glob: str) -> bool:
     return not _WILDCARD.search(glob)
 
 
-def only(name: str) -> str:
-    """Returns the glob that matches this name and no other."""
-    return _WILDCARD.sub(r"[\g<0>]", name)
-
-
 def includes(wide: str, narrow: str) -> bool:
     """Returns True only if `wide` matches every name that `narrow` does. In rare, hard cases it gives up with False."""
     if wide in (narrow, "*"):

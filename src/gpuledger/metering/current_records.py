@@ -36,12 +36,11 @@ def merge_records(current: pa.Table, new: pa.Table) -> pa.Table:
     # A record of format 1 may have been read from an empty AllocTRES, so a new read of that row must replace it.
     may_be_a_request = has_doubt(records, RunDoubt.REQUESTED_ONLY | RunDoubt.NOT_RECORDED)
     certainty = np.select([has_doubt(records, RunDoubt.NO_RESOURCES), may_be_a_request], [0, 1], 2)
-    if not is_table:
-        # Output that was saved without the Account column is no correction of the account.
-        certainty = 2 * certainty + pc.not_equal(records["account"].fill_null(""), "").to_numpy()
     if is_table:
         keep = _rows_not_replaced(records, job, np.arange(len(records)) >= len(current))
     else:
+        # Output that was saved without the Account column is no correction of the account.
+        certainty = 2 * certainty + pc.not_equal(records["account"].fill_null(""), "").to_numpy()
         # A job that has not started is known by its submission, and has left the queue if that has a run.
         submission = np.unique(job * 2**42 + submitted, return_inverse=True)[1]
         keep = (start > 0) | (np.bincount(submission, start > 0)[submission] == 0)

@@ -1,6 +1,7 @@
 """Turns the facts about one pod name into a record of each pod that had it: its node, time and GPUs (rule 8)."""
 
 from bisect import bisect_right
+from collections.abc import Collection
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -76,21 +77,21 @@ def same_pod(label_uid: str, record_uid: str) -> bool:
     return not label_uid or not record_uid or label_uid == record_uid
 
 
+def _birth_spans(spans: Collection[Span]) -> list[Span]:
+    """Returns the spans that say when a pod was created, or else when it was scheduled."""
+    created = [span for span in spans if span.fact == "created"]
+    return created or [span for span in spans if span.fact == "scheduled"]
+
+
 def _births(spans: list[Span]) -> set[tuple[str, str]]:
-    """Returns when a pod was created, or else scheduled, which no two pods of one name have in common."""
-    birth_spans = [span for span in spans if span.fact == "created"] or [
-        span for span in spans if span.fact == "scheduled"
-    ]
-    return {(span.fact, span.get("at_ms")) for span in birth_spans}
+    """Returns a pod's time of birth, which no two pods of one name have in common."""
+    return {(span.fact, span.get("at_ms")) for span in _birth_spans(spans)}
 
 
 def _split_pods_without_uid(spans: set[Span], max_gap_ms: int) -> list[list[Span]]:
     """Tells apart the pods of one name by their creation or scheduled time, or else by gaps."""
-    birth_spans = [span for span in spans if span.fact == "created"] or [
-        span for span in spans if span.fact == "scheduled"
-    ]
     seen: dict[str, Interval] = {}
-    for birth in birth_spans:
+    for birth in _birth_spans(spans):
         first_ms, last_ms = seen.get(birth.get("at_ms"), (birth.first_ms, birth.last_ms))
         seen[birth.get("at_ms")] = min(first_ms, birth.first_ms), max(last_ms, birth.last_ms)
     lives = sorted(seen.values()) or [

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from datetime import date
+from glob import escape
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from gpuledger.core.documents.suggestions import suggestion
 from gpuledger.core.documents.toml import format_value
 from gpuledger.core.errors import InputError
 from gpuledger.core.findings import Finding, counted, some_of
-from gpuledger.core.globs import globs_in, only
+from gpuledger.core.globs import globs_in
 from gpuledger.core.progress import Progress
 from gpuledger.core.times import HOUR_US, Interval
 from gpuledger.ledger.settings_history import require_same_books
@@ -195,7 +196,7 @@ class _Review:
         unmapped = Counter({own: time_us for own, time_us in usage.without_rule.items() if settings.team or not own[0]})
         if unmapped:
             key, value = unmapped.most_common(1)[0][0]
-            match = {key: only(value)} if key else {"cluster": "*"}
+            match = {key: escape(value)} if key else {"cluster": "*"}
             remedy = f"Add a [[team]] with a name and match = {format_value(match)}, and so on. `close` needs that."
             named = {" ".join(own).strip() or UNMAPPED: time_us for own, time_us in unmapped.items()}
             yield Finding("unmapped_usage", "warning", "team", f"No team rule matches {_format_hours(named)}.", remedy)

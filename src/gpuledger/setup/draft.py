@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from glob import escape
 from typing import Any
 
 from msgspec import NODEFAULT, Struct
@@ -16,7 +17,6 @@ from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.core import formatting, times
 from gpuledger.core.documents.toml import format_key, format_value
 from gpuledger.core.errors import InputError
-from gpuledger.core.globs import only
 from gpuledger.core.progress import Progress
 from gpuledger.core.times import HOUR_US, Interval
 from gpuledger.ledger.catalog.books import without_secrets
@@ -182,7 +182,7 @@ def _draft_rates(summary: _UsageSummary, settings: Settings) -> Iterator[str]:
         yield from _list_hours({name: summary.models[name] for name in summary.priced_models})
     for name, time_us in _ranked(summary.models)[:_MOST_LISTED]:
         if name and name not in summary.priced_models:
-            yield from _example(_hours(time_us), "[[rate]]", gpu_model=only(name), per_gpu_hour="0")
+            yield from _example(_hours(time_us), "[[rate]]", gpu_model=escape(name), per_gpu_hour="0")
     if "" in summary.models.keys() - summary.priced_models or not (summary.models or settings.rate):
         nameless = f", such as the {_hours(summary.models[''])} that name no model" if "" in summary.models else ""
         yield from _example(f"For all that no other rate is for{nameless}.", "[[rate]]", per_gpu_hour="0")
@@ -199,7 +199,7 @@ def _draft_teams(summary: _UsageSummary) -> Iterator[str]:
             yield from _list_hours(values, 10)
     for key in ("namespace", "team", "account"):
         for stem, names in _group_similar_names(summary.by_key.get(key, {}))[:_MOST_LISTED]:
-            globs = sorted({only(name[: len(stem) + 1]) + ("" if name == stem else "*") for name in names})
+            globs = sorted({escape(name[: len(stem) + 1]) + ("" if name == stem else "*") for name in names})
             match = {key: globs if len(globs) > 1 else globs[0]}
             yield from _example("Names that start alike.", "[[team]]", name=stem, match=match)
             yield from _list_hours(names, 10)
@@ -233,13 +233,15 @@ def _draft_examples(settings: Settings, team: str, month: str) -> Iterator[str]:
         yield from _example("A month's cost to divide over its usage. Put it in.", "[[pool]]", month=month, amount="0")
     if not settings.cost_centre:
         remark = "Where a team's cost is booked. Or divide it: split = { CC-100 = 60, CC-200 = 40 }."
-        yield from _example(remark, "[[cost_centre]]", team=only(team), name="CC-100")
+        yield from _example(remark, "[[cost_centre]]", team=escape(team), name="CC-100")
     if not settings.reservation:
         yield from _example(
             "A team pays for the free time of its nodes.", "[[reservation]]", nodes="node[1-4]", team=team
         )
     if not settings.budget:
-        yield from _example("For each month, in gpu_hours or an amount.", "[[budget]]", team=only(team), gpu_hours=1000)
+        yield from _example(
+            "For each month, in gpu_hours or an amount.", "[[budget]]", team=escape(team), gpu_hours=1000
+        )
     yield from (
         "",
         "## For capacity where there is no telemetry, `gpuledger inventory` drafts [[inventory]] from sinfo.",

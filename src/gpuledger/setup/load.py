@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from datetime import date, timedelta
+from glob import escape
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from gpuledger.core.documents.toml import KeyPath, format_path
 from gpuledger.core.documents.validation import Table, error_at
 from gpuledger.core.errors import InputError, SourceError
 from gpuledger.core.findings import Finding, some_of
-from gpuledger.core.globs import is_literal, only
+from gpuledger.core.globs import is_literal
 from gpuledger.model.settings.file import SettingsFile, at_line, error_in, limited_content
 from gpuledger.model.settings.overlaps import conditions_of, days_of, find_beaten, find_shadowed
 from gpuledger.model.settings.schema import CostCentre, JobTable, Pool, Rate, Settings, TeamRule
@@ -146,7 +147,7 @@ class LoadedSettings:
         dated = replace(rule, start=start, until=until, place=_place(origin))
         self._teams.append((replace(dated, csv=None, name=row.team, match=rule.match | row.match), origin))
         if row.cost_centre:
-            entry = CostCentre(team=only(row.team), name=row.cost_centre, start=start, until=until)
+            entry = CostCentre(team=escape(row.team), name=row.cost_centre, start=start, until=until)
             self._csv_centres.append((entry, origin))
 
     def _merge_cost_centres(self) -> list[tuple[CostCentre, Origin]]:

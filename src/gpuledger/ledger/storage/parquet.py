@@ -144,7 +144,7 @@ def compacted_usage_to_bytes(rows: pa.Table, cluster_id: int) -> pa.Buffer:
 
 
 def usage_from_bytes(content: bytes) -> pa.Table:
-    rows = table_from_bytes(content).select(USAGE_COLUMNS).cast(no_usage().schema)
+    rows = _with_usage_columns(table_from_bytes(content), USAGE_COLUMNS).cast(no_usage().schema)
     for name in MEASURED_COLUMNS:
         rows = rows.set_column(USAGE_COLUMNS.index(name), name, pc.coalesce(rows[name], rows["time_us"]))
     return rows.replace_schema_metadata()
@@ -168,15 +168,29 @@ def usage_batches(content: bytes, columns: Sequence[str], most_rows: int) -> Ite
 
     Text comes as dictionaries, and integers may have any width.
     """
-    file = pq.ParquetFile(pa.BufferReader(content), read_dictionary=[name for name in columns if name in KEY_COLUMNS])
+    metadata = pq.read_metadata(pa.BufferReader(content))
+    stored = [name for name in columns if name in metadata.schema.names]
+    texts = [name for name in stored if name in KEY_COLUMNS]
+    file = pq.ParquetFile(pa.BufferReader(content), metadata=metadata, read_dictionary=texts)
     step = max(1, most_rows * file.num_row_groups // max(file.metadata.num_rows, 1))
     for first in range(0, file.num_row_groups, step):
-        rows = file.read_row_groups(range(file.num_row_groups)[first : first + step], columns, use_threads=False)
+        rows = file.read_row_groups(range(file.num_row_groups)[first : first + step], stored, use_threads=False)
+        rows = _with_usage_columns(rows, columns)
         for name in (name for name in columns if name in MEASURED_COLUMNS and rows[name].null_count):
             is_whole = rows[name].null_count == len(rows)
             measured = rows["time_us"] if is_whole else pc.coalesce(rows[name], rows["time_us"])
             rows = rows.set_column(rows.column_names.index(name), name, measured)
         yield from (rows.slice(start, most_rows) for start in range(0, len(rows), most_rows))
+
+
+def _with_usage_columns(rows: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """Returns these columns of some usage. A key that is newer than the rows' file is null, and a newer sum is 0."""
+    for name in columns:
+        if name not in rows.column_names:
+            blank = pa.scalar(None, pa.string()) if name in KEY_COLUMNS else pa.scalar(0, pa.int64())
+            column = pa.repeat(blank, len(rows))
+            rows = rows.append_column(name, column.dictionary_encode() if name in KEY_COLUMNS else column)
+    return rows.select(columns)
 
 
 def no_usage() -> pa.Table:
