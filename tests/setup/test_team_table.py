@@ -4,7 +4,7 @@ import pytest
 
 import gpuledger
 from gpuledger.api.setup import check_settings
-from gpuledger.billing.rules.rules import Rules
+from gpuledger.billing.rules.cost_centres import CostCentres
 from gpuledger.setup.load import read_settings
 from tests.scenario import HOUR, Recording
 
@@ -86,11 +86,8 @@ def test_cost_centres_hold_for_whole_months_between_the_exceptions_and_the_globs
         b*,u2,007,2026-11-16,
         c,u3,overruled,,"""
     more = '[[cost_centre]]\nteam = "c"\nname = "own"\n[[cost_centre]]\nteam = "*"\nname = "rest"'
-    rules = Rules(read(books, table, more=more))
-    found = {
-        team: [*rules.cost_centres(team, NOVEMBER), *rules.cost_centres(team, DECEMBER)]
-        for team in ("a", "b*", "bb", "c")
-    }
+    rules = CostCentres(read(books, table, more=more))
+    found = {team: [*rules.of_team(team, NOVEMBER), *rules.of_team(team, DECEMBER)] for team in ("a", "b*", "bb", "c")}
     assert found == {"a": ["old", "new"], "b*": ["007", "007"], "bb": ["rest", "rest"], "c": ["own", "own"]}
 
 

@@ -134,7 +134,7 @@ class Bill:
 
     def _add_lines(self, part: Part, daily: bool) -> None:
         """Adds a line for each of the part's cost centres and, with `daily`, the days of those lines."""
-        centres = self.biller.pricing.rules.cost_centres(part.team, self.first_day)
+        centres = self.biller.pricing.cost_centres.of_team(part.team, self.first_day)
         by_day = _group_by(part.sources, lambda usage: usage.day) if daily else {}
         day_costs, denominator = costs.exact_costs(by_day.values())
         days = list(zip(by_day, measures.compute_for_each(_DAY_MEASURES, by_day.values()), strict=True))

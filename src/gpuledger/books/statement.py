@@ -151,7 +151,7 @@ def credit_lines(biller: Biller, month: str) -> Iterator[StatementLine]:
     digits = minor_digits(biller.pricing.settings.currency)
     for credit in biller.snapshot.records.credits():
         if credit.month == month:
-            centres = biller.pricing.rules.cost_centres(credit.team, times.first_day(month))
+            centres = biller.pricing.cost_centres.of_team(credit.team, times.first_day(month))
             for centre, units in zip(centres, split_units(int(credit.amount.scaleb(digits)), centres), strict=True):
                 yield StatementLine(
                     id=line_id(month, "credit", credit.id, centre),

@@ -21,6 +21,7 @@ from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
 from gpuledger.billing.pricing.key_lookup import KeyLookup, format_time_key
 from gpuledger.billing.pricing.priced_usage import DailySums, PricedUsage, Ruling
 from gpuledger.billing.rules import models
+from gpuledger.billing.rules.cost_centres import CostCentres
 from gpuledger.billing.rules.rules import Rules
 from gpuledger.core import times
 from gpuledger.core.money import minor_digits
@@ -63,6 +64,10 @@ class Pricing:
         return Rules(
             self.settings if self.rate is None else replace(self.settings, rate=(Rate(per_gpu_hour=self.rate),))
         )
+
+    @cached_property
+    def cost_centres(self) -> CostCentres:
+        return CostCentres(self.settings)
 
 
 class UsageReader:

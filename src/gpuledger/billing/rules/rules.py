@@ -1,10 +1,9 @@
-"""Applies the settings' dated rules: which team pays, at which rate, and from which cost centres (rule 13)."""
+"""Applies the settings' dated rules: which team pays, and at which rate (rule 13)."""
 
 import re
 from collections.abc import Callable, Sequence
 from datetime import date
 from fnmatch import fnmatchcase
-from fractions import Fraction
 
 from gpuledger.model.settings.schema import Rate, Settings, TeamRule
 from gpuledger.model.settings.types import Match
@@ -28,7 +27,7 @@ def model_matches(glob: str | None, gpu_model: str | None) -> bool:
 
 
 class Rules:
-    """The settings' team rules, rates and cost centres, indexed to be asked many times."""
+    """The settings' team rules and rates, indexed to be asked many times."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -67,15 +66,6 @@ class Rules:
     def hardware_rate(self, day: date, cluster: str | None, gpu_model: str | None) -> Rate | None:
         """Returns the rate that applies whoever holds the card."""
         return self.rate(day, {"cluster": cluster, "gpu_model": gpu_model}.get)
-
-    def cost_centres(self, team: str, day: date) -> dict[str | None, Fraction]:
-        """Returns each cost centre's part of a team's bill, in order of name. A team with none has the key None."""
-        for entry in self._settings.cost_centre:
-            if entry.in_force(day) and (team == entry.team or fnmatchcase(team, entry.team)):
-                if entry.name:
-                    return {entry.name: Fraction(1)}
-                return {name: Fraction(percent) / 100 for name, percent in sorted(entry.split.items()) if percent}
-        return {None: Fraction(1)}
 
 
 class _MatchIndex:
