@@ -88,9 +88,12 @@ class Bill:
         what = f"{self.terms.model.capitalize()} GPU-hours" if charge == "gpus" else "Reserved and unused GPU-hours"
         priced = (usage for usage in usages if usage.price is not None and usage.in_books and usage.has_signal)
         for team, own, team_units in _apportion_by(priced, lambda usage: usage.team or "", units):
-            for (cluster, model, rate), sources, line_units in _apportion_by(own, hardware_and_rate, team_units):
+            for (cluster, model, *_), sources, line_units in _apportion_by(own, hardware_and_rate, team_units):
                 description = f"{what} of {model or 'an unknown model'} in {cluster}"
-                yield Part(charge, team, line_units, description, cluster, model or None, rate, sources)
+                if name := sources[0].price_name:
+                    description += f" ({name})"
+                variant = variant_of(sources[0])
+                yield Part(charge, team, line_units, description, cluster, model or None, variant, sources)
 
     def _make_shared_parts(self, gpus: Sequence[Part]) -> Iterator[Part]:
         """Yields the parts that move the cost of teams with a `spread` rule onto other teams. They add up to 0."""
@@ -155,6 +158,7 @@ class Bill:
                     held_gpu_hours=as_hours(float(held_us * ratio)) if part.sources else None,
                     billed_gpu_hours=as_hours(float(billed_us * ratio)) if part.sources else None,
                     rate=as_rate(part.sources[0].price or Fraction(), self._digits) if part.sources else None,
+                    rate_name=(part.sources[0].price_name or None) if part.sources else None,
                     list_rate=self._list_rate(part.sources),
                     amount=as_money(units, self._digits),
                 )
@@ -182,7 +186,7 @@ class Bill:
         """Returns the hardware's own rate, or None if a pool sets the price or there was no single rate on all days."""
         if not sources or self.biller.pools_for(sources[0]):
             return None
-        cluster, model, _ = hardware_and_rate(sources[0])
+        cluster, model, *_ = hardware_and_rate(sources[0])
         rules = [self._hardware_rate(day, cluster, model) for day in {one.day for one in sources}]
         rates = {rule.per_gpu_hour if rule else None for rule in rules}
         rate = rates.pop()
@@ -201,8 +205,15 @@ def split_units(units: int, ratios: Mapping[Any, Fraction]) -> list[int]:
     return [sign * share for share in apportion([abs(units) * ratio for ratio in ratios.values()])]
 
 
-def hardware_and_rate(usage: PricedUsage) -> tuple[str, str, Decimal]:
-    return usage.cluster, usage.gpu_model or "", Decimal(-1) if usage.rate is None else usage.rate
+def hardware_and_rate(usage: PricedUsage) -> tuple[str, str, Decimal, str]:
+    """Returns all that tells apart one team's lines of one charge."""
+    return usage.cluster, usage.gpu_model or "", Decimal(-1) if usage.rate is None else usage.rate, usage.price_key
+
+
+def variant_of(usage: PricedUsage) -> Decimal | str:
+    """Returns the `variant` of the part that some usage goes into."""
+    _, _, rate, price_key = hardware_and_rate(usage)
+    return f"{Fraction(rate)} {price_key}" if price_key else rate
 
 
 def _spread_of(usage: PricedUsage) -> Any:

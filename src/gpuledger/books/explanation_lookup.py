@@ -14,7 +14,7 @@ from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.apportion import round_to_money
 from gpuledger.books.adjustments import key_of, posted_for, sums_of
-from gpuledger.books.bill import Bill, hardware_and_rate
+from gpuledger.books.bill import Bill, variant_of
 from gpuledger.books.explanation import Subject
 from gpuledger.books.statement import OpenMonth
 from gpuledger.core import times
@@ -98,8 +98,8 @@ def _of_charge(bill: Bill, line: StatementLine, statement_lines: Sequence[Statem
     kinds = {(one.cluster, one.gpu_model, one.variant) for one in parts}
 
     def is_own(usage: PricedUsage) -> bool:
-        cluster, gpu_model, rate = hardware_and_rate(usage)
-        return usage.team == line.team and usage.in_books and (cluster, gpu_model or None, rate) in kinds
+        kind = usage.cluster, usage.gpu_model or None, variant_of(usage)
+        return usage.team == line.team and usage.in_books and kind in kinds
 
     now = sum((one.amount for one in fresh), line.amount * 0)
     steps = list(_adjustment_steps(bill, line, now, statement_lines)) if adjusts else []

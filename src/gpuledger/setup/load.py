@@ -22,6 +22,7 @@ from gpuledger.sources.tables import STANDARD_COLUMNS
 from gpuledger.sources.tables.teams import TeamRow, read_team_table
 
 _MOST_IN_AN_ERROR = 30
+_POD_AND_JOB = "all of its keys must match, and nothing has both a namespace and an account"
 
 
 class CsvLine(NamedTuple):
@@ -84,20 +85,27 @@ class LoadedSettings:
             yield self._overruled(self._teams[position][1], [self._teams[taker][1] for taker in takers])
         for rule, origin in self._teams:
             if "namespace" in conditions_of(rule) and conditions_of(rule).keys() & {"account", "parent_account"}:
-                cause = "all of its keys must match, and nothing has both a namespace and an account"
-                yield self._never_applies(origin, cause, "Make it two.")
+                yield self._never_applies(origin, _POD_AND_JOB, "Make it two.")
         for position, takers in find_shadowed([(entry, {"team": entry.team}) for entry, _ in self._centres]):
             yield self._overruled(self._centres[position][1], [self._centres[taker][1] for taker in takers])
-        rates = [table for table in self._tables(Rate) if table.struct]
-        for position, winner in find_beaten([table.struct for table in rates]):
-            cause = f"{_place(rates[winner].path)} is for the same usage, and comes first"
-            yield self._never_applies(rates[position].path, cause, "To change a price, give the new rate a `from`.")
+        yield from self.find_dead_rates()
         first_pools: dict[Pool, KeyPath] = {}
         for table in self._tables(Pool):
             if table.struct and (first := first_pools.setdefault(table.struct, table.path)) != table.path:
                 where = self.where(table.path)
                 message = f"{where}: {_place(table.path)} is the same as {_place(first)}, and pools add up."
                 yield Finding("repeated_pool", "warning", where, message, "Remove one, or make them one pool.")
+
+    def find_dead_rates(self) -> Iterator[Finding]:
+        """Yields a finding for each rate that can never apply."""
+        rates = [table for table in self._tables(Rate) if table.struct]
+        for position, winners in sorted(find_beaten([table.struct for table in rates])):
+            cause = f"all that it matches goes to {some_of(_place(rates[winner].path) for winner in winners)} first"
+            remedy = "To make an exception, move it up. To change a price, give the new rate a later `from`."
+            yield self._never_applies(rates[position].path, cause, remedy)
+        for table in rates:
+            if "namespace" in table.struct.match and table.struct.match.keys() & {"account", "parent_account"}:
+                yield self._never_applies(table.path, _POD_AND_JOB, "Make it two.")
 
     def _tables(self, struct: type) -> list[Table]:
         return self._file.validator.tables.get(struct, [])

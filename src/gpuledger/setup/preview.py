@@ -6,6 +6,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Literal
 
+from msgspec.structs import replace
+
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.books import adjustments
@@ -19,6 +21,7 @@ from gpuledger.ledger.store import Snapshot, Store
 from gpuledger.model.results.settings import BillChange, SettingsChange
 from gpuledger.pipeline.derive.metered_reading import MeteredReader
 from gpuledger.setup.apply import GivenSettings, is_same_file, store_settings
+from gpuledger.setup.load import LoadedSettings
 from gpuledger.setup.matches import all_hours
 
 # Amounts by month and team.
@@ -59,6 +62,8 @@ def apply(store: Store, given: GivenSettings | None, dry_run: bool, now_ms: int,
                 findings += _warn_of_repricing(snapshot, pricing, progress)
     rows = list(_compare_bills(old_bills, new_bills, closed, before.currency == after.currency))
     findings += _warn_of_replaced_file(given, former_file)
+    if given:
+        findings += (replace(one, severity="warning") for one in LoadedSettings(given.file).find_dead_rates())
     if has_older_format:
         message = f"The ledger {'would be' if dry_run else 'was'} upgraded to this release's format and rules."
         findings.append(Finding("ledger_upgraded", "info", store.name, message, "Older releases then refuse it."))

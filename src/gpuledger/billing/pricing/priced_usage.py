@@ -86,6 +86,16 @@ class PricedUsage(UsageGroup):
         """The exact cost, in the currency's minor unit."""
         return None if self.price is None else self.price * Fraction(self.billed_us * self.minor_units, HOUR_US)
 
+    @property
+    def price_name(self) -> str:
+        """What a statement calls the price, or "" if it has no name."""
+        return (self.rate_rule and self.rate_rule.name) or ""
+
+    @property
+    def price_key(self) -> str:
+        """What tells this price from another on the same hardware and at the same rate."""
+        return self.price_name
+
     def values_of(self, keys: Sequence[str]) -> tuple[str | None, ...]:
         return tuple([self.values[key] for key in keys])
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from datetime import date
 from fnmatch import fnmatchcase
 
+from gpuledger.model.settings.rate_order import rate_order
 from gpuledger.model.settings.schema import Rate, Settings, TeamRule
 from gpuledger.model.settings.types import Match
 
@@ -31,10 +32,7 @@ class Rules:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        # A rate with a match comes first, then one that names a model, then the newest, then the first written.
-        self._rates = sorted(
-            settings.rate, key=lambda one: (bool(one.match), bool(one.gpu_model), one.start or date.min), reverse=True
-        )
+        self._rates = [settings.rate[position] for position in rate_order(settings.rate)]
         self._team_index = _MatchIndex([rule.match for rule in settings.team])
         self._rate_index = _MatchIndex([rule.match for rule in self._rates])
         self._rate_found: dict[tuple[tuple[int, ...], str | None, date], Rate | None] = {}

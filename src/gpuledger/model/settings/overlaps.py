@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from gpuledger.core.globs import fixed_ends, globs_in, includes, is_literal
 from gpuledger.core.times import Interval, without
+from gpuledger.model.settings.rate_order import rate_order
 from gpuledger.model.settings.schema import Rate, TeamRule
 from gpuledger.model.settings.types import Dated, Match
 
@@ -67,19 +68,13 @@ def find_shadowed(rules: Sequence[tuple[Dated, Match]]) -> Iterator[tuple[int, l
             index.setdefault(anchor, []).append(_Earlier(position, days_of(rule), globs))
 
 
-def find_beaten(rates: Sequence[Rate]) -> Iterator[tuple[int, int]]:
-    """Yields the position of each rate that never applies, with that of the earlier rate that always wins.
-
-    Only rates with the same conditions and the same `from` are compared, since a later `from` would win.
-    """
-    longest: dict[object, int] = {}
-    for position, rate in enumerate(rates):
-        match = frozenset((key, frozenset(globs_in(globs))) for key, globs in rate.match.items())
-        likeness = match, (rate.gpu_model or "").lower(), rate.start
-        if likeness in longest and days_of(rates[longest[likeness]])[1] >= days_of(rate)[1]:
-            yield position, longest[likeness]
-        else:
-            longest[likeness] = position
+def find_beaten(rates: Sequence[Rate]) -> Iterator[tuple[int, list[int]]]:
+    """Yields the position of each rate that never applies, with those of the rates that always win over it."""
+    order = rate_order(rates)
+    tried = [rates[position] for position in order]
+    conditions = [(rate, rate.match | {"gpu_model": (rate.gpu_model or "*").lower()}) for rate in tried]
+    for beaten, winners in find_shadowed(conditions):
+        yield order[beaten], sorted(order[winner] for winner in winners)
 
 
 def _find_shadowing_rules(index: Mapping[_Anchor, list[_Earlier]], days: Interval, match: Match) -> list[int]:

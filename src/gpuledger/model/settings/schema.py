@@ -120,10 +120,12 @@ class Budget(Dated, frozen=True, kw_only=True):
 class Rate(Dated, frozen=True, kw_only=True):
     """The price of a GPU-hour.
 
-    Of the rates that apply, one with a `match` wins, then one with a `gpu_model`, then the latest `from`, then the
-    first.
+    Rates with the same `match` form a group, which stands where its first rate does. The first group that applies
+    wins, and rates with no `match` come last. Within a group, a `gpu_model` wins, and then the latest `from`.
     """
 
+    name: Name | None = None
+    """What the rate is called on the lines of a statement."""
     per_gpu_hour: Decimal
     """The price of one hour of a whole card, in the settings' currency."""
     gpu_model: Name | None = None

@@ -1,0 +1,27 @@
+"""The order in which rates are tried (rule 16)."""
+
+from collections.abc import Sequence
+from datetime import date
+
+from gpuledger.core.globs import globs_in
+from gpuledger.model.settings.schema import Rate
+from gpuledger.model.settings.types import Match
+
+
+def rate_order(rates: Sequence[Rate]) -> list[int]:
+    """Returns the positions of the rates, in the order in which they are tried.
+
+    Rates with the same `match` form a group, which stands where its first rate does. So a later price for one group
+    never overtakes another group. Within a group, a rate that names a model comes first, and then the newest.
+    """
+    groups: dict[object, int] = {}
+    ranks = []
+    for position, rate in enumerate(rates):
+        group = groups.setdefault(comparable(rate.match), position)
+        ranks.append((not rate.match, group, not rate.gpu_model, -(rate.start or date.min).toordinal()))
+    return sorted(range(len(rates)), key=ranks.__getitem__)
+
+
+def comparable(match: Match) -> frozenset[tuple[str, frozenset[str]]]:
+    """Returns a `match` in a form in which the order of its keys and globs makes no difference."""
+    return frozenset((key, frozenset(globs_in(globs))) for key, globs in match.items())
