@@ -12,6 +12,7 @@ from gpuledger.model.keys import keys_of_rule
 from gpuledger.model.metrics import Signal
 from gpuledger.model.settings.sections.capacity import Planning, Quota
 from gpuledger.model.settings.sections.export import Export
+from gpuledger.model.settings.sections.fractions import Dialect
 from gpuledger.model.settings.sections.schedule import Notify, Schedule, Source
 from gpuledger.model.settings.sections.service import Service
 from gpuledger.model.settings.sections.waste import Waste
@@ -244,6 +245,8 @@ class Telemetry(Struct, frozen=True, kw_only=True):
     """For a role such as `node` or `pod`, the site's own labels. They are tried before the usual ones."""
     metric: tuple[SiteMetric, ...] = ()
     """Metrics of the site's own, each of which gives a signal."""
+    dialect: tuple[Dialect, ...] = ()
+    """Further names by which pods ask for a fraction of a card."""
 
     @property
     def max_gap_ms(self) -> int:

@@ -1,0 +1,132 @@
+"""The dialects in which pods ask for a fraction of a card, and the facts that all of them are read into (rule 11)."""
+
+import re
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpuledger.model.hardware import GPU_LIKE_PATTERN, GPU_RESOURCE_PATTERN, NOT_A_GPU, label_key
+from gpuledger.model.settings.schema import Telemetry
+from gpuledger.model.settings.sections.fractions import Dialect
+
+DIALECTS = (
+    Dialect(
+        name="KAI and Run:ai",
+        annotations={
+            "gpu-fraction": "fraction",
+            "gpu-memory": "memory",
+            "nvidia.com/container.*.gpu-memory.request": "memory_quantity",
+            "gpu-fraction-num-devices": "devices",
+            # Despite its name, this has the card's UUID.
+            "run.ai/reserve_for_gpu_index": "card",
+        },
+        labels={"runai-gpu-group": "group", "runai-gpu-group/*": "group"},
+    ),
+    Dialect(
+        name="HAMi",
+        resources={
+            "nvidia.com/gpumem": "memory",
+            "nvidia.com/gpumem-percentage": "memory_percent",
+            "nvidia.com/gpucores": "cores_percent",
+        },
+        annotations={"hami.io/vgpu-devices-allocated": "allocation"},
+    ),
+    Dialect(
+        name="Volcano",
+        resources={
+            "volcano.sh/vgpu-number": "devices",
+            "volcano.sh/vgpu-memory": "memory",
+            "volcano.sh/vgpu-memory-percentage": "memory_percent",
+            "volcano.sh/vgpu-cores": "cores_percent",
+            "volcano.sh/gpu-number": "devices",
+            "volcano.sh/gpu-memory": "memory",
+        },
+        annotations={"volcano.sh/vgpu-ids-new": "allocation"},
+    ),
+)
+# In these annotations of a node, a device plugin lists the cards that its scheduler divides.
+NODE_REGISTERS = ("hami.io/node-nvidia-register", "volcano.sh/node-vgpu-register")
+_ASKING = ("fraction", "memory", "memory_quantity", "memory_percent", "cores_percent")
+
+# These are facts about a pod. An amount has a `quantity`, which is one of the four below, and a `value` if it is sound.
+REQUESTED_AMOUNT, ANNOTATED_AMOUNT = "requested_amount", "annotated_amount"
+DEVICES, MEMORY_MIB, MEMORY_RATIO, COMPUTE_RATIO = "devices", "memory_mib", "memory_ratio", "compute_ratio"
+# The scheduler's annotation of what it gave the pod on one card.
+ALLOCATED = "allocated"
+# The pod is a reservation pod. The fact may name its card.
+RESERVES = "reserves"
+# The pod is a tenant or the reservation pod of the card that the scheduler knows by this id.
+GPU_GROUP = "gpu_group"
+# A scheduler's gauge of an amount that the pod has on a card, and a gauge of the pod's work on a card.
+GAUGED_AMOUNT, WORKS_ON = "gauged_amount", "works_on"
+# A device that one of the pod's DRA claims was given. Without a `device`, the claim holds no GPU.
+CLAIMED_DEVICE = "claimed_device"
+# These come from other sources than the pod's own record, so they say nothing of when the pod was there.
+SIDE_FACTS = (GAUGED_AMOUNT, WORKS_ON, CLAIMED_DEVICE)
+
+# These are facts about a node. The first says that a scheduler divides its cards, so that its units are not cards.
+DIVIDED = "divided"
+# These begin the names of facts. A card's UUID follows the first two, and the name of a DRA device follows the third.
+OFFERED_MEMORY, MEASURED_MEMORY, OFFERED_DEVICE = "offered_memory ", "measured_memory ", "offered_device "
+
+
+class Meaning(NamedTuple):
+    """What one resource, annotation or label says."""
+
+    says: str
+    memory_unit_mib: float
+
+
+class Vocabulary:
+    """The built-in dialects and the site's own. Names may be given as Kubernetes or as kube-state-metrics has them."""
+
+    def __init__(self, telemetry: Telemetry) -> None:
+        dialects = (*DIALECTS, *telemetry.dialect)
+        self.resources = {
+            resource_key(name): Meaning(says, dialect.memory_unit_mib)
+            for dialect in dialects
+            for name, says in dialect.resources.items()
+        }
+        self.device_resources = [name for name, meaning in self.resources.items() if meaning.says == "devices"]
+        self.reservation_namespaces = {name for dialect in dialects for name in dialect.reservation_namespaces}
+        self._globs = {
+            "*".join(map(label_key, f"{prefix}_{name}".split("*"))): Meaning(says, dialect.memory_unit_mib)
+            for dialect in dialects
+            for prefix, names in (("annotation", dialect.annotations), ("label", dialect.labels))
+            for name, says in names.items()
+        }
+        self._whole = {*map(resource_key, telemetry.gpu_resources), *self.resources}
+        self.meaning_of = lru_cache(maxsize=4096)(self._find_meaning)
+        """Returns what a name such as `annotation_gpu_fraction` or `label_runai-gpu-group` says, or None."""
+
+    def _find_meaning(self, name: str) -> Meaning | None:
+        key = label_key(name)
+        return next((meaning for glob, meaning in reversed(self._globs.items()) if fnmatchcase(key, glob)), None)
+
+    def asks_for_fraction(self, name: str) -> bool:
+        """Tells whether a pod asks for a part of a card if it has this label or annotation, named with its prefix."""
+        meaning = self.meaning_of(name)
+        return bool(meaning and meaning.says in _ASKING)
+
+    def is_gpu_pod(self, resources: Iterable[str], labels: Mapping[str, str], annotations: Mapping[str, str]) -> bool:
+        """Tells whether a pod asks for GPUs, for a part of one, or for something that looks like one.
+
+        A pod with a DRA claim may hold GPUs too, which only its claim can tell.
+        """
+        return (
+            any(key in self._whole or _may_be_gpu(key) for key in map(resource_key, resources))
+            or any(self.asks_for_fraction(f"annotation_{name}") for name in annotations)
+            or any(self.asks_for_fraction(f"label_{name}") for name in labels)
+        )
+
+
+@lru_cache(maxsize=1024)
+def resource_key(name: str) -> str:
+    """Returns a resource's name as kube-state-metrics writes it, in lower case."""
+    return re.sub(r"\W", "_", name, flags=re.ASCII).lower()
+
+
+@lru_cache(maxsize=1024)
+def _may_be_gpu(key: str) -> bool:
+    return bool(re.fullmatch(f"{GPU_RESOURCE_PATTERN}|{GPU_LIKE_PATTERN}", key)) and not NOT_A_GPU.search(key)
