@@ -19,6 +19,7 @@ class Request:
     form: dict[str, str]
     headers: Message
     client_port: int = 0
+    body: bytes = b""
 
     @property
     def reads_at(self):
@@ -66,6 +67,7 @@ def stand_in(answer):
             posted = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
             form = dict(parse_qsl(target.query) + parse_qsl(posted))
             request = Request(self.command, target.path, target.query, form, self.headers, self.client_address[1])
+            request.body = posted.encode()
             state.requests.append(request)
             if (response := answer(request)) is None:
                 state.ended.wait()

@@ -4,12 +4,12 @@ import inspect
 import os
 from collections.abc import Callable
 from functools import wraps
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Option
 
 from gpuledger.cli.options import File, Text
-from gpuledger.core.connection import Connection
+from gpuledger.core.connection import Cloud, Connection
 from gpuledger.core.errors import InputError
 
 Command = Callable[..., None]
@@ -27,6 +27,14 @@ PasswordFile = Annotated[
     File,
     Option(
         "--password-file", metavar="FILE", help="Read the user's password from this file, or set $GPULEDGER_PASSWORD."
+    ),
+]
+CloudName = Annotated[
+    Text,
+    Option(
+        "--cloud",
+        metavar="NAME",
+        help="Sign in with this machine's identity at aws, google or azure. [default: told by the address]",
     ),
 ]
 CaFile = Annotated[File, Option("--ca-file", metavar="FILE", help="Trust the private CA that has this certificate.")]
@@ -87,6 +95,7 @@ def _build_connection(
     token_file: TokenFile,
     user: User,
     password_file: PasswordFile,
+    cloud: CloudName,
     ca_file: CaFile,
     cert_file: CertFile,
     key_file: KeyFile,
@@ -106,6 +115,7 @@ def _build_connection(
         bearer_token=_read_secret(token_file, "GPULEDGER_BEARER_TOKEN"),
         username=user,
         password=_read_secret(password_file, "GPULEDGER_PASSWORD"),
+        cloud=cast(Cloud | None, cloud),
         ca_file=ca_file,
         cert_file=cert_file,
         key_file=key_file,

@@ -3,6 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, get_args
+
+from gpuledger.core.errors import InputError
+
+Cloud = Literal["aws", "google", "azure"]
+CLOUDS: tuple[Cloud, ...] = get_args(Cloud)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,6 +18,8 @@ class Connection:
     bearer_token: str | None = field(default=None, repr=False)
     username: str | None = None
     password: str | None = field(default=None, repr=False)
+    cloud: Cloud | None = None
+    """The cloud whose identity signs the requests. A managed service's own address needs no such word."""
     ca_file: str | Path | None = None
     cert_file: str | Path | None = None
     key_file: str | Path | None = None
@@ -25,3 +33,7 @@ class Connection:
     retries: int = 4
     compress: bool | None = None
     """Whether to ask for gzip. By default it is asked for unless the server is on this machine."""
+
+    def __post_init__(self) -> None:
+        if self.cloud not in (None, *CLOUDS):
+            raise InputError(f"There is no cloud {self.cloud!r} to sign in to. Use {', '.join(CLOUDS)}.")

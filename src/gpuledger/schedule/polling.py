@@ -93,7 +93,9 @@ class ServerTask(SourceTask):
         entry = self._entry
         connection = self.context.connection(entry, parse_duration_ms(entry.timeout or "2m") / SECOND_MS)
         retries = connection.retries if entry.retries is None else entry.retries
-        connection = replace(connection, selector=entry.selector, retries=retries, compress=entry.compress)
+        connection = replace(
+            connection, selector=entry.selector, retries=retries, compress=entry.compress, cloud=entry.cloud
+        )
         return Prometheus(entry.url or "", connection)
 
     def _has_samples_since(self, server: Prometheus, start_ms: int) -> bool:

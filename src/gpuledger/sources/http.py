@@ -1,10 +1,8 @@
 """HTTP to one server: credentials, TLS, retries, and errors that name the remedy. No secret reaches a message."""
 
-import base64
 import contextlib
 import gzip
 import io
-import ipaddress
 import re
 import socket
 import ssl
@@ -25,6 +23,7 @@ import tenacity
 from gpuledger import __version__
 from gpuledger.core.connection import Connection
 from gpuledger.core.errors import InputError, SourceError
+from gpuledger.sources.credentials import cloud_auth_for, headers_for, is_loopback, tls_context_for
 from gpuledger.sources.prometheus.replies import Incomplete
 
 MAX_REPLY_BYTES = 256 * 2**20
@@ -40,10 +39,13 @@ _SERIES_LIMIT = re.compile(
 )
 _SAMPLE_LIMIT = re.compile(
     r"too many samples|maxSamplesPer|samples? limit|failed to send samples|(chunks?|bytes|size) limit|max-chunks|"
-    r"max-estimated|ResourceExhausted|larger than max|not enough memory|max-(total-)?query-length|time range exceeds",
+    r"max-estimated|ResourceExhausted|larger than max|not enough memory|max-(total-)?query-length|time range exceeds|"
+    r"response size exceeds",
     re.I,
 )
 _TIME_LIMIT = re.compile(r"query timed out|timeout exceeded|deadline exceeded", re.I)
+# These are the words of Google's and Azure's services.
+_NAME_PATTERN_REFUSED = re.compile(r"for the __name__ label|exact matcher on __name__|name only supports? equal", re.I)
 # VictoriaMetrics can fail after it has sent 200 and some of the data. It then appends its error.
 _APPENDED_ERROR = b'{"status":"error","errorType"'
 _LONGEST_ERROR_BYTES = 2**17
@@ -69,6 +71,14 @@ class TooSlow(TooLarge):
 
 class Refused(SourceError):
     """Something answers at this address, and it is not the query API."""
+
+
+class NeedsExactName(Refused):
+    """The server takes no pattern for a metric's name."""
+
+
+class Denied(SourceError):
+    """The server does not let these credentials make the request."""
 
 
 class BeyondRetention(SourceError):
@@ -113,13 +123,14 @@ class HttpClient:
         self._closed = threading.Event()
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self._sockets_lock = threading.Lock()
-        local = _is_loopback(parsed.host)
-        headers = _headers(parsed, connection)
+        local = is_loopback(parsed.host)
+        headers = headers_for(parsed, connection)
         secrets = [*headers.values(), *(value.split()[-1] for value in headers.values() if value.strip())]
         secrets += [parsed.password or parsed.username, connection.password or "", parsed.query.decode()]
         secrets += [value for _, value in parsed.params.multi_items()]
         encodings = {encode(secret) for secret in secrets if len(secret) > 3 for encode in (str, quote, quote_plus)}
         self._secrets = sorted(encodings, key=len, reverse=True)
+        self._cloud_auth = cloud_auth_for(parsed, connection, headers)
         if connection.tenant:
             headers["X-Scope-OrgID"] = connection.tenant
         for name, value in headers.items():
@@ -129,8 +140,9 @@ class HttpClient:
         compress = not local if connection.compress is None else connection.compress
         headers |= {"Accept-Encoding": "gzip" if compress else "identity", "User-Agent": f"gpuledger/{__version__}"}
         self._client = httpx.Client(
+            auth=self._cloud_auth,
             headers=headers,
-            verify=_tls_context(connection, parsed.scheme == "https"),
+            verify=tls_context_for(connection, parsed.scheme == "https"),
             timeout=httpx.Timeout(connection.timeout_seconds, connect=min(10.0, connection.timeout_seconds)),
             trust_env=not local,
         )
@@ -142,11 +154,11 @@ class HttpClient:
         self._client.close()
 
     def get(self, url: str, *, retry: bool = True) -> bytes:
-        return self._retrying(retry)(self._request_once, url, None).body
+        return self._retrying(retry)(self._request_once, "GET", url, None).body
 
-    def ask(self, url: str, form: Mapping[str, str], parse: Callable[[Reply], T]) -> T:
-        """POSTs to the query API. A reply that `parse` finds incomplete is asked for again."""
-        return self._retrying(True)(lambda: self._ask_once(url, form, parse))
+    def ask(self, url: str, form: Mapping[str, str], parse: Callable[[Reply], T], method: str = "POST") -> T:
+        """Asks the query API. A reply that `parse` finds incomplete is asked for again."""
+        return self._retrying(True)(lambda: self._ask_once(method, url, form, parse))
 
     def _retrying(self, retry: bool) -> tenacity.Retrying:
         backoff = tenacity.wait_exponential(multiplier=0.25, max=15) + tenacity.wait_random(0, 0.1)
@@ -167,8 +179,8 @@ class HttpClient:
             reraise=True,
         )
 
-    def _ask_once(self, url: str, form: Mapping[str, str], parse: Callable[[Reply], T]) -> T:
-        reply = self._request_once(url, form)
+    def _ask_once(self, method: str, url: str, form: Mapping[str, str], parse: Callable[[Reply], T]) -> T:
+        reply = self._request_once(method, url, form)
         if reply.body[:512].strip() and not reply.body[:512].lstrip().startswith(b"{"):
             raise Refused(f"{self.address} answered with text that is not JSON. {_CHECK_THE_ADDRESS}")
         try:
@@ -177,10 +189,10 @@ class HttpClient:
             kind = _Transient if isinstance(error, Incomplete) else Refused
             raise kind(self._redact(str(error))) from None
 
-    def _request_once(self, url: str, form: Mapping[str, str] | None) -> Reply:
+    def _request_once(self, method: str, url: str, form: Mapping[str, str] | None) -> Reply:
         try:
-            response, body = self._exchange("POST" if form else "GET", url, form)
-            if form and response.status_code == 405:
+            response, body = self._exchange(method, url, form)
+            if method == "POST" and response.status_code == 405:
                 response, body = self._exchange("GET", url, form)
         except httpx.TimeoutException:
             raise _Transient(f"{self.address} did not answer in time. Check its load, or raise --timeout.") from None
@@ -258,10 +270,9 @@ class HttpClient:
         answered = f"{self.address} answered {status} {httpx.codes.get_reason_phrase(status)}".strip()
         answered += f" ({_shorten(server_message)})" if server_message else ""
         if status in (401, 403, 407):
-            tenant = "Name the tenant with --tenant." if "org id" in server_message.lower() else ""
-            return SourceError(
-                f"{answered}. {tenant or 'Give valid credentials: --bearer-token-file, or --user and --password-file.'}"
-            )
+            return Denied(f"{answered}. {self._remedy_for_denial(server_message)}")
+        if _NAME_PATTERN_REFUSED.search(server_message):
+            return NeedsExactName(f"{answered}.")
         if response.is_redirect:
             target = re.sub(r"(?<=//)[^/]*@|[?#].*|/api/v1/.*", "", response.headers.get("location", "")) or "/"
             return Refused(
@@ -283,41 +294,17 @@ class HttpClient:
             return SourceError(f"{answered}. Write its address with https://.")
         return Refused(f"{answered}. {_CHECK_THE_ADDRESS}")
 
+    def _remedy_for_denial(self, server_message: str) -> str:
+        if self._cloud_auth:
+            return self._cloud_auth.permission
+        if "org id" in server_message.lower():
+            return "Name the tenant with --tenant."
+        return "Give valid credentials: --bearer-token-file, or --user and --password-file."
+
     def _redact(self, text: str) -> str:
-        for secret in self._secrets:
+        for secret in (*(self._cloud_auth.secrets if self._cloud_auth else ()), *self._secrets):
             text = text.replace(secret, "***")
         return text
-
-
-def _headers(url: httpx.URL, connection: Connection) -> dict[str, str]:
-    headers = dict(connection.headers)
-    username = connection.username or url.username
-    if connection.bearer_token and not username:
-        headers["Authorization"] = f"Bearer {connection.bearer_token.strip()}"
-    elif username:
-        credentials = f"{username}:{url.password or connection.password or ''}"
-        headers["Authorization"] = f"Basic {base64.b64encode(credentials.encode()).decode()}"
-    return headers
-
-
-def _tls_context(connection: Connection, https: bool) -> ssl.SSLContext:
-    if connection.key_file and not connection.cert_file:
-        raise InputError("--key-file needs the certificate that goes with it. Add --cert-file.")
-    if not https:
-        # Loading the system's authorities takes longer than a small ingest.
-        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    try:
-        context = ssl.create_default_context(cafile=connection.ca_file)
-    except OSError as error:
-        raise InputError(f"Cannot use --ca-file {connection.ca_file}: {error.strerror}. Give a PEM file.") from None
-    try:
-        if connection.cert_file:
-            context.load_cert_chain(connection.cert_file, connection.key_file, password="")
-    except OSError as error:
-        raise InputError(
-            f"Cannot use --cert-file {connection.cert_file} and its key: {error.strerror}. Give unencrypted PEM files."
-        ) from None
-    return context
 
 
 def _unzip(body: bytes) -> bytes:
@@ -329,12 +316,6 @@ def _unzip(body: bytes) -> bytes:
         return unzipped.getvalue()
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise httpx.DecodingError("its gzip stream is cut or damaged") from None
-
-
-def _is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
 
 
 def _limit_error(server_message: str, answered: str) -> TooLarge | None:

@@ -4,15 +4,27 @@ import contextlib
 import hashlib
 import re
 import weakref
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from gpuledger.core.connection import Connection
 from gpuledger.core.errors import InputError, SourceError
-from gpuledger.core.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, parse_duration_ms
-from gpuledger.sources.http import BeyondRetention, HttpClient, Refused, Reply, TooLarge, TooManySeries, TooSlow
+from gpuledger.core.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, cut_at_multiples, parse_duration_ms
+from gpuledger.sources.http import (
+    BeyondRetention,
+    Denied,
+    HttpClient,
+    NeedsExactName,
+    Refused,
+    Reply,
+    TooLarge,
+    TooManySeries,
+    TooSlow,
+)
 from gpuledger.sources.prometheus.replies import parse_reply, parse_series
 from gpuledger.sources.prometheus.selectors import Selector, parse_matchers
 from gpuledger.sources.samples import Labels, Samples
@@ -32,6 +44,10 @@ _WHOLE_AND_RAW = {
     "nocache": "1",
 }
 _VICTORIA_METRICS_MONTH_MS = 31 * DAY_MS
+# Azure lists the series of at most this long.
+_LONGEST_SERIES_LIST_MS = 12 * HOUR_MS
+
+T = TypeVar("T")
 
 
 class Retention(NamedTuple):
@@ -50,7 +66,10 @@ class _Values(msgspec.Struct):
 class Prometheus:
     """A client for the query API of one server."""
 
-    def __init__(self, url: str, connection: Connection) -> None:
+    def __init__(self, url: str, connection: Connection, spellings: Mapping[str, str] | None = None) -> None:
+        self._spellings = spellings
+        """None until the server has refused a pattern of names. From then on, its metrics' names by lower case."""
+        self._failed_lists: set[str] = set()
         self._opened_with = url, connection
         self._matchers = parse_matchers(connection.selector)
         self._http = HttpClient(url, connection)
@@ -66,13 +85,33 @@ class Prometheus:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process gets a client of its own, with the credentials."""
-        return _for_one_task, self._opened_with
+        return _for_one_task, (*self._opened_with, self._spellings)
 
     def close(self) -> None:
         self._http.close()
 
-    def read(self, selector: Selector, start_ms: int, end_ms: int, timeouts: int = 0) -> Samples:
+    def read(self, selector: Selector, start_ms: int, end_ms: int) -> Samples:
         """Returns every raw sample in [start, end), in as many requests as the server needs."""
+
+        def read_each(selectors: list[Selector]) -> Samples:
+            parts = [self._read_in_parts(one, start_ms, end_ms, 0) for one in selectors]
+            return parts[0] if len(parts) == 1 else Samples.concatenate(parts)
+
+        return self._with_accepted_names(selector, read_each)
+
+    def _with_accepted_names(self, selector: Selector, ask: Callable[[list[Selector]], T]) -> T:
+        """Calls `ask` with the selector, or with one for each metric if the server refuses a pattern of names."""
+        if self._spellings is None:
+            try:
+                return ask([selector])
+            except NeedsExactName:
+                if not selector.has_name_pattern:
+                    raise
+            # The list gives only the letter case. It may be incomplete, so a name that it lacks is asked for too.
+            self._spellings = _only_spellings(self._list_strings("/api/v1/label/__name__/values", {}))
+        return ask(selector.by_name(self._spellings))
+
+    def _read_in_parts(self, selector: Selector, start_ms: int, end_ms: int, timeouts: int) -> Samples:
         length_ms, kind = end_ms - start_ms, selector.names[0]
         if length_ms <= self._longest_range_ms.get(kind, length_ms):
             try:
@@ -87,7 +126,7 @@ class Prometheus:
                         f"{error} Smaller queries failed too. Check its load and its stores, or raise its time limit."
                     ) from None
                 if (isinstance(error, TooManySeries) or length_ms <= _SHORTEST_RANGE_MS) and selector.halves():
-                    parts = [self.read(half, start_ms, end_ms, timeouts) for half in selector.halves()]
+                    parts = [self._read_in_parts(half, start_ms, end_ms, timeouts) for half in selector.halves()]
                     return Samples.concatenate(parts)
                 if length_ms <= MINUTE_MS:
                     raise SourceError(
@@ -98,16 +137,22 @@ class Prometheus:
                     self._longest_range_ms[kind] = min(length_ms - 1, self._longest_range_ms.get(kind, length_ms))
         middle_ms = start_ms + length_ms // 2
         halves = (start_ms, middle_ms), (middle_ms, end_ms)
-        return Samples.concatenate([self.read(selector, *half, timeouts) for half in halves])
+        return Samples.concatenate([self._read_in_parts(selector, *half, timeouts) for half in halves])
 
     def most_series(self, selector: Selector, start_ms: int, end_ms: int) -> int | None:
         """Returns about how many series are live at once, or None if the server will not say."""
         # Counted back from the end, so that a range under an hour is not judged by its start alone.
         first_ms = end_ms - (end_ms - start_ms) // HOUR_MS * HOUR_MS
-        form = {"query": f"count({self.scoped(selector)})", "start": _seconds(first_ms), "end": _seconds(end_ms)}
-        form |= {"step": str(HOUR_MS // SECOND_MS), **_WHOLE_AND_RAW}
+        form = {"start": _seconds(first_ms), "end": _seconds(end_ms), "step": str(HOUR_MS // SECOND_MS)}
+
+        def count(selectors: list[Selector]) -> Samples:
+            query = " + ".join(f"(count({self.scoped(one)}) or vector(0))" for one in selectors)
+            return self._http.ask(
+                self._base + "/api/v1/query_range", {"query": query, **form, **_WHOLE_AND_RAW}, self._samples
+            )
+
         try:
-            counts = self._http.ask(self._base + "/api/v1/query_range", form, self._samples)
+            counts = self._with_accepted_names(selector, count)
         except BeyondRetention:
             return None if self._retains(end_ms - MINUTE_MS) else 0
         except (TooLarge, Refused):
@@ -116,28 +161,44 @@ class Prometheus:
 
     def series(self, selector: Selector, start_ms: int, end_ms: int) -> list[Labels]:
         """Returns the series in the server's index, perhaps with some from around the range, or none if it refuses."""
-        form = {"match[]": self.scoped(selector), "start": _seconds(start_ms), "end": _seconds(end_ms)}
-        with contextlib.suppress(TooLarge, Refused, BeyondRetention):
-            url = self._base + "/api/v1/series"
-            return self._http.ask(url, form | _WHOLE_AND_RAW, lambda reply: parse_series(reply.body, self._where))
+        with contextlib.suppress(TooLarge, Refused, Denied, BeyondRetention):
+            return self._with_accepted_names(selector, partial(self._list_series, start_ms=start_ms, end_ms=end_ms))
         return []
+
+    def _list_series(self, selectors: list[Selector], start_ms: int, end_ms: int) -> list[Labels]:
+        ranges = [(start_ms, end_ms)]
+        if self._spellings is not None:
+            ranges = list(cut_at_multiples(start_ms, end_ms, _LONGEST_SERIES_LIST_MS))
+        url, found = self._base + "/api/v1/series", []
+        for form in (self._match(selector, *during) for selector in selectors for during in ranges):
+            found += self._http.ask(url, form, lambda reply: parse_series(reply.body, self._where))
+        return found
 
     def label_values(self, label: str, selector: Selector, start_ms: int, end_ms: int) -> list[str]:
         """Returns a label's values.
 
         A server may give too many, too few or none, so use them only to balance a split.
         """
-        return self._list_strings(f"/api/v1/label/{label}/values", selector, start_ms, end_ms)
+        return self._list_strings(f"/api/v1/label/{label}/values", self._match(selector, start_ms, end_ms))
 
     def label_names(self, selector: Selector, start_ms: int, end_ms: int) -> list[str]:
         """Returns the series' label names. A server may add those of other series, or give none."""
-        return self._list_strings("/api/v1/labels", selector, start_ms, end_ms)
+        return self._list_strings("/api/v1/labels", self._match(selector, start_ms, end_ms))
 
-    def _list_strings(self, path: str, selector: Selector, start_ms: int, end_ms: int) -> list[str]:
+    def _match(self, selector: Selector, start_ms: int, end_ms: int) -> dict[str, str]:
         form = {"match[]": self.scoped(selector), "start": _seconds(start_ms), "end": _seconds(end_ms)}
-        with contextlib.suppress(TooLarge, Refused, BeyondRetention, msgspec.DecodeError, UnicodeError):
-            body = self.page(path, form | _WHOLE_AND_RAW)
-            return msgspec.json.decode(body, type=_Values).data or []
+        return form | _WHOLE_AND_RAW
+
+    def _list_strings(self, path: str, form: Mapping[str, str]) -> list[str]:
+        """Returns a list that a read can do without. Some proxies and roles allow only queries."""
+        if path not in self._failed_lists:
+            try:
+                body = self._http.ask(self._base + path, form, lambda reply: reply.body, "GET")
+                return msgspec.json.decode(body, type=_Values).data or []
+            except (TooLarge, BeyondRetention):
+                pass
+            except (SourceError, msgspec.DecodeError, UnicodeError):
+                self._failed_lists.add(path)
         return []
 
     def retention(self) -> Retention | None:
@@ -204,10 +265,16 @@ class Prometheus:
         return parse_reply(reply.body, self._where, nan_is_stale=victoria)
 
 
-def _for_one_task(url: str, connection: Connection) -> Prometheus:
-    server = Prometheus(url, connection)
+def _for_one_task(url: str, connection: Connection, spellings: Mapping[str, str] | None) -> Prometheus:
+    server = Prometheus(url, connection, spellings)
     weakref.finalize(server, server._http.close)
     return server
+
+
+def _only_spellings(names: list[str]) -> dict[str, str]:
+    """Returns each name by its lower case. Names that differ only in case are left out, and keep our spelling."""
+    counts = Counter(name.lower() for name in names)
+    return {name.lower(): name for name in names if counts[name.lower()] == 1}
 
 
 def _length_ms(description: str) -> int | None:

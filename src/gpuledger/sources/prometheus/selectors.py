@@ -16,7 +16,7 @@ from gpuledger.core.errors import InputError
 
 _STRING = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|`[^`]*`"""
 _MATCHER = re.compile(
-    rf"""\s*(?P<label>[a-zA-Z_]\w*)\s*(?P<operator>=~|!~|!=|=)\s*"""
+    rf"""\s*(?P<label>[a-zA-Z_]\w*|{_STRING})\s*(?P<operator>=~|!~|!=|=)\s*"""
     rf"""(?:(?P<string>{_STRING})|(?P<bare>[^\s,"'`{{}}]+))\s*(?:,|$)""",
     re.ASCII,
 )
@@ -59,12 +59,17 @@ def read_matcher(matcher: str) -> tuple[str, str, str]:
     match = _MATCHER.fullmatch(matcher)
     if not match or not (string := match["string"]):
         raise ValueError("not a label matcher")
-    if string.startswith("`"):
-        return match["label"], match["operator"], string[1:-1]
+    return _unquote(match["label"]), match["operator"], _unquote(string)
+
+
+def _unquote(string: str) -> str:
+    """Returns the text of a string of PromQL. A label's name has quotes only if it has unusual characters."""
+    if not string.startswith(("'", '"')):
+        return string.strip("`")
     try:
         # Go's escapes in a quoted string are the same as Python's.
         with warnings.catch_warnings(action="ignore"):
-            return match["label"], match["operator"], ast.literal_eval(string)
+            return str(ast.literal_eval(string))
     except SyntaxError:
         raise ValueError("not a quoted string") from None
 
@@ -102,6 +107,18 @@ class Selector:
 
     def narrowed(self, *matchers: str) -> "Selector":
         return replace(self, matchers=(*self.matchers, *matchers))
+
+    def by_name(self, spellings: Mapping[str, str]) -> list["Selector"]:
+        """Returns a selector for each metric, with no pattern for its name.
+
+        `spellings` gives the server's own letter case for a name in lower case.
+        """
+        names = dict.fromkeys(spellings.get(name.lower(), name) for name in self.names)
+        return [replace(self, names=(name,), any_case=False) for name in names]
+
+    @property
+    def has_name_pattern(self) -> bool:
+        return self.any_case or len(self.names) > 1
 
     def with_label_names(self, label_names: Mapping[str, str]) -> "Selector":
         """Returns the selector for a server that has its own letter case for these labels, and maybe of the metrics."""

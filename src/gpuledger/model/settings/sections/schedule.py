@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, field
 
+from gpuledger.core.connection import Cloud
 from gpuledger.core.errors import InputError
 from gpuledger.core.times import parse_duration_ms
 from gpuledger.model.settings.types import Name
@@ -73,6 +74,8 @@ class Source(Access, frozen=True, kw_only=True):
     """The time between scrapes of exporters. By default it is 30s."""
     selector: Name | None = None
     """Label matchers that are added to every query to a server, such as `cluster="prod"`."""
+    cloud: Cloud | None = None
+    """The cloud whose identity signs the requests to a server. A managed service's own address needs no such word."""
     timeout: str | None = None
     """The limit for one request. By default it is 2m, or for exporters the lesser of 10s and `scrape_every`."""
     retries: Annotated[int, Meta(ge=0, le=100)] | None = None
@@ -87,11 +90,12 @@ class Source(Access, frozen=True, kw_only=True):
         if self.sacct:
             _forbid_keys(self, "sacct", *Access.__struct_fields__, "timeout", "compress")
         if not self.url:
-            _forbid_keys(self, "sacct" if self.sacct else "exporters", "selector", "retries")
+            _forbid_keys(self, "sacct" if self.sacct else "exporters", "selector", "retries", "cloud")
         if not scraped:
             _forbid_keys(self, "sacct" if self.sacct else "a server", "scrape_every")
         if self.url:
             _check_url("url", self.url)
+            _require_at_most_one(self, "cloud", "bearer_token_file", "bearer_token_env", "user")
         for target in self.targets:
             _check_url("targets", target if "://" in target else f"http://{target}")
             if not TARGET.fullmatch(target):
