@@ -136,6 +136,8 @@ def _build_record(uid: str, spans: list[Span], named: Nearby[Span], max_gap_ms: 
     end = end_of_pod(facts, labels, instant("completed"), max_gap_ms)
     alive_until_ms, end_ms = (end.alive_until_ms, end.at_ms) if end else (last_seen_ms, gone_ms)
     state = detail("finished", "phase") or ("Completed" if end else "Running" if bound else "Pending")
+    if bound and state != "Succeeded" and (detail("disrupted", "reason") or "").lower() == "preemptionbyscheduler":
+        state = "Preempted"
     # A pod that succeeded did its work to the end, however soon after an outage that was reported.
     alive = start_ms, (last_seen_ms + SURVIVAL_MS if state == "Succeeded" else alive_until_ms)
     node = last_bound.get("node") if last_bound else ""

@@ -6,7 +6,7 @@ be a span of its own, and every ingest would read all that there ever were.
 
 import heapq
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, groupby, pairwise
 from operator import attrgetter, itemgetter
 from typing import Generic, TypeVar
@@ -106,10 +106,13 @@ def latest(spans: Iterable[Span]) -> Span | None:
     return max(spans, key=_RECENCY, default=None)
 
 
-def observed_timeline(spans: Sequence[Span], max_gap_ms: int) -> Timeline[Pairs]:
+def observed_timeline(
+    spans: Sequence[Span], max_gap_ms: int, rank: Callable[[Span], float] = lambda span: -span.first_ms
+) -> Timeline[Pairs]:
     """Returns a fact's detail over the time in which it was observed.
 
-    Each detail holds until the next is seen, if that comes within the gap. Where spans overlap, the newer wins.
+    Each detail holds until the next is seen, if that comes within the gap. Where spans overlap, the one of the
+    lowest `rank` wins, which by default is the newer.
     """
     if len(spans) == 1:
         return [(spans[0].first_ms, end_of(spans[0], max_gap_ms), spans[0].detail)]
@@ -118,14 +121,15 @@ def observed_timeline(spans: Sequence[Span], max_gap_ms: int) -> Timeline[Pairs]
     for span in spans:
         following = bisect_right(firsts, span.last_ms)
         followed = following < len(firsts) and firsts[following] - span.last_ms <= max_gap_ms
-        waiting.append((span.first_ms, firsts[following] if followed else end_of(span, max_gap_ms), span.detail))
+        until = firsts[following] if followed else end_of(span, max_gap_ms)
+        waiting.append((span.first_ms, until, span.detail, rank(span)))
     waiting.sort(reverse=True)
     timeline: Timeline[Pairs] = []
-    started: list[tuple[int, Pairs, int]] = []
-    for start, end in pairwise(sorted({edge for first, last, _ in waiting for edge in (first, last)})):
+    started: list[tuple[float, Pairs, int]] = []
+    for start, end in pairwise(sorted({edge for first, last, _, _ in waiting for edge in (first, last)})):
         while waiting and waiting[-1][0] <= start:
-            first, until, detail = waiting.pop()
-            heapq.heappush(started, (-first, detail, until))
+            _, until, detail, own_rank = waiting.pop()
+            heapq.heappush(started, (own_rank, detail, until))
         while started and started[0][2] <= start:
             heapq.heappop(started)
         if started:

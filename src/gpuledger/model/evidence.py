@@ -72,6 +72,12 @@ class Kind(StrEnum):
     """A hardware fault. The subject has the name of its card."""
     UNCONFIRMED = "unconfirmed"
     """A job whose account the node agent took from the job's environment. The subject has the job's name."""
+    QUEUE = "queue"
+    """A scheduler's queue, as `kueue/NAME`. What its gauges said on one UTC day is under `kueue/NAME/DAY`."""
+    LOCAL_QUEUE = "local_queue"
+    FLAVOR = "flavor"
+    ADMISSION = "admission"
+    """A job that Kueue admits. The subject has the namespace and name of its Workload object."""
 
 
 class Subject(NamedTuple):

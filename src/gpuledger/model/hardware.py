@@ -85,6 +85,11 @@ def profile_in(name: str) -> str:
     return match[1] if match else ""
 
 
+def resource_share(resource: str) -> float:
+    """Returns the part of a card that a unit of a resource is, where the card's model is not known."""
+    return slice_share(profile_in(resource), "") if profile_in(resource) else 1.0
+
+
 class CardKind(NamedTuple):
     """What the waste checks assume of a family of GPU models."""
 

@@ -105,6 +105,7 @@ KUBE_CLAIMS = "kube_pod_resourceclaim_info"
 KUBE_INIT_CONTAINERS = "kube_pod_init_container_info"
 KUBE_RESTARTS = "kube_pod_container_status_restarts_total"
 KUBE_PHASE = "kube_pod_status_phase"
+KUBE_DISRUPTION = "kube_pod_status_disruption_reason"
 KUBE_POD_TIMES = {
     "kube_pod_created": "created",
     "kube_pod_status_scheduled_time": "scheduled",
@@ -118,6 +119,7 @@ KUBE_POD_DETAILS = (
     "kube_pod_labels",
     KUBE_POD_ANNOTATIONS,
     KUBE_RESTARTS,
+    KUBE_DISRUPTION,
     *KUBE_POD_TIMES,
 )
 KUBE_OWNERS = {"kube_replicaset_owner": ("ReplicaSet", "replicaset"), "kube_job_owner": ("Job", "job_name")}

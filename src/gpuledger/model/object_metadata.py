@@ -37,6 +37,8 @@ BUILT_IN = MetadataNames(
         "kai.scheduler/queue",
         "runai/queue",
         "volcano.sh/queue-name",
+        # This names the Workload with which Kueue admits a group of pods.
+        "kueue.x-k8s.io/pod-group-name",
     ),
     pod_annotations=(
         # This names the pod's queue.

@@ -161,6 +161,10 @@ class Index:
             "gpus IS NOT NULL AND (end_ms IS NULL OR (end_ms >= ? AND start_ms >= ?))", instant_ms, instant_ms
         )
 
+    def waiting_pods_without_gpus(self, instant_ms: int) -> list[WorkloadRow]:
+        """Returns the pods that never had a node, were still there at an instant, and ask for GPUs of unknown size."""
+        return self._workloads("end_ms IS NULL AND gpus IS NULL AND known_until_ms >= ?", instant_ms)
+
     def first_created_ms(self, namespace: str, owner: str) -> int | None:
         created = (row.created_ms for row in self.workloads_owned_by(namespace, owner))
         return min(filter(None, created), default=None)

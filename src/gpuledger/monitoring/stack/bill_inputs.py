@@ -3,6 +3,7 @@
 import re
 
 from gpuledger.model.metrics import AGENT_METRICS, AMD_METRICS, AMD_PREFIXES, DCGM_METRICS, KUBE_METRICS, XID_METRICS
+from gpuledger.model.queue_gauges import QUEUE_GAUGES
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.monitoring.stack.options import RECORDED_PREFIXES
 
@@ -15,6 +16,6 @@ def bill_inputs(telemetry: Telemetry) -> tuple[str, ...]:
 
 
 def keep_pattern(telemetry: Telemetry, *more: str) -> str:
-    """Returns a pattern for `__name__` that keeps the bill's inputs, the recorded series, and `more`."""
+    """Returns a pattern for `__name__` that keeps the bill's inputs, queues' gauges, recorded series, and `more`."""
     recorded = [f"{prefix}.*" for prefix in RECORDED_PREFIXES]
-    return "|".join([*map(re.escape, bill_inputs(telemetry)), *recorded, *more])
+    return "|".join([*map(re.escape, bill_inputs(telemetry)), *QUEUE_GAUGES, *recorded, *more])

@@ -187,8 +187,11 @@ def _can_cause_usage(span: Span) -> bool:
 
 
 def _time_range(subject: Subject, spans: list[Span], history: History | None) -> Interval | None:
-    """Returns the time in which a subject can cause usage, or None if it can cause none."""
-    if subject.kind != Kind.CARD:
+    """Returns the time in which a subject can cause usage, or None if it can cause none.
+
+    Queues and admissions cause none, and have their time so that a report can find those of its period.
+    """
+    if subject.kind not in (Kind.CARD, Kind.QUEUE, Kind.ADMISSION):
         spans = [span for span in spans if _can_cause_usage(span)]
     starts, ends = [span.first_ms for span in spans], [span.last_ms for span in spans]
     if history:

@@ -11,6 +11,7 @@ from gpuledger.model.evidence import RECORDS, UNSIZED, Facts, Kind, Pairs, Span,
 from gpuledger.model.hardware import GPU_LIKE_PATTERN, GPU_RESOURCE_PATTERN, NOT_A_GPU, label_key
 from gpuledger.model.metrics import (
     KUBE_CLAIMS,
+    KUBE_DISRUPTION,
     KUBE_INIT_CONTAINERS,
     KUBE_JOB_TIMES,
     KUBE_NAMESPACE_LABELS,
@@ -144,6 +145,9 @@ def _pod_facts(labels: Labels, value: float, telemetry: Telemetry) -> Iterator[t
     elif name == KUBE_RESTARTS:
         if value:
             yield "restarts", pairs(container=own(labels, "container"), count=repr(value))
+    elif name == KUBE_DISRUPTION:
+        if value:
+            yield "disrupted", pairs(reason=labels.get("reason", ""))
     elif name == KUBE_INIT_CONTAINERS:
         if labels.get("restart_policy", "").lower() == "always":
             yield "sidecar", pairs(container=own(labels, "container"))

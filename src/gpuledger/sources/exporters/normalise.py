@@ -25,9 +25,10 @@ from gpuledger.model.metrics import (
     Metric,
     Signal,
 )
+from gpuledger.model.queue_gauges import QUEUE_GAUGES
 from gpuledger.model.readings import DROPPED, Batch, Floats, Readings, Series, gather_groups
 from gpuledger.model.settings.schema import Telemetry
-from gpuledger.sources.exporters import amd, dcgm, kube_state, xid
+from gpuledger.sources.exporters import amd, dcgm, kube_state, queue_gauges, xid
 from gpuledger.sources.exporters.cluster_label import ClusterCorrector
 from gpuledger.sources.exporters.gpu_labels import KNOWN_LABELS, origin_of
 from gpuledger.sources.exporters.name_case import NameCase
@@ -123,13 +124,15 @@ class Normaliser:
         self._not_of_origin = ("__name__", *self._cluster_labels)
         self._origins: dict[tuple[str, ...], Origin | None] = {}
         site_labels = (name for role in telemetry.labels for name in telemetry.labels_for(role))
-        self.name_case = NameCase((*self.metrics, *KUBE_METRICS, *XID_METRICS), (*KNOWN_LABELS, *site_labels))
+        self.name_case = NameCase(
+            (*self.metrics, *KUBE_METRICS, *QUEUE_GAUGES, *XID_METRICS), (*KNOWN_LABELS, *site_labels)
+        )
         self._cluster_corrector = ClusterCorrector(self.origin)
         self._shared_serials: set[str] = set()
 
     def wants(self, name: str) -> bool:
         name = self.name_case.metric(name)
-        return name in self.metrics or name in KUBE_METRICS or name in XID_METRICS
+        return name in self.metrics or name in KUBE_METRICS or name in XID_METRICS or name in QUEUE_GAUGES
 
     def no_gpu_series(self, where: str, found: set[str] | None = None) -> SourceError:
         if self.tally.from_the_future:
@@ -172,6 +175,7 @@ class Normaliser:
                 self.tally.dropped["kube-state-metrics"] += dropped
             errors = part.only_series([name in XID_METRICS for name in names])
             facts |= xid.facts_of(errors, self.origin)
+            facts |= queue_gauges.facts_of(part.only_series([name in QUEUE_GAUGES for name in names]), self.telemetry)
             dropped_before = self.tally.dropped.total() - dropped
             readings = self._readings(part.only_series([name in self.metrics for name in names]))
             if facts or len(readings):

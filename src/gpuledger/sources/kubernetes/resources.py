@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from gpuledger.sources.kubernetes.kueue_queues import CLUSTER_QUEUES, LOCAL_QUEUES, RESOURCE_FLAVORS
+from gpuledger.sources.kubernetes.kueue_workloads import WORKLOADS
 from gpuledger.sources.kubernetes.objects import Resource
 from gpuledger.sources.kubernetes.pods import PODS
 
-RESOURCES: tuple[Resource[Any], ...] = (PODS,)
+RESOURCES: tuple[Resource[Any], ...] = (PODS, WORKLOADS, CLUSTER_QUEUES, LOCAL_QUEUES, RESOURCE_FLAVORS)

@@ -24,7 +24,8 @@ from gpuledger.model.metrics import (
     XID_METRICS,
     Signal,
 )
-from gpuledger.sources.exporters import kube_state
+from gpuledger.model.queue_gauges import QUEUE_GAUGES
+from gpuledger.sources.exporters import kube_state, queue_gauges
 from gpuledger.sources.exporters.cluster_label import may_have_pods_cluster
 from gpuledger.sources.exporters.gpu_labels import short_hash
 from gpuledger.sources.exporters.normalise import Normaliser
@@ -150,7 +151,7 @@ class LiveSource:
         if not (len(gpus) or len(pods) or len(requests)):
             return gpus
         rest = [*self._read_owners(pods, window), self._read_namespaces(window), *self._read_nodes(window)]
-        return Samples.concatenate([gpus, requests, pods, *rest])
+        return Samples.concatenate([gpus, requests, pods, *rest, self._read_queues(window)])
 
     def gpu_shares(self, window: Window) -> list[Share]:
         """Returns the shares for the GPU series, split by target if possible, and for the pods that ask for GPUs."""
@@ -206,8 +207,8 @@ class LiveSource:
         return Samples.concatenate([pods, *self._read_owners(pods, window)]), PodNames()
 
     def _share_of_nodes(self, window: Interval, matchers: _Matchers, is_first: bool) -> tuple[Samples, PodNames]:
-        namespaces = [self._read_namespaces(window)] if is_first else []
-        return Samples.concatenate([*namespaces, *self._read_nodes(window, matchers)]), PodNames()
+        of_cluster = [self._read_namespaces(window), self._read_queues(window)] if is_first else []
+        return Samples.concatenate([*of_cluster, *self._read_nodes(window, matchers)]), PodNames()
 
     def _read_gpus_and_names(self, window: Interval, matchers: _Matchers = ()) -> tuple[Samples, PodNames]:
         gpus = self._read(self._gpu.narrowed(*matchers), window)
@@ -261,6 +262,11 @@ class LiveSource:
 
     def _read_namespaces(self, window: Interval) -> Samples:
         return self._read(Selector((KUBE_NAMESPACE_LABELS,), (), ("namespace", "exported_namespace")), window)
+
+    def _read_queues(self, window: Interval) -> Samples:
+        resources = quoted(f"(?i:{queue_gauges.gauge_resource_pattern(self._normaliser.telemetry)})")
+        selector = Selector(tuple(QUEUE_GAUGES), (f"resource=~{resources}",), ("cluster_queue", "queue_name"))
+        return self._read(selector, window)
 
     def _read_nodes(self, window: Interval, matchers: _Matchers = ()) -> Iterator[Samples]:
         yield self._read(Selector(KUBE_NODE_UNITS, (self._gpu_resources, *matchers), _NODE_LABELS), window)
