@@ -5,6 +5,7 @@ import pytest
 from gpuledger.ledger.query import rollups
 from gpuledger.model import keys
 from gpuledger.model.keys import KEYS, KeyValues, Origin
+from gpuledger.model.runs import RUN_SCHEMA
 from gpuledger.model.usage import KEY_COLUMNS, WorkloadRow
 from tests.scenario import HOUR, Books, Recording, period
 
@@ -33,7 +34,9 @@ def test_the_type_of_a_row_lists_the_keys():
 def test_a_key_is_stored_where_the_table_says():
     for key in KEYS:
         assert set(key.columns) <= {"cluster_id", *KEY_COLUMNS}, key.name
-        assert key.origin is not Origin.WORKLOAD_RECORD or key.name in WorkloadRow._fields, key.name
+        assert key.origin is not Origin.WORKLOAD_RECORD or key.name in (*WorkloadRow._fields, *RUN_SCHEMA.names), (
+            key.name
+        )
 
 
 def test_the_queue_knows_every_key_that_decides_a_team():
@@ -43,8 +46,8 @@ def test_the_queue_knows_every_key_that_decides_a_team():
 def test_rollups_with_other_columns_have_another_version():
     """If a new key or sum fails this, raise `rollups.VERSION`: stored rollups lack its column."""
     always = "cluster_id status on_card shared gpu_model scheduler"
-    holder = f"{always} namespace account table_team partition qos"
+    holder = f"{always} has_billing slice_profile namespace account table_team partition qos"
     assert (rollups.VERSION, [(" ".join(grain.keys), len(grain.sums)) for grain in rollups.GRAINS]) == (
-        2,
-        [(holder, 28), (f"{holder} user workload uid", 20), (f"{always} node", 5)],
+        3,
+        [(holder, 30), (f"{holder} user workload uid", 22), (f"{always} node", 5)],
     )

@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuledger.core.hostlist import expand
+from gpuledger.core.times import SECOND_MS
+from gpuledger.metering.billing_tres import BillingPart, fractions_of_groups, part_between
 from gpuledger.metering.device_allocations import ACTIVE_ABOVE
 from gpuledger.metering.holdings import Holding
 from gpuledger.metering.minute_masks import minutes_of
@@ -86,6 +88,8 @@ class RunAllocations:
         used = count > 0
         self._run, self._kind, self._node, self._count = run[used], gres[used], node_code[host][used], count[used]
         self._start_ms, self._end_ms = (edges[self._run] for edges in held_intervals(runs))
+        self._billing = ints(runs, "billing", -1)[self._run]
+        self._low, self._high = fractions_of_groups(self._run, np.ceil(self._count).astype(np.int64))
 
     def _split_by_inventory(self, even: Floats, total: Floats, gres: Ints, node: Ints, is_first: Mask) -> Floats:
         """Returns each entry's GPUs, in proportion to what its node has of that type.
@@ -108,21 +112,27 @@ class RunAllocations:
         parts = np.floor(total * (before + room) / whole) - np.floor(total * before / whole)
         return np.where(is_uneven & (total == np.floor(total)), parts, even)
 
-    def holdings(self, watched: Mask) -> Iterator[tuple[int, int, Holding]]:
-        """Yields the holdings, each after its start and end, on the nodes for which `watched` is true."""
+    def holdings(self, watched: Mask) -> Iterator[tuple[int, int, Holding, list[BillingPart]]]:
+        """Yields the start, end, holding and billing of each run on each node for which `watched` is true."""
         chosen = np.flatnonzero(watched[self._node])
         runs = np.unique(self._run[chosen])
         workloads = dict(zip(runs.tolist(), workloads_of(self._runs.take(runs)), strict=True))
         requests: dict[tuple[int, int, Workload, str], list[tuple[str, float]]] = {}
+        billing: dict[tuple[int, int, Workload, str], list[BillingPart]] = {}
         columns = (self._run, self._kind, self._node, self._count, self._start_ms, self._end_ms)
-        for run, gres, node, count, start_ms, end_ms in zip(*(one[chosen].tolist() for one in columns), strict=True):
+        entries = zip(*(one[chosen].tolist() for one in columns), strict=True)
+        parts = map(BillingPart, *(one[chosen].tolist() for one in (self._billing, self._low, self._high)))
+        for (run, gres, node, count, start_ms, end_ms), part in zip(entries, parts, strict=True):
             kind, name, _ = self._gres[gres]
             if units := self._units_per_device(self.nodes[node], kind):
                 resource = f"mig_{profile_of(name)}" if profile_of(name) else "gpu"
                 key = start_ms, end_ms, workloads[run], self.nodes[node]
                 requests.setdefault(key, []).append((resource, count / units))
-        for (start_ms, end_ms, workload, node), own in requests.items():
-            yield start_ms, end_ms, Holding(workload, node, tuple(own), start_ms, False)
+                if part.billing >= 0:
+                    billing.setdefault(key, []).append(part)
+        for key, own in requests.items():
+            start_ms, end_ms, workload, node = key
+            yield start_ms, end_ms, Holding(workload, node, tuple(own), start_ms, False), billing.get(key, [])
 
     def rows(
         self, watched: Mask, edges_ms: Ints, hours_ms: Ints, hardware_seen: Callable[[str, int], tuple[str, str]]
@@ -145,7 +155,9 @@ class RunAllocations:
         minutes = minutes_of(from_ms, until_ms, hours_ms[hour])
         share = np.array([unit.share for unit in hardware])[which] * self._count[entry]
         time_us = np.rint(share * (until_ms - from_ms) * 1000).astype(np.int64)
-        entry, hour, which, minutes, time_us = (one[time_us > 0] for one in (entry, hour, which, minutes, time_us))
+        seconds = until_ms // SECOND_MS - from_ms // SECOND_MS
+        columns_so_far = entry, hour, which, minutes, time_us, seconds
+        entry, hour, which, minutes, time_us, seconds = (one[time_us > 0] for one in columns_so_far)
         if not len(entry):
             return None
         run = self._run[entry]
@@ -159,6 +171,9 @@ class RunAllocations:
         ]
         columns = dict(zip(USAGE_COLUMNS, [pa.array(hours_ms[hour]), *keys], strict=False))
         columns |= _measures(time_us, ints(self._runs, "utilization", -1)[run]) | {"minutes": pa.array(minutes)}
+        billing = self._billing[entry]
+        billing_seconds = part_between(billing.clip(0) * seconds, self._low[entry], self._high[entry])
+        columns |= {"billing_seconds": billing_seconds, "billing_known_us": np.where(billing >= 0, time_us, 0)}
         zeros, nulls = pa.array(np.zeros(len(run), np.int64)), pa.nulls(len(run), pa.int64())
         return pa.table({name: columns.get(name, nulls if "peak" in name else zeros) for name in USAGE_COLUMNS})
 

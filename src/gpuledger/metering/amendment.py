@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuledger.core.times import HOUR_MS, Interval, within
+from gpuledger.metering.billing_tres import with_billing_of
 from gpuledger.metering.holdings import History
 from gpuledger.metering.minute_masks import minutes_of
 from gpuledger.metering.reallocation import WORKLOAD_COLUMNS, Row, measured_us, reallocate
@@ -81,7 +82,7 @@ def amend(metered: pa.Table, before: pa.Table, after: pa.Table, history_at: Hist
         rows += reallocate(kept, released, new_by_node_hour[node_hour])
         unsettled += _left_to_labels(released, history_at)
     parts = metered.filter(pc.invert(is_touched)), exact, pa.Table.from_pylist(rows, metered.schema)
-    return Amendment(pa.concat_tables(parts), _sum_unsettled(unsettled))
+    return Amendment(with_billing_of(pa.concat_tables(parts), after), _sum_unsettled(unsettled))
 
 
 def _join_columns(*columns: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from gpuledger.core.times import BEGINNING_MS, DAY_MS, FOREVER_MS, MINUTE_MS, Interval
 from gpuledger.metering.run_records import ORDER, codes, has_doubt, held_intervals, ints, lives
 from gpuledger.model.readings import Ints, Mask
-from gpuledger.model.runs import RunDoubt, with_values
+from gpuledger.model.runs import OPTIONAL_COLUMNS, RunDoubt, with_values
 
 # These columns say how a job table's row was ingested, and not what its job did.
 _PROVENANCE_COLUMNS = [ORDER, "doubts", "listed_from_ms", "listed_until_ms"]
@@ -21,7 +21,7 @@ def merge_records(current: pa.Table, new: pa.Table) -> pa.Table:
 
     A finished record beats a running one, and one that is further along beats one that is less far. Then one that
     says which GPUs the job got beats one that does not, as does one that names its account, and then the later ingest
-    wins.
+    wins. Where the winner's source lacks an optional column, the best record that has the column supplies it.
     """
     records = pa.concat_tables([current, new])
     if not len(records):
@@ -46,18 +46,46 @@ def merge_records(current: pa.Table, new: pa.Table) -> pa.Table:
         keep = (start > 0) | (np.bincount(submission, start > 0)[submission] == 0)
     # Each size of a resized job has its own Submit, though Slurm may give the last one the Start of the first.
     began = np.where(start > 0, np.maximum(start, submitted), -submitted)
-    best = _pick_best((job, began), (end, order, certainty, progress, finished, keep))
-    best = best[keep[best]]
+    choice = _Choice(records)
+    choice.narrow((job, began), (end, order, certainty, progress, finished, keep))
+    choice.keep(keep)
     # Another record of the same run may come from output that has no Submit.
-    if ((began[best] > start[best]) & (start[best] > 0)).any():
+    if ((began > start) & (start > 0))[choice.best].any():
         began = np.where(start > 0, start, -submitted)
-        best = best[_pick_best((job[best], began[best]), (end[best], order[best], certainty[best], finished[best]))]
+        choice.narrow((job, began), (end, order, certainty, finished))
     # Output with no JobIDRaw knows an array's task only by the id that users know.
     has_raw = pc.not_equal(records["job"], records["raw_id"]).to_numpy()
     if has_raw.any():
-        identity = codes(records["job"])[0][best], began[best]
-        best = best[_pick_best(identity, (order[best], has_raw[best], certainty[best], progress[best], finished[best]))]
-    return _flag_duplicates(records.take(np.sort(best)))
+        choice.narrow((codes(records["job"])[0], began), (order, has_raw, certainty, progress, finished))
+    return _flag_duplicates(choice.records())
+
+
+class _Choice:
+    """The records that are still candidates, each with the record that supplies each of its optional columns."""
+
+    def __init__(self, records: pa.Table) -> None:
+        self._records = records
+        self.best: Ints = np.arange(len(records))
+        partly_known = (name for name in OPTIONAL_COLUMNS if 0 < records[name].null_count < len(records))
+        self._suppliers = dict.fromkeys(partly_known, self.best)
+
+    def narrow(self, identity: tuple[Ints, ...], ranks: tuple[Ints | Mask, ...]) -> None:
+        """Keeps the candidate that ranks highest for each identity. Each array has a value for every record."""
+        identity, ranks = tuple(own[self.best] for own in identity), tuple(own[self.best] for own in ranks)
+        for name, suppliers in self._suppliers.items():
+            has_value = self._records[name].is_valid().to_numpy()[suppliers]
+            self._suppliers[name] = suppliers[_pick_best(identity, (*ranks, has_value))]
+        self.best = self.best[_pick_best(identity, ranks)]
+
+    def keep(self, wanted: Mask) -> None:
+        kept = wanted[self.best]
+        self.best = self.best[kept]
+        self._suppliers = {name: suppliers[kept] for name, suppliers in self._suppliers.items()}
+
+    def records(self) -> pa.Table:
+        order = np.argsort(self.best)
+        supplied = {name: self._records[name].take(suppliers[order]) for name, suppliers in self._suppliers.items()}
+        return with_values(self._records.take(self.best[order]), **supplied)
 
 
 def in_order_of_ingests(records: pa.Table) -> Iterator[pa.Table]:

@@ -19,7 +19,7 @@ from gpuledger.metering.timelines import Timelines
 from gpuledger.model.metrics import RATIO, UNITS, Signal
 from gpuledger.model.readings import DROPPED, Floats, Ints, offsets_of
 from gpuledger.model.settings.inventory import Inventory
-from gpuledger.model.usage import KEY_COLUMNS, PEAK_COLUMNS, SUM_COLUMNS
+from gpuledger.model.usage import BILLING_COLUMNS, KEY_COLUMNS, PEAK_COLUMNS, SUM_COLUMNS
 
 _US_PER_MS = 1000
 _RATIO_MS_TO_US = _US_PER_MS / RATIO.steps
@@ -52,6 +52,8 @@ def sum_hourly_rows(
     for name in KEY_COLUMNS:
         columns[name] = pa.array(values[name], pa.string()).take(key_of_row)
     measures = dict(pieces.measures(trusted, masks))
+    # A run's billing is not measured on its cards, and `billing_tres` fills it in.
+    measures |= dict.fromkeys(BILLING_COLUMNS, np.zeros(len(order)))
     for name in SUM_COLUMNS:
         columns[name] = pa.array(np.add.reduceat(np.rint(measures[name]).astype(np.int64)[order], first))
     for name in PEAK_COLUMNS:

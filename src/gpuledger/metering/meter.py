@@ -13,6 +13,7 @@ import pyarrow as pa
 from gpuledger.core.times import Interval, hour_starts, within, without
 from gpuledger.metering.allocations import RunAllocations
 from gpuledger.metering.array_tasks import TasksWithoutRawIds
+from gpuledger.metering.billing_tres import BillingOnCards
 from gpuledger.metering.exporter_pods import ExporterPods
 from gpuledger.metering.false_readings import TrustedReadings, correct_scale
 from gpuledger.metering.fleet import DECLARED, Fleet
@@ -80,6 +81,7 @@ def meter(evidence: Evidence, interval: Interval, nodes: set[str] | None, settin
         if present or node in in_use:
             events[node] = _node_events(evidence, node, interval, declared)
             watched[node] = _hours_with(present, edges_ms)
+    billing = BillingOnCards(edges_ms, hours_ms)
     if len(evidence.runs):
         allocations = RunAllocations(evidence.runs, evidence.inventory)
         pods = find_pods_that_are_nodes(allocations.nodes, holdings)
@@ -98,15 +100,17 @@ def meter(evidence: Evidence, interval: Interval, nodes: set[str] | None, settin
         if rows := allocations.rows(is_left_out, edges, hours, lambda node, at_ms: _hardware_seen(fleet, node, at_ms)):
             yield rows
         is_watched = np.array([bool(watched.get(node)) for node in allocations.nodes], bool)
-        for start, end, holding in allocations.holdings(is_watched):
+        for start, end, holding, parts in allocations.holdings(is_watched):
             for piece in within([(start, end)], watched[holding.node]):
-                holdings += move_into_pods(*piece, holding, pods.get(holding.node, []))
+                for from_ms, until_ms, placed in move_into_pods(*piece, holding, pods.get(holding.node, [])):
+                    holdings.append((from_ms, until_ms, placed))
+                    billing.add(placed.workload.uid, placed.node, from_ms, until_ms, parts)
     for start, end, holding in holdings:
         if holding.node in events:
             events[holding.node].add("holdings", start, end, holding)
     _add_lost_pods(evidence, events)
     if events:
-        yield from _meter_on_cards(evidence, events, edges_ms, hours_ms, settings)
+        yield from map(billing.add_to, _meter_on_cards(evidence, events, edges_ms, hours_ms, settings))
 
 
 def _hours_with(intervals: list[Interval], edges_ms: list[int]) -> list[Interval]:

@@ -121,6 +121,7 @@ def with_suspensions(runs: pa.Table) -> pa.Table:
         end_ms=start + ints(paused, "suspended_ms"),
         finished=np.ones(len(paused), bool),
         state=[SUSPENSION] * len(paused),
+        billing=[None] * len(paused),
     )
     return pa.concat_tables([runs, pauses])
 
@@ -183,7 +184,7 @@ def changed_time(before: pa.Table, after: pa.Table) -> list[Interval]:
     both = pa.concat_tables([before, after])
     start, end = _times_of_effect(both)
     if len(before):
-        texts = [both[column].cast(pa.string()).fill_null("") for column in (*_BILLED, "utilization")]
+        texts = [both[column].cast(pa.string()).fill_null("") for column in (*_BILLED, "utilization", "billing")]
         texts.append(pc.equal(both["state"], SUSPENSION).cast(pa.string()))
         same = pc.dictionary_encode(pc.binary_join_element_wise(*texts, "\0").combine_chunks()).indices.to_numpy()
         ends = np.zeros((2, len(both)), np.int64)

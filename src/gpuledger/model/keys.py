@@ -167,6 +167,29 @@ KEYS = (
     ),
     Key("partition", "The job's partition.", rollup=RollupGrain.HOLDERS, rules=_ALL_RULES),
     Key("qos", "The job's quality of service.", rollup=RollupGrain.HOLDERS, rules=("rate", "budget")),
+    Key("job_name", "The job's name.", origin=Origin.WORKLOAD_RECORD, rollup=RollupGrain.WORKLOADS, rules=_ALL_RULES),
+    Key(
+        "reservation",
+        "The Slurm reservation that the job ran in.",
+        origin=Origin.WORKLOAD_RECORD,
+        rollup=RollupGrain.WORKLOADS,
+        rules=_ALL_RULES,
+    ),
+    Key(
+        "wckey",
+        "The job's workload characterization key.",
+        origin=Origin.WORKLOAD_RECORD,
+        rollup=RollupGrain.WORKLOADS,
+        rules=_ALL_RULES,
+    ),
+    Key(
+        "slice_profile",
+        "The slice's profile, such as `1g.10gb`. A whole card has none.",
+        subject=Subject.HARDWARE,
+        rollup=RollupGrain.HOLDERS,
+        commands=("report", "waste"),
+        rules=("rate", "budget"),
+    ),
     Key("hour", "The hour, in the settings' zone.", subject=Subject.TIME, origin=Origin.DERIVED, commands=("report",)),
     Key(
         "day",
@@ -210,6 +233,10 @@ class KeyValues(TypedDict, total=False):
     parent_account: str | None
     partition: str | None
     qos: str | None
+    job_name: str | None
+    reservation: str | None
+    wckey: str | None
+    slice_profile: str | None
     hour: str
     day: str
     month: str

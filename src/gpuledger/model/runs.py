@@ -51,8 +51,16 @@ RUN_SCHEMA = pa.schema(
         # The period that was given for a job table. The table replaces no stored row outside that period.
         ("listed_from_ms", pa.int64()),
         ("listed_until_ms", pa.int64()),
+        # These, and `reservation`, are null where the source does not have the column.
+        ("job_name", pa.string()),
+        ("wckey", pa.string()),
+        # The `billing` count of the run's AllocTRES, over all its nodes.
+        ("billing", pa.int64()),
     ]
 )
+
+# A record that lacks one of these is no correction of it, so another record of the run supplies it.
+OPTIONAL_COLUMNS = ("reservation", "job_name", "wckey", "billing")
 
 
 class RunDoubt(IntFlag):

@@ -77,6 +77,9 @@ class Unsettled(NamedTuple):
 # With `hour_ms`, these columns identify a usage row. `model.keys` makes keys of them.
 KEY_COLUMNS = ("node", "gpu", "gpu_model", "slice_profile", "status", "namespace", "workload", *Workload._fields[2:])
 
+# Slurm's `billing` count times the seconds held, and the held time for which that count is known. Files of format 1
+# lack both.
+BILLING_COLUMNS = ("billing_seconds", "billing_known_us")
 # A `_us` column counts microseconds of one whole card. Each signal has its own measured time.
 SUM_COLUMNS = (
     "time_us",
@@ -104,6 +107,7 @@ SUM_COLUMNS = (
     "disowned_us",
     # Time on a device that was seen, and whose labels did not name the holder.
     "unlabelled_us",
+    *BILLING_COLUMNS,
 )
 MEASURED_COLUMNS = tuple(name for name in SUM_COLUMNS if name.endswith("_measured_us"))
 PEAK_COLUMNS = ("memory_peak_mib", "temperature_peak_decicelsius")

@@ -14,10 +14,13 @@ def wrapped(number):
 
 def job(number=wrapped, state=("COMPLETED",), **changes):
     gpus = [{"type": "gres", "name": name, "count": 6} for name in ("gpu", "gpu:a100")]
+    billing = {"type": "billing", "name": None, "count": 8}
     times = {"submission": START - 3600, "eligible": START - 3600, "start": START, "end": START + 7200}
     return {
         "job_id": 1,
         "user": "ada",
+        "name": "train",
+        "wckey": {"wckey": "grant", "flags": []},
         "account": "nlp",
         "nodes": "gpu[1-2,5]",
         "state": {"current": state},
@@ -25,7 +28,7 @@ def job(number=wrapped, state=("COMPLETED",), **changes):
         "array": {"job_id": 0, "task_id": number(None), "task": None},
         "het": {"job_id": 0, "job_offset": number(None)},
         "reservation": {"id": 0, "name": 0},
-        "tres": {"allocated": [{"type": "energy", "name": None, "count": -2}, *gpus], "requested": gpus[:1]},
+        "tres": {"allocated": [{"type": "energy", "name": None, "count": -2}, billing, *gpus], "requested": gpus[:1]},
         "steps": [{"tres": {"allocated": gpus}}],
         **changes,
     }
@@ -38,7 +41,8 @@ def reply(*jobs, **more):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("record", [job(), job(state="COMPLETED"), job(lambda number: number, "COMPLETED", job_id=1.0)])
 def test_every_version_gives_the_runs_of_parsable_output(record, encoding):
-    assert read(reply(record).encode(encoding)).runs == read(output({"TimelimitRaw": "600"})).runs
+    parsable = output({"TimelimitRaw": "600", "WCKey": "grant", "Reservation": ""})
+    assert read(reply(record).encode(encoding)).runs == read(parsable).runs
 
 
 def test_ids():

@@ -10,6 +10,7 @@ from tests.sources.slurm.sacct import JOB, RUNNING, WAITING, output, read
 
 ROWS = ({}, {"JobID": "1.batch"}, RUNNING, WAITING)
 CLEAN = output(*ROWS)
+CLEAN_PAIR = read(output({}, {})).runs
 HEADER, BODY = CLEAN.split("\n", 1)
 FORMS = {
     "-p": CLEAN.replace("\n", "|\n"),
@@ -29,7 +30,7 @@ FORMS = {
     "warning": f"{CLEAN}sacct: warning: something\n",
     "two runs": f"{output(*ROWS[:2])}$ sacct -P\n"
     + output({**RUNNING, "JobID": "3"}, {**WAITING, "JobID": "4"}, columns=sorted(JOB), delimiter=";"),
-    "invalid UTF-8": CLEAN.encode().replace(b"train", b"tr\xff\xc3"),
+    "invalid UTF-8": output({"Comment": "@@"}, *ROWS[1:]).encode().replace(b"@@", b"\xff\xc3"),
     "no last newline": output(*ROWS, columns=[*JOB, "Comment"])[:-1],
 }
 
@@ -53,7 +54,11 @@ def test_no_name_loses_a_job(names, columns, block_bytes):
     expected = read(output({}, {}, {})).runs
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(saved, "_BLOCK_BYTES", block_bytes)
-        assert read(output(*({"JobName": name} for name in names), columns=columns)).runs == expected
+        found = read(output(*({"JobName": name} for name in names), columns=columns)).runs
+    assert [run | {"job_name": "train"} for run in found] == expected
+    # At the edge of a row, a line of a name cannot be told from a stray line.
+    if "JobName" not in (columns[0], columns[-1]):
+        assert [run["job_name"].strip() for run in found] == [name.replace("\n", " ").strip() for name in names]
 
 
 def test_several_columns_of_text():
@@ -61,7 +66,18 @@ def test_several_columns_of_text():
     text = output(
         {"JobName": "a|b", "SubmitLine": script, "WorkDir": "/x|y"}, {}, columns=["SubmitLine", *JOB, "WorkDir"]
     )
-    assert read(text).runs == read(output({}, {})).runs
+    assert read(text).runs == [run | {"job_name": name} for run, name in zip(CLEAN_PAIR, ["a|b", "train"], strict=True)]
+
+
+@pytest.mark.parametrize("names", [["JobName", "WCKey"], ["WCKey", "JobName"]])
+def test_a_delimiter_between_two_names_is_not_given_to_the_wckey(names):
+    found = read(output({"JobName": "a|b", "WCKey": "*grant"}, columns=["JobID", *names, "Start", "End"]))
+    assert (found.column("job_name"), found.column("wckey")) == (["a|b"], ["grant"])
+
+
+def test_a_name_is_made_safe_to_show():
+    found = read(output({"JobName": "a\x1b[2Jé"}, {"JobName": "x" * 300}, {}))
+    assert found.column("job_name") == ["a [2Jé", "x" * 256, "train"]
 
 
 @pytest.mark.parametrize("block_bytes", range(150, 300, 30))

@@ -38,8 +38,25 @@ def test_every_column():
             "doubts": None,
             "listed_from_ms": None,
             "listed_until_ms": None,
+            "job_name": "train",
+            "wckey": None,
+            "billing": 8,
         }
     ]
+
+
+@pytest.mark.parametrize(
+    ("tres", "billing"),
+    [
+        ("billing=21,cpu=1,gres/gpu=2,node=1", 21),
+        ("cpu=1,gres/gpu=2,node=1", 0),
+        ("gres/gpu=2", None),
+        ("billing=1.50K,cpu=1,gres/gpu=2,node=1", None),
+        ("billing=18446744073709551614,cpu=1,gres/gpu=2,node=1", None),
+    ],
+)
+def test_the_billing_count(tres, billing):
+    assert read(output({"AllocTRES": tres})).column("billing") == [billing]
 
 
 @pytest.mark.parametrize(

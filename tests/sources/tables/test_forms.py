@@ -41,6 +41,9 @@ def test_the_clean_table():
         "doubts": None,
         "listed_from_ms": None,
         "listed_until_ms": None,
+        "job_name": None,
+        "wckey": None,
+        "billing": None,
         "utilization": 6500,
     }
     assert (second["team"], gres_in(second["gres"])) == ("Büro, Süd", (("gpu", "A100", 0.5),))

@@ -7,6 +7,7 @@ from functools import cache, cached_property
 from itertools import pairwise
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpuledger.core.times import HOUR_MS, Interval
 from gpuledger.ledger.query.jobs import JobFiles
@@ -22,6 +23,10 @@ from gpuledger.model.usage import WorkloadRow
 # The cluster's id, and the workload's namespace, name and uid.
 WorkloadId = tuple[int, str, str, str]
 _DEEPEST_OWNER = 4
+# These keys are columns of a run's record.
+_RUN_KEYS = ("state", "job_name", "reservation", "wckey")
+# These columns give a run's uid and the time of its holding.
+_RUN_IDENTITY = ("table", "raw_id", "submitted_ms", "start_ms", "end_ms", "finished", "time_limit_ms")
 
 
 class Attributes:
@@ -30,6 +35,7 @@ class Attributes:
     def __init__(self, snapshot: Snapshot, during: Interval, max_gap_ms: int) -> None:
         self._snapshot, self._during, self._max_gap_ms = snapshot, during, max_gap_ms
         self._labels_in = cache(json.loads)
+        self._run_values = cache(self._read_run_values)
         self._label_name = cache(lambda key: label_key(key.removeprefix(LABEL_PREFIX)))
 
     def of_workload(self, key: str, workload: WorkloadId, at_ms: int) -> str | None:
@@ -41,8 +47,8 @@ class Attributes:
     def of_run(self, key: str, workload: WorkloadId, at_ms: int) -> str | None:
         """Returns a key's value at an instant, for a run that Slurm or a job table recorded."""
         cluster_id, _, name, uid = workload
-        if key == "state":
-            return self._run_states[cluster_id].get(uid)
+        if key in _RUN_KEYS:
+            return self._run_values(key)[cluster_id].get(uid)
         # Labels on an exporter's series are kept under the id in `hpc_job`, which may be either of a run's.
         ids = dict.fromkeys((name, uid.partition("@")[0]))
         return next(filter(None, (self.of_workload(key, (cluster_id, "", job, ""), at_ms) for job in ids)), None)
@@ -113,12 +119,15 @@ class Attributes:
             for cluster_id in self._snapshot.catalog.clusters()
         }
 
-    @cached_property
-    def _run_states(self) -> dict[int, dict[str, str]]:
-        return {
-            cluster_id: dict(zip(uids(runs).to_pylist(), runs["state"].to_pylist(), strict=True))
-            for cluster_id, runs in self._runs()
-        }
+    def _read_run_values(self, column: str) -> dict[int, dict[str, str]]:
+        """Returns each cluster's values of one column of its runs, by uid. Runs that have no value are left out."""
+        found: dict[int, dict[str, str]] = {}
+        for cluster_id in self._snapshot.catalog.clusters():
+            values = found[cluster_id] = {}
+            for _, runs in JobFiles(self._snapshot, cluster_id).columns([*_RUN_IDENTITY, column], self._during):
+                runs = holding_during(runs.filter(pc.not_equal(runs[column], "")), self._during)
+                values.update(zip(uids(runs).to_pylist(), runs[column].to_pylist(), strict=True))
+        return found
 
     @cached_property
     def _run_times(self) -> dict[int, dict[str, Interval]]:

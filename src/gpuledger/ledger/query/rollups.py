@@ -27,14 +27,14 @@ from gpuledger.model.usage import ACTIVE, KEY_COLUMNS, PEAK_COLUMNS, SUM_COLUMNS
 
 # Raise this when the content changes, as it does with a new key or sum.
 # Queries pass over rollups of another version, and `compact` makes them again.
-VERSION = 2
+VERSION = 3
 # A month of smaller files is summed in a tenth of a second, which is what making one rollup takes.
 FEWEST_ROWS = 20_000
 # A shorter file has nearly as many workloads as rows, and gets no sums by workload.
 _FEWEST_HOURS_BY_WORKLOAD = 4
 _ROWS_A_GROUP = 122_880
 
-FLAGS = "gpu IS NOT NULL AS on_card, shared_us > 0 AS shared"
+FLAGS = "gpu IS NOT NULL AS on_card, shared_us > 0 AS shared, billing_known_us > 0 AS has_billing"
 _ALWAYS = ("cluster_id", "status", "on_card", "shared", "gpu_model", "scheduler")
 _MODELS = ("active", "effective", "blend")
 _WEIGHTED = tuple(f"{what}_{model}_us" for model in _MODELS for what in ("billed", "estimated"))
@@ -72,7 +72,9 @@ def _key_columns(grain: RollupGrain, inherited: Sequence[str]) -> tuple[str, ...
 
 
 BY_HOLDER = Grain(
-    RollupGrain.HOLDERS.value, _key_columns(RollupGrain.HOLDERS, _ALWAYS), (*SUM_COLUMNS, *PEAK_COLUMNS, *_WEIGHTED)
+    RollupGrain.HOLDERS.value,
+    _key_columns(RollupGrain.HOLDERS, (*_ALWAYS, "has_billing")),
+    (*SUM_COLUMNS, *PEAK_COLUMNS, *_WEIGHTED),
 )
 BY_WORKLOAD = Grain(
     RollupGrain.WORKLOADS.value,
@@ -86,7 +88,7 @@ BY_NODE = Grain(
 )
 GRAINS = (BY_HOLDER, BY_WORKLOAD, BY_NODE)
 """A query reads the first of these that has its columns, so the smallest comes first."""
-_NOT_TEXT = {"cluster_id": pa.int32(), "on_card": pa.bool_(), "shared": pa.bool_()}
+_NOT_TEXT = {"cluster_id": pa.int32(), "on_card": pa.bool_(), "shared": pa.bool_(), "has_billing": pa.bool_()}
 _SCHEMA = pa.schema(
     {"grain": pa.string(), "hour_ms": pa.int64()}
     | {name: _NOT_TEXT.get(name, pa.string()) for grain in GRAINS for name in grain.keys}

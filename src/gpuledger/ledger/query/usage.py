@@ -37,7 +37,7 @@ class UsageFiles:
 
         A query with a weighting also gets `billed_us` and `estimated_us`.
         """
-        assert {*query.by} <= {"cluster_id", *KEY_COLUMNS, BUCKET}
+        assert {*query.by} <= {"cluster_id", *KEY_COLUMNS, BUCKET, "has_billing"}
         with self._planner(query, self._row_filter) as planner:
             return planner.groups()
 

@@ -17,6 +17,7 @@ from gpuledger.model.metrics import UNITS, Signal
 from gpuledger.model.readings import DROPPED, Readings, Series
 from gpuledger.model.runs import with_all_columns
 from gpuledger.model.usage import (
+    BILLING_COLUMNS,
     KEY_COLUMNS,
     MEASURED_COLUMNS,
     MINUTE_COLUMNS,
@@ -158,9 +159,10 @@ def usage_sql(listed_paths: str) -> str:
     schema = ", ".join(
         f"'{name}': {{name: '{name}', type: '{own}', default_value: NULL}}" for name, own in types.items()
     )
-    measured = ", ".join(f"coalesce({name}, time_us) AS {name}" for name in MEASURED_COLUMNS)
+    defaults = dict.fromkeys(MEASURED_COLUMNS, "time_us") | dict.fromkeys(BILLING_COLUMNS, "0")
+    filled = ", ".join(f"coalesce({name}, {default}) AS {name}" for name, default in defaults.items())
     source = f"read_parquet([{listed_paths}], hive_partitioning = false, schema = MAP {{{schema}}})"
-    return f"(SELECT * REPLACE ({measured}) FROM {source})"
+    return f"(SELECT * REPLACE ({filled}) FROM {source})"
 
 
 def usage_batches(content: bytes, columns: Sequence[str], most_rows: int) -> Iterator[pa.Table]:

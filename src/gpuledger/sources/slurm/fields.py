@@ -21,6 +21,7 @@ _NO_LIMIT = NO_VALUE | {"unlimited", "partition_limit", "infinite"}
 _UNSET = 2**32 - 2
 _DURATION = re.compile(r"(?:(?:(\d{1,5})-)?(\d{1,6}):)?(\d\d?):(\d\d)(?:\.\d+)?", re.ASCII)
 _COUNT = re.compile(r"(\d{1,12}(?:\.\d+)?)([KMG]?)", re.ASCII | re.IGNORECASE)
+_BILLING = re.compile(r"(?:^|,)\s*billing=([^,\s]*)", re.IGNORECASE)
 _TASKS = re.compile(r"(\d{1,10})(?:-(\d{1,10})(?::([1-9]\d{0,9}))?)?")
 # Some old versions print the number of the gres plugin instead of its name.
 _GPU_PLUGIN_ID = "7696487"
@@ -102,6 +103,15 @@ def tres(text: str) -> str:
         typed = sum(count for (other, model), count in counts.items() if other == kind and model)
         counts[kind, ""] = max(0.0, counts[kind, ""] - typed)
     return gres_text(_within_limits(counts))
+
+
+def billing(text: str) -> int | None:
+    """Returns the `billing` count in a list such as `billing=28,cpu=8,node=1`, or None if the list does not give it."""
+    if found := _BILLING.search(text):
+        # A count with a suffix has been rounded, and a huge one is Slurm's mark for "not set".
+        return int(found[1]) if re.fullmatch(r"[0-9]{1,10}", found[1]) and int(found[1]) < _UNSET else None
+    # Slurm leaves out every count that is 0. A list without CPUs and nodes is not whole, and so says nothing.
+    return 0 if {"cpu", "node"} <= {entry.partition("=")[0].strip() for entry in text.split(",")} else None
 
 
 def gres_counts(text: str) -> dict[tuple[str, str], float]:

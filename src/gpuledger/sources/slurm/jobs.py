@@ -28,8 +28,11 @@ from gpuledger.sources.slurm.instants import (
 COLUMNS = (
     *("JobID", "JobIDRaw", "Cluster", "User", "Account", "Partition", "QOS", "Reservation", "State", "NodeList"),
     *("Submit", "Eligible", "Start", "End", "Elapsed", "ElapsedRaw", "Suspended", "Timelimit", "TimelimitRaw"),
-    *("AllocTRES", "ReqTRES", "AllocGRES"),
+    *("AllocTRES", "ReqTRES", "AllocGRES", "JobName", "WCKey"),
 )
+# Users type these, so they may hold anything.
+NAME_COLUMNS = ("JobName", "WCKey")
+_LONGEST_NAME = 256
 GPU_COLUMNS = ("AllocTRES", "ReqTRES", "AllocGRES")
 # Each is a row of usage. 25,000 nodes for a year are 219 million.
 MOST_NODE_HOURS_A_RUN = 250_000_000
@@ -94,7 +97,12 @@ def to_runs(records: Records, options: RecordOptions, notes: Notes) -> Runs:
         "finished": times.finished,
         "time_limit_ms": _nullable(limit_ms),
         "state": state,
-        **{name.lower(): reader.text(name) for name in ("User", "Account", "Partition", "QOS", "Reservation")},
+        **{name.lower(): reader.text(name) for name in ("User", "Account", "Partition", "QOS")},
+        "reservation": reader.optional_text("Reservation"),
+        "job_name": _tidy_names(reader.optional_text("JobName")),
+        # sacct puts a star before a key that the job got by default.
+        "wckey": _tidy_names(pc.ascii_ltrim(reader.optional_text("WCKey"), "*")),
+        "billing": reader.parse_column("AllocTRES", fields.billing, pa.int64()),
         "team": nothing,
         "nodes": nodes,
         "gres": gres,
@@ -123,9 +131,13 @@ class _Reader:
         self._columns = records.columns
         self._length = len(records.numbers)
         self._zone = options.zone
+        self._encoded: dict[str, pa.DictionaryArray] = {}
 
     def text(self, name: str) -> pa.Array:
         return self._columns[name] if name in self._columns else pa.repeat("", self._length)
+
+    def optional_text(self, name: str) -> pa.Array:
+        return self._columns[name] if name in self._columns else pa.nulls(self._length, pa.string())
 
     def job_ids(self, name: str) -> pa.Array:
         ids = self.text(name)
@@ -137,7 +149,9 @@ class _Reader:
     def parse_column(self, name: str, read: Callable[[str], Any], kind: pa.DataType) -> pa.Array:
         if name not in self._columns:
             return pa.repeat(pa.scalar(read(""), kind), self._length)
-        encoded = self._columns[name].dictionary_encode()
+        if name not in self._encoded:
+            self._encoded[name] = self._columns[name].dictionary_encode()
+        encoded = self._encoded[name]
         values, causes = [], {}
         for code, text in enumerate(encoded.dictionary.to_pylist()):
             try:
@@ -239,6 +253,17 @@ class _Reader:
         if wrong.any():
             for index, text in zip(np.flatnonzero(wrong), self.text(name).filter(wrong).to_pylist(), strict=True):
                 self.causes.setdefault(int(index), f"{name} {text[:60]!r} {cause}")
+
+
+def _tidy_names(names: pa.Array) -> pa.Array:
+    """Cuts very long names short, and turns control characters into spaces, so that a name is safe to show."""
+    # Nearly all names are plain, and finding the others is far quicker than rewriting each.
+    is_odd = pc.or_(pc.invert(pc.ascii_is_printable(names)), pc.greater(pc.binary_length(names), _LONGEST_NAME))
+    if not pc.any(is_odd).as_py():
+        return names
+    is_odd = is_odd.fill_null(False)
+    short = pc.utf8_slice_codeunits(names.filter(is_odd), 0, _LONGEST_NAME)
+    return pc.replace_with_mask(names, is_odd, pc.replace_substring_regex(short, r"\p{Cc}", " "))
 
 
 def _tasks(job: pa.Array) -> Ints:

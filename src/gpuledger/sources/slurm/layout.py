@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpuledger.sources.slurm.fields import JOB_ID
-from gpuledger.sources.slurm.jobs import COLUMNS, GPU_COLUMNS
+from gpuledger.sources.slurm.jobs import COLUMNS, GPU_COLUMNS, NAME_COLUMNS
 
 _KNOWN = {name.lower(): name for name in COLUMNS}
 # These columns hold whatever users or administrators type.
@@ -59,6 +59,8 @@ class _Fit(NamedTuple):
     """How many of its values other rows have too."""
     values: tuple[str, ...]
     is_ambiguous: bool
+    names: tuple[tuple[str, str], ...] = ()
+    """The columns of free text that are read, with their values. Fits that differ only here count as the same."""
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,8 @@ class Layout:
             )
         if best is None:
             return None
-        values = dict(zip(sorted(set(self.positions.values())), best.values, strict=True))
+        shaped = sorted({at for name, at in self.positions.items() if name not in NAME_COLUMNS})
+        values = dict(zip(shaped, best.values, strict=True)) | {self.positions[name]: own for name, own in best.names}
         return [values[at] for at in self.positions.values()]
 
     def _unquoted(self, text: str) -> list[str] | None:
@@ -185,12 +188,12 @@ class Layout:
                     if not (free or shape(value)) or (value and not name):
                         continue
                     longer = fit
-                    if at in read:
-                        longer = _Fit(
-                            fit.familiar + (value in known_values.get(read[at], ())),
-                            (*fit.values, value),
-                            fit.is_ambiguous,
-                        )
+                    if at in read and free:
+                        text = self.delimiter.join(parts[at + used : at + total + 1]).strip(" ")
+                        longer = fit._replace(names=(*fit.names, (read[at], text)))
+                    elif at in read:
+                        familiar = fit.familiar + (value in known_values.get(read[at], ()))
+                        longer = _Fit(familiar, (*fit.values, value), fit.is_ambiguous, fit.names)
                     following[total] = _better(following.get(total), longer)
             fits = following
         return fits.get(surplus)
@@ -201,7 +204,14 @@ def _better(known: _Fit | None, new: _Fit) -> _Fit:
         return new
     if new.familiar == known.familiar and (new.is_ambiguous or new.values != known.values):
         return known._replace(is_ambiguous=True)
+    # A delimiter is far likelier to be in a job's name or comment than in its key, which may decide its price.
+    if new.familiar == known.familiar and _wckey_length(new) < _wckey_length(known):
+        return known._replace(names=new.names)
     return known
+
+
+def _wckey_length(fit: _Fit) -> int:
+    return sum(len(text) for name, text in fit.names if name == "WCKey")
 
 
 def _no_name_twice(tres: str) -> bool:

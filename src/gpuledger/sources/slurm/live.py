@@ -1,8 +1,10 @@
 """Reads the local cluster through the real sacct, a window at a time."""
 
+import io
 import os
 import pwd
 import re
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +12,7 @@ from dataclasses import replace
 from functools import cached_property
 from zoneinfo import ZoneInfo
 
+import numpy as np
 import pyarrow.compute as pc
 
 from gpuledger.core.errors import SourceError
@@ -23,12 +26,13 @@ from gpuledger.sources.slurm import saved
 from gpuledger.sources.slurm.commands import TooMuch, configuration, lines_of, listing, output_of, slurm_time
 from gpuledger.sources.slurm.facts import Accounting
 
-# None of these is text that a user types.
+# The text that users type must be in neither the first column nor the last, for `_with_plain_rows`.
 _FORMAT = (
     "JobID,JobIDRaw,Cluster,User,Account,Partition,QOS,Reservation,State,Submit,Eligible,Start,End,"
-    "ElapsedRaw,Suspended,Timelimit,NodeList,ReqTRES,AllocTRES"
+    "ElapsedRaw,Suspended,Timelimit,NodeList,JobName,WCKey,ReqTRES,AllocTRES"
 )
-_FLAGS = ("--allusers", "--allocations", "--duplicates", "--local", "--parsable2", "--noconvert", "--delimiter=\x1f")
+_FLAGS = ("--allusers", "--allocations", "--duplicates", "--local", "--parsable2", "--noconvert")
+_DELIMITER = b"\x1f"
 _SHORTEST_WINDOW_MS = HOUR_MS
 _IDS_AT_ONCE = 1000
 
@@ -105,8 +109,11 @@ class Slurm:
         period = f"--starttime={slurm_time(window[0])}", f"--endtime={slurm_time(_whole_second(window[1]))}"
         # What a file's reader would conclude from one window alone does not hold for the cluster.
         before = len(self._notes.findings)
-        with output_of("sacct", *_FLAGS, f"--format={_FORMAT}", *period, *filters) as output:
-            batches = [batch for batch in saved.read(output, self._options, self._notes, "utf-8") if batch.runs]
+        # sacct escapes nothing. With a delimiter that users could guess, a job's name could pass for rows of its own.
+        secret = f"~{secrets.token_urlsafe(6)}~"
+        with output_of("sacct", *_FLAGS, f"--delimiter={secret}", f"--format={_FORMAT}", *period, *filters) as output:
+            rows = io.BytesIO(_with_plain_rows(output.read(), secret.encode()))
+        batches = [batch for batch in saved.read(rows, self._options, self._notes, "utf-8") if batch.runs]
         untracked = any(finding.code == "gpus_not_tracked" for finding in self._notes.findings[before:])
         del self._notes.findings[before:]
         if batches:
@@ -190,6 +197,18 @@ class Slurm:
             )
         )
         return False
+
+
+def _with_plain_rows(output: bytes, secret: bytes) -> bytes:
+    """Returns sacct's output with a one-byte delimiter, and with spaces for that byte and for line breaks in names."""
+    delimiters_a_row = output[: output.find(b"\n")].count(secret)
+    if not delimiters_a_row:
+        return output
+    text = np.frombuffer(bytearray(output.replace(_DELIMITER, b" ").replace(secret, _DELIMITER)), np.uint8)
+    breaks = np.flatnonzero((text == ord("\n")) | (text == ord("\r")))
+    delimiters_before = np.searchsorted(np.flatnonzero(text == ord(_DELIMITER)), breaks)
+    text[breaks[delimiters_before % delimiters_a_row != 0]] = ord(" ")
+    return text.tobytes()
 
 
 def _is_operator(database: dict[str, str]) -> bool:

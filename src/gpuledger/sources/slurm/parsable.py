@@ -14,13 +14,14 @@ from gpuledger.model.readings import Ints, Mask
 from gpuledger.sources.run_options import Notes
 from gpuledger.sources.slurm.fields import JOB_ID
 from gpuledger.sources.slurm.instants import as_mask
-from gpuledger.sources.slurm.jobs import Records
+from gpuledger.sources.slurm.jobs import NAME_COLUMNS, Records
 from gpuledger.sources.slurm.layout import MOST_SURPLUS, KnownValues, Layout
 
 MAX_ROW_BYTES = 2**20
 SAVE_COMMAND = (
     "sacct --allusers --allocations --duplicates --parsable2 --starttime=... --format=JobID,JobIDRaw,Cluster,User,"
-    "Account,Partition,QOS,State,Submit,Eligible,Start,End,ElapsedRaw,TimelimitRaw,NodeList,ReqTRES,AllocTRES"
+    "Account,Partition,QOS,Reservation,State,Submit,Eligible,Start,End,ElapsedRaw,TimelimitRaw,NodeList,ReqTRES,"
+    "AllocTRES"
 )
 _MOST_LINES_IN_A_ROW = 2000
 _MOST_LINES_ABOVE_THE_HEADER = 50
@@ -267,7 +268,7 @@ class ParsableReader:
         value = line.rpartition(layout.delimiter)[2]
         # A row that lacks delimiters is noticed like any other, unless it could pass for the rest of a name.
         lone = layout.has_text_at_an_edge and not layout.resembles_row(line)
-        last_is_read = len(layout.names) - 1 in layout.positions.values()
+        last_is_read = len(layout.names) - 1 in (at for own, at in layout.positions.items() if own not in NAME_COLUMNS)
         shape = _VISIBLY_WHOLE.get(layout.names[-1])
         is_closed = layout.may_be_quoted and line.endswith('"') and line.count('"') % 2 == 0
         if lone or (last_is_read and not is_closed and not (shape and re.fullmatch(shape, value.strip()))):

@@ -18,6 +18,7 @@ _JOBS_AT_ONCE = 20_000
 _COLUMNS = (
     *("JobID", "JobIDRaw", "Cluster", "User", "Account", "Partition", "QOS", "Reservation", "State", "NodeList"),
     *("Submit", "Eligible", "Start", "End", "ElapsedRaw", "Suspended", "TimelimitRaw", "AllocTRES", "ReqTRES"),
+    *("JobName", "WCKey"),
 )
 # Slurm's 32-bit marks for "not set" and "infinite" start here.
 _UNSET = 2**32 - 2
@@ -77,6 +78,10 @@ class _Names(Struct, gc=False):
     user: str | None = None
 
 
+class _WCKey(Struct, gc=False):
+    wckey: str | None = None
+
+
 class _Job(Struct, gc=False):
     job_id: int
     time: _Time
@@ -92,6 +97,9 @@ class _Job(Struct, gc=False):
     partition: str | None = None
     qos: str | int | None = None
     nodes: str | None = None
+    # Tools that pass JSON on may turn a name such as "7" into a number.
+    name: str | int | float | None = None
+    wckey: _WCKey | str | None = None
 
 
 class _Reply(Struct):
@@ -169,6 +177,8 @@ def _row(job: _Job) -> tuple[str, ...]:
         _text(time.limit),
         _tres(job.tres.allocated),
         _tres(job.tres.requested),
+        "" if job.name is None else str(job.name),
+        (job.wckey.wckey if isinstance(job.wckey, _WCKey) else job.wckey) or "",
     )
 
 
@@ -190,4 +200,9 @@ def _text(number: _Number) -> str:
 
 
 def _tres(resources: list[_Resource] | None) -> str:
-    return ",".join(f"gres/{one.name}={_text(one.count) or 0}" for one in resources or () if one.type == "gres")
+    """Returns the GPUs and the `billing` count as a list of sacct's. Nothing else in the list is read."""
+    listed = [f"gres/{one.name}={_text(one.count) or 0}" for one in resources or () if one.type == "gres"]
+    counts = {one.type: _text(one.count) for one in resources or ()}
+    # As in sacct's text, a whole list leaves out a count of 0.
+    billing = counts.get("billing", "0" if {"cpu", "node"} <= counts.keys() else "")
+    return ",".join([*listed, f"billing={billing}"] if billing else listed)

@@ -141,6 +141,7 @@ def run_table(jobs: list[Job], options: RecordOptions) -> pa.Table:
     same = {"table": options.table, "time_limit_ms": None, "reservation": "", "nodes": "", "tasks": 1}
     listed_from_ms, listed_until_ms = options.period or (None, None)
     same |= {"suspended_ms": None, "listed_from_ms": listed_from_ms, "listed_until_ms": listed_until_ms}
+    same |= dict.fromkeys(("job_name", "wckey", "billing"))
     repeated = {name: pa.repeat(pa.scalar(same[name], RUN_SCHEMA.field(name).type), len(jobs)) for name in same}
     return pa.table(given | repeated, RUN_SCHEMA)
 
