@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from itertools import groupby, product
 
 MOST_HOSTS = 200_000
@@ -85,6 +87,25 @@ def short_name(name: str) -> str:
     """
     first = name.partition(".")[0].lower()
     return name if first.isdecimal() else first
+
+
+def is_host_list(pattern: str) -> bool:
+    """Tells a host list from a glob. As a glob, `gpu[01-32]` would match `gpu2` and not `gpu01`, which nobody means."""
+    return bool(re.search(r"\[[\d,-]*(\d\d|,)[\d,-]*\]", pattern)) and not re.search(r"[*?]", pattern)
+
+
+def node_fits(node: str, pattern: str) -> bool:
+    """Tells whether a node's name fits a glob, or is in a host list."""
+    listed = _short_names_in(pattern)
+    return fnmatchcase(node, pattern) if listed is None else short_name(node) in listed
+
+
+@lru_cache(maxsize=1024)
+def _short_names_in(pattern: str) -> frozenset[str] | None:
+    """Returns None if the pattern is not a valid host list."""
+    with suppress(ValueError):
+        return frozenset(map(short_name, expand(pattern))) if is_host_list(pattern) else None
+    return None
 
 
 def _parse(hostlist: str) -> tuple[list[tuple[list[str], list[_Ranges]]], int]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, Interval, union, within
-from gpuledger.metering.object_labels import by_key, merge_labels
+from gpuledger.metering.object_labels import by_key, labels_and_annotations, merge_labels
 from gpuledger.metering.pod_requests import Requests
 from gpuledger.metering.pods import LABEL_FACTS, PodRecord, records_of, same_pod
 from gpuledger.metering.spans import Nearby, Timeline, lasting_timeline
@@ -209,9 +209,9 @@ def _record_rows(workload: Workload, record: PodRecord, labels: list[Span]) -> l
             priority_class=record.priority_class,
             gpus=sum(count * _share_of(resource) for resource, count in record.requests) or None,
             known_until_ms=record.known[1] if record.state == "Pending" else record.end_ms,
-            labels=json.dumps(from_exporter | by_key(detail)),
+            labels=json.dumps(from_exporter | own),
         )
-        for from_ms, until_ms, detail in record.labels or [(BEGINNING_MS, FOREVER_MS, ())]
+        for from_ms, until_ms, own in labels_and_annotations(record.labels, record.annotations)
     ]
 
 
@@ -244,5 +244,6 @@ def _label_rows(workload: Workload, namings: list[Span], max_gap_ms: int) -> lis
 
 
 def dated_labels(spans: list[Span], max_gap_ms: int) -> Timeline[dict[str, str]]:
-    """Returns a namespace's labels over time."""
-    return [(start, end, by_key(detail)) for start, end, detail in merge_labels(spans, max_gap_ms)]
+    """Returns a namespace's or a node's labels and annotations over time."""
+    labels, annotations = ([span for span in spans if span.fact == fact] for fact in ("labels", "annotations"))
+    return labels_and_annotations(merge_labels(labels, max_gap_ms), merge_labels(annotations, max_gap_ms))

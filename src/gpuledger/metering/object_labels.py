@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS
 from gpuledger.metering.spans import Timeline, end_of, extend, lasting_timeline, value_at
 from gpuledger.model.evidence import Pairs, Span, join_spans
+from gpuledger.model.keys import ANNOTATION_PREFIX
 
 _CONFLICT = re.compile(r"(.+)_conflict\d+")
 
@@ -77,3 +78,15 @@ def by_key(detail: Pairs, prefix: str = "label_") -> dict[str, str]:
         if match := _CONFLICT.fullmatch(key):
             values.setdefault(match[1], set()).add(value)
     return {key: own.pop() for key, own in values.items() if len(own) == 1} | labels
+
+
+def labels_and_annotations(labels: Timeline[Pairs], annotations: Timeline[Pairs]) -> Timeline[dict[str, str]]:
+    """Returns an object's labels and annotations over all time. An annotation's key begins with `annotation:`."""
+    if not annotations:
+        return [(start, end, by_key(detail)) for start, end, detail in labels] or [(BEGINNING_MS, FOREVER_MS, {})]
+    merged: Timeline[dict[str, str]] = []
+    for start, end in pairwise(sorted({FOREVER_MS, *(start for start, _, _ in (*labels, *annotations))})):
+        noted = by_key(value_at(annotations, start) or (), "annotation_")
+        own = by_key(value_at(labels, start) or ()) | {ANNOTATION_PREFIX + key: text for key, text in noted.items()}
+        extend(merged, start, end, own)
+    return merged

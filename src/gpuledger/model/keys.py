@@ -4,12 +4,19 @@ The commands' help and checks, the rollups' columns, the settings' `match` and t
 is declared here and nowhere else.
 """
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Literal, NamedTuple, TypedDict
 
+from gpuledger.model.hardware import label_key
+
 LABEL_PREFIX = "label:"
+ANNOTATION_PREFIX = "annotation:"
+NAMESPACE_LABEL_PREFIX = "namespace_label:"
+NODE_LABEL_PREFIX = "node_label:"
 
 Command = Literal["report", "queue", "waste", "capacity"]
 RuleKind = Literal["team", "rate", "budget"]
@@ -105,11 +112,18 @@ KEYS = (
     ),
     Key(
         "owner",
-        "The pod's topmost known owner, such as `Deployment/web`.",
+        "What the user submitted, such as `PyTorchJob/llama` or `Deployment/web`.",
         origin=Origin.WORKLOAD_RECORD,
         rollup=RollupGrain.WORKLOADS,
+        rules=_ALL_RULES,
     ),
-    Key("state", "The workload's latest known state.", origin=Origin.WORKLOAD_RECORD, rollup=RollupGrain.WORKLOADS),
+    Key(
+        "state",
+        "The workload's latest known state.",
+        origin=Origin.WORKLOAD_RECORD,
+        rollup=RollupGrain.WORKLOADS,
+        rules=_ALL_RULES,
+    ),
     Key(
         "priority_class",
         "The pod's priority class.",
@@ -132,7 +146,7 @@ KEYS = (
         "The node's name.",
         subject=Subject.HARDWARE,
         rollup=RollupGrain.NODES,
-        commands=("report", "waste"),
+        rules=_ALL_RULES,
         page=PageChoice("node", "cluster,node"),
     ),
     Key(
@@ -155,7 +169,13 @@ KEYS = (
         page=PageChoice("GPU model", "gpu_model"),
         ignores_case=True,
     ),
-    Key("user", "The job's user.", rollup=RollupGrain.WORKLOADS, rules=_ALL_RULES, page=PageChoice("user", "user")),
+    Key(
+        "user",
+        "The job's user, or the pod's.",
+        rollup=RollupGrain.WORKLOADS,
+        rules=_ALL_RULES,
+        page=PageChoice("user", "user"),
+    ),
     Key("account", "The job's account.", rollup=RollupGrain.HOLDERS, rules=_ALL_RULES),
     Key(
         "parent_account",
@@ -166,6 +186,14 @@ KEYS = (
         rules=_ALL_RULES,
     ),
     Key("partition", "The job's partition.", rollup=RollupGrain.HOLDERS, rules=_ALL_RULES),
+    Key(
+        "queue",
+        "The pod's queue in Kueue, KAI, Run:ai or Volcano, or the job's partition.",
+        origin=Origin.DERIVED,
+        reads=("partition",),
+        rollup=RollupGrain.HOLDERS,
+        rules=_ALL_RULES,
+    ),
     Key("qos", "The job's quality of service.", rollup=RollupGrain.HOLDERS, rules=("rate", "budget")),
     Key("job_name", "The job's name.", origin=Origin.WORKLOAD_RECORD, rollup=RollupGrain.WORKLOADS, rules=_ALL_RULES),
     Key(
@@ -232,6 +260,7 @@ class KeyValues(TypedDict, total=False):
     account: str | None
     parent_account: str | None
     partition: str | None
+    queue: str | None
     qos: str | None
     job_name: str | None
     reservation: str | None
@@ -243,20 +272,68 @@ class KeyValues(TypedDict, total=False):
     size: str
 
 
-# Every `label:NAME` is a key like this one. It is not in `KEYS`, because the names are the site's own.
-_LABEL = Key(
-    f"{LABEL_PREFIX}KEY",
-    "A label of the pod, else of the exporter's series, else of the namespace.",
-    origin=Origin.WORKLOAD_RECORD,
-    rollup=RollupGrain.WORKLOADS,
-    rules=_ALL_RULES,
-)
+# Each of these stands for all keys with its prefix. They are not in `KEYS`, because the names are the site's own.
+PREFIXED_KEYS = {
+    LABEL_PREFIX: Key(
+        f"{LABEL_PREFIX}KEY",
+        "A label of the pod, else of the exporter's series, else of the namespace.",
+        origin=Origin.WORKLOAD_RECORD,
+        rollup=RollupGrain.WORKLOADS,
+        rules=_ALL_RULES,
+    ),
+    ANNOTATION_PREFIX: Key(
+        f"{ANNOTATION_PREFIX}KEY",
+        "An annotation of the pod, else of the namespace.",
+        origin=Origin.WORKLOAD_RECORD,
+        rollup=RollupGrain.WORKLOADS,
+        rules=_ALL_RULES,
+    ),
+    NAMESPACE_LABEL_PREFIX: Key(
+        f"{NAMESPACE_LABEL_PREFIX}KEY",
+        "A label of the namespace, whatever the pod's own labels say.",
+        origin=Origin.DERIVED,
+        reads=("namespace",),
+        rollup=RollupGrain.HOLDERS,
+        rules=_ALL_RULES,
+    ),
+    NODE_LABEL_PREFIX: Key(
+        f"{NODE_LABEL_PREFIX}KEY",
+        "A label of the node.",
+        subject=Subject.HARDWARE,
+        origin=Origin.DERIVED,
+        reads=("node",),
+        rollup=RollupGrain.NODES,
+        rules=_ALL_RULES,
+    ),
+}
+PREFIXES = tuple(PREFIXED_KEYS)
 _BY_NAME = {key.name: key for key in KEYS}
 
 
 def key_named(name: str) -> Key:
     """Returns the table's row for a key that has already been checked."""
-    return _LABEL if name.startswith(LABEL_PREFIX) else _BY_NAME[name]
+    return _BY_NAME.get(name) or PREFIXED_KEYS[name.partition(":")[0] + ":"]
+
+
+def is_prefixed(name: str) -> bool:
+    """Tells whether a name is a prefix such as `label:`, followed by the name of a label or an annotation."""
+    return name.startswith(PREFIXES) and bool(name.partition(":")[2])
+
+
+@lru_cache(maxsize=1024)
+def stored_name(key: str) -> str:
+    """Returns the name under which the label or annotation of a prefixed key is stored."""
+    name = label_key(key.partition(":")[2])
+    return ANNOTATION_PREFIX + name if key.startswith(ANNOTATION_PREFIX) else name
+
+
+def suggest_prefixed(text: str) -> str | None:
+    """Returns the key that a text such as `Node-Label/pool` was probably meant to be, if it looks like a label's."""
+    match = re.fullmatch(r"(?i)(?:(node|namespace|pod)[\W_]*)?(?:lab(?:el|le)|(annotation))s?[\W_]+(\w\S*)\s*", text)
+    if not match:
+        return None
+    whose = (match[1] or "pod").lower()
+    return (ANNOTATION_PREFIX if match[2] else LABEL_PREFIX if whose == "pod" else f"{whose}_label:") + match[3]
 
 
 def keys_of_command(command: Command) -> tuple[str, ...]:
@@ -274,7 +351,8 @@ def columns_for(names: Iterable[str]) -> set[str]:
 
 def list_for_help(names: Iterable[str]) -> str:
     """Returns the keys as a help text or an error lists them, with the labels last."""
-    return f"{', '.join(names)} or {_LABEL.name}"
+    *most, last = *names, *(key.name for key in PREFIXED_KEYS.values())
+    return f"{', '.join(most)} or {last}"
 
 
 REPORT_KEYS = keys_of_command("report")

@@ -5,7 +5,7 @@ stored only if it is listed here or named in the settings.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,10 +13,21 @@ from msgspec import Struct, structs
 
 from gpuledger.model.evidence import Pairs, pairs
 from gpuledger.model.hardware import label_key
+from gpuledger.model.pod_attributes import OWNER_LABELS, PROFILE_LABEL, PROFILE_OWNER, QUEUE_SOURCES, USER_SOURCES
 from gpuledger.model.settings.schema import Settings, Telemetry
 
 # In the detail of a pod's fact `annotations`, this lists the names of the annotations whose values were not stored.
 OMITTED = "omitted"
+# These say how a cloud's node is bought, such as on demand or as spot capacity.
+CAPACITY_TYPE_LABELS = (
+    "karpenter.sh/capacity-type",
+    "eks.amazonaws.com/capacityType",
+    "cloud.google.com/gke-provisioning",
+    "cloud.google.com/gke-spot",
+    "cloud.google.com/gke-preemptible",
+    "kubernetes.azure.com/priority",
+    "kubernetes.azure.com/scalesetpriority",
+)
 
 
 class MetadataNames(NamedTuple):
@@ -26,26 +37,25 @@ class MetadataNames(NamedTuple):
     pod_annotations: tuple[str, ...]
     node_labels: tuple[str, ...]
     namespace_labels: tuple[str, ...]
+    namespace_annotations: tuple[str, ...]
+
+
+def _names_after(prefix: str, keys: Iterable[str]) -> list[str]:
+    return [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
 
 
 BUILT_IN = MetadataNames(
     pod_labels=(
-        # These name the pod's queue.
-        "kueue.x-k8s.io/cluster-queue-name",
-        "kueue.x-k8s.io/local-queue-name",
-        "kueue.x-k8s.io/queue-name",
-        "kai.scheduler/queue",
-        "runai/queue",
-        "volcano.sh/queue-name",
+        *_names_after("label:", (*QUEUE_SOURCES, *USER_SOURCES)),
+        *(label for row in OWNER_LABELS for label in (row.label, row.kind_label, row.only_with) if label),
         # This names the Workload with which Kueue admits a group of pods.
         "kueue.x-k8s.io/pod-group-name",
     ),
-    pod_annotations=(
-        # This names the pod's queue.
-        "scheduling.volcano.sh/queue-name",
-    ),
+    pod_annotations=(*_names_after("annotation:", (*QUEUE_SOURCES, *USER_SOURCES)),),
     node_labels=(
         "topology.kubernetes.io/zone",
+        "node.kubernetes.io/instance-type",
+        *CAPACITY_TYPE_LABELS,
         # These say what the node's GPUs are, and how they are shared.
         *(f"nvidia.com/gpu.{name}" for name in ("product", "count", "replicas", "sharing-strategy")),
         "nvidia.com/mig.strategy",
@@ -53,7 +63,8 @@ BUILT_IN = MetadataNames(
         "cloud.google.com/gke-max-shared-clients-per-gpu",
         "cloud.google.com/gke-gpu-partition-size",
     ),
-    namespace_labels=(),
+    namespace_labels=(PROFILE_LABEL,),
+    namespace_annotations=(PROFILE_OWNER,),
 )
 
 # `kubectl apply` copies the whole manifest into this one, so no setting can have it stored.
@@ -63,15 +74,14 @@ _MANIFEST = label_key("kubectl.kubernetes.io/last-applied-configuration")
 def metadata_names(settings: Settings) -> MetadataNames:
     """Returns the names that the ledger reads by itself, followed by those that the settings name."""
     keys = list(keys_named_in(settings))
-
-    def after(*prefixes: str) -> list[str]:
-        return [key.partition(":")[2] for key in keys if key.startswith(prefixes)]
-
+    labels = _names_after("label:", keys)
+    annotations = *settings.telemetry.annotations, *_names_after("annotation:", keys)
     return MetadataNames(
-        pod_labels=_distinct(*BUILT_IN.pod_labels, *after("label:")),
-        pod_annotations=_distinct(*BUILT_IN.pod_annotations, *settings.telemetry.annotations, *after("annotation:")),
-        node_labels=_distinct(*BUILT_IN.node_labels, *after("node_label:")),
-        namespace_labels=_distinct(*BUILT_IN.namespace_labels, *after("label:", "namespace_label:")),
+        pod_labels=_distinct(*BUILT_IN.pod_labels, *labels),
+        pod_annotations=_distinct(*BUILT_IN.pod_annotations, *annotations),
+        node_labels=_distinct(*BUILT_IN.node_labels, *_names_after("node_label:", keys)),
+        namespace_labels=_distinct(*BUILT_IN.namespace_labels, *labels, *_names_after("namespace_label:", keys)),
+        namespace_annotations=_distinct(*BUILT_IN.namespace_annotations, *annotations),
     )
 
 
@@ -96,7 +106,7 @@ def telemetry_for_ingest(settings: Settings) -> Telemetry:
 
 
 def annotation_detail(annotations: Mapping[str, str], wanted: tuple[str, ...]) -> Pairs:
-    """Returns the detail of a pod's fact `annotations`: the wanted values, and the names of the others.
+    """Returns the detail of an object's fact `annotations`: the wanted values, and the names of the others.
 
     The names in `annotations` may be spelled as in Kubernetes or as in kube-state-metrics, without `annotation_`.
     """

@@ -12,28 +12,30 @@ from gpuledger.analysis.capacity.holdings import PartialHoldings, hourly_means_o
 from gpuledger.analysis.capacity.scan import PlanningQueries
 from gpuledger.analysis.capacity.step_functions import TRACE_GPUS, GpuIntervals, TimeAxis, rounded, split
 from gpuledger.analysis.usage.queue import team_keys
-from gpuledger.billing.pricing.attributes import Attributes
+from gpuledger.billing.pricing.key_lookup import KeyLookup
 from gpuledger.billing.rules.rules import Rules, model_matches
 from gpuledger.core import times
 from gpuledger.ledger.query.frames import Frame
-from gpuledger.model.keys import columns_for
+from gpuledger.ledger.query.usage import BUCKET
 from gpuledger.model.readings import Ints, concatenate
 from gpuledger.model.results.capacity import QuotaUse
 from gpuledger.model.settings.sections.capacity import Quota
+from gpuledger.model.usage import Status
 
 
 class Quotas:
     def __init__(self, groups: GpuGroups) -> None:
         self._groups, settings = groups, groups.settings
         self._rules, keys = Rules(settings), team_keys(settings)
-        self._attributes = Attributes(groups.snapshot, groups.hours.interval, settings.telemetry.max_gap_ms)
+        self._lookup = KeyLookup(groups.snapshot, settings, groups.hours.interval)
         self._days = [times.local_date(edge_ms, settings.zone) for edge_ms in groups.hours.edges_ms[:-1].tolist()]
         self._teams = {quota.team for quota in settings.quota}
         self._held: dict[str, list[tuple[GpuGroup, GpuIntervals]]] = {}
-        by_label = any(key.startswith("label:") for key in keys)
-        self._changes_daily = by_label or "parent_account" in keys or any(r.start or r.until for r in settings.team)
-        by_rules = sorted(columns_for(keys) - {"cluster_id"})
-        columns = ["namespace", "account", "table_team", *by_rules, *(["scheduler"] if by_label else [])]
+        by_rules = sorted(self._lookup.columns(keys) - {"cluster_id"}) if settings.quota else []
+        columns = ["namespace", "account", "table_team", *by_rules, *(["scheduler"] if "uid" in by_rules else [])]
+        dates = (times.midnight_ms(day, settings.zone) for day in self._rules.dates)
+        self._changes_ms = sorted({*dates, *self._lookup.changes_ms(keys)}) if settings.quota else []
+        """The instants at which the same usage may go to another team."""
         self.columns = list(dict.fromkeys(columns)) if settings.quota else []
         """The usage columns that decide the team. There are none if no team has a quota."""
 
@@ -56,9 +58,9 @@ class Quotas:
     def _by_team(self, table: Frame) -> Iterator[tuple[str, GpuGroup, Ints]]:
         groups, keys = self._groups, ["cluster_id", "gpu_model", *self.columns]
         hour = groups.hours.index(table["hour_ms"])
-        day = groups.hours.on_the_clock[hour] // 24 if self._changes_daily else np.zeros(len(hour), np.int64)
+        period = np.searchsorted(self._changes_ms, groups.hours.edges_ms[hour], "right")
         found: dict[tuple[str, GpuGroup], list[Ints]] = {}
-        for values, rows in split(table.only(keys, day=day), [*keys, "day"]):
+        for values, rows in split(table.only(keys, period=period), [*keys, "period"]):
             holder = dict(zip(keys, values, strict=False))
             if (team := self._team_of(holder, int(hour[rows].min()))) in self._teams:
                 group = groups.get(groups.cluster_names[holder["cluster_id"]], holder["gpu_model"])
@@ -66,18 +68,9 @@ class Quotas:
         return ((team, group, concatenate(parts)) for (team, group), parts in found.items())
 
     def _team_of(self, holder: dict[str, Any], hour: int) -> str:
-        cluster_id, at_ms, attributes = holder["cluster_id"], int(self._groups.hours.edges_ms[hour]), self._attributes
-        known = holder | {"team": holder["table_team"], "cluster": self._groups.cluster_names[cluster_id]}
-
-        def value_of(key: str) -> str | None:
-            if key == "parent_account":
-                return attributes.parent_account(cluster_id, holder["account"], at_ms)
-            if key in known or "workload" not in known:
-                return known.get(key) or None
-            workload = cluster_id, holder["namespace"], holder["workload"], holder["uid"]
-            return (attributes.of_run if holder["scheduler"] else attributes.of_workload)(key, workload, at_ms)
-
-        return self._rules.team(self._days[hour], value_of)[0]
+        cluster, at_ms = self._groups.cluster_names[holder["cluster_id"]], int(self._groups.hours.edges_ms[hour])
+        group = holder | {"status": Status.HELD, "cluster": cluster, BUCKET: at_ms}
+        return self._rules.team(self._days[hour], lambda key: self._lookup.getter(key)(group))[0]
 
     def _use(self, series: Sequence[Quota]) -> QuotaUse | None:
         """Returns the use of one quota, given as its dated versions, or None if it covers none of the chosen GPUs or

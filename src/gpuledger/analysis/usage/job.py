@@ -136,13 +136,16 @@ def _row_of_run(run: dict[str, Any], uid: str, start_ms: int, end_ms: int) -> Wo
 
 def _find_by_owner(snapshot: Snapshot, cluster_id: int, name: str) -> list[tuple[str, WorkloadRow]]:
     index, attributes = snapshot.index(cluster_id), Attributes(snapshot, (BEGINNING_MS, FOREVER_MS), 0)
-    found = []
+    rows = dict.fromkeys(index.workloads_labelled(name))
     for namespace, owner in index.owners():
-        for candidate in dict.fromkeys((owner, attributes.top_owner(cluster_id, namespace, owner))):
-            kind, _, owner_name = candidate.partition("/")
-            if owner_name == name:
-                found += [(kind, row) for row in index.workloads_owned_by(namespace, owner)]
-    return found
+        if any(one.partition("/")[2] == name for one in attributes.referenced_owners(cluster_id, namespace, owner)):
+            rows |= dict.fromkeys(index.workloads_owned_by(namespace, owner))
+    return [
+        (owner.partition("/")[0], row)
+        for row in rows
+        for owner in attributes.owners(cluster_id, row)
+        if owner.partition("/")[2] == name
+    ]
 
 
 def build_job_report(biller: Biller, found: FoundWorkload, period: Interval | None) -> Job:
@@ -195,5 +198,5 @@ def build_job_report(biller: Biller, found: FoundWorkload, period: Interval | No
 def _describe_run(row: WorkloadRow, cluster_id: int, attributes: Attributes) -> dict[str, Any]:
     instants = {"created": row.created_ms, "start": row.start_ms, "end": row.end_ms}
     known = {name: None if at_ms is None else times.rfc3339(at_ms) for name, at_ms in instants.items()}
-    owner = row.owner and attributes.top_owner(cluster_id, row.namespace, row.owner)
+    owner = attributes.owner(cluster_id, row)
     return known | {"known_from": row.basis, "state": attributes.state(cluster_id, row), "owner": owner}

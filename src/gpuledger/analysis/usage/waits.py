@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from gpuledger.billing.pricing.attributes import Attributes
 from gpuledger.billing.pricing.declared_capacity import time_with_records
+from gpuledger.billing.pricing.key_lookup import KeyLookup
 from gpuledger.core import times
 from gpuledger.core.hostlist import expand
 from gpuledger.core.times import FOREVER_MS, MINUTE_MS, Interval
@@ -53,6 +54,7 @@ class Waits:
         self._index, self._cluster = snapshot.index(cluster_id), snapshot.catalog.clusters()[cluster_id]
         self._inventory = Inventory(settings, self._cluster, times.local_date(period[1] - 1, settings.zone))
         self._attributes = Attributes(snapshot, period, settings.telemetry.max_gap_ms)
+        self._lookup = KeyLookup(snapshot, settings, period)
         self._models, self._max_gap_ms = models or {}, settings.telemetry.max_gap_ms
         self._model_on = cache(self._find_model)
         self._job_times = cache(self._times_of_job)
@@ -109,6 +111,10 @@ class Waits:
                 columns[key] = _by_distinct(both, lambda text: self._model_of_run(*text.split("\0", 1)), pa.string())
             elif key == "parent_account":
                 columns[key] = _by_distinct(runs["account"], self._parent_of, pa.string())
+            elif key == "queue":
+                columns[key] = runs["partition"]
+            elif key == "node":
+                columns[key] = _by_distinct(runs["nodes"], lambda nodes: (expand(nodes) or ("",))[0], pa.string())
             elif key == "workload":
                 columns[key] = runs["job"]
             else:
@@ -139,7 +145,6 @@ class Waits:
         gone = self._attributes.state(self._cluster_id, row) != "Pending"
         queued_ms = self._queued_ms(row)
         own = {"cluster": self._cluster, "gpu_model": self._model_on(row.node or "", ""), "team": ""}
-        workload = self._cluster_id, row.namespace, row.workload, row.uid
         return {
             "queued_ms": queued_ms,
             "start_ms": row.start_ms or 0,
@@ -147,7 +152,7 @@ class Waits:
             "tasks": 1,
             "gpus": row.gpus,
         } | {
-            key: own[key] if key in own else self._attributes.of_row(key, workload, row, queued_ms) or ""
+            key: own[key] if key in own else self._lookup.of_pod(key, self._cluster_id, row, queued_ms) or ""
             for key in keys
         }
 

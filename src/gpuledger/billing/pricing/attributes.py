@@ -2,8 +2,8 @@
 
 import json
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property, partial
 from itertools import pairwise
 
 import pyarrow as pa
@@ -17,7 +17,8 @@ from gpuledger.metering.run_records import held_intervals, holding_during, uids
 from gpuledger.metering.spans import Timeline, lasting_timeline, latest, value_at
 from gpuledger.model.evidence import RECORDS, Kind, Pairs
 from gpuledger.model.hardware import label_key
-from gpuledger.model.keys import LABEL_PREFIX
+from gpuledger.model.keys import NAMESPACE_LABEL_PREFIX, PREFIXES, stored_name
+from gpuledger.model.pod_attributes import list_owners
 from gpuledger.model.usage import WorkloadRow
 
 # The cluster's id, and the workload's namespace, name and uid.
@@ -27,6 +28,7 @@ _DEEPEST_OWNER = 4
 _RUN_KEYS = ("state", "job_name", "reservation", "wckey")
 # These columns give a run's uid and the time of its holding.
 _RUN_IDENTITY = ("table", "raw_id", "submitted_ms", "start_ms", "end_ms", "finished", "time_limit_ms")
+_label_key = cache(label_key)
 
 
 class Attributes:
@@ -36,7 +38,7 @@ class Attributes:
         self._snapshot, self._during, self._max_gap_ms = snapshot, during, max_gap_ms
         self._labels_in = cache(json.loads)
         self._run_values = cache(self._read_run_values)
-        self._label_name = cache(lambda key: label_key(key.removeprefix(LABEL_PREFIX)))
+        self._owners = cache(self._list_owners)
 
     def of_workload(self, key: str, workload: WorkloadId, at_ms: int) -> str | None:
         """Returns a key's value at an instant, for a pod or for a job that only labels name."""
@@ -56,16 +58,45 @@ class Attributes:
     def of_row(self, key: str, workload: WorkloadId, row: WorkloadRow | None, at_ms: int) -> str | None:
         """Returns a key's value from one record of a workload. A label that the record lacks is the namespace's."""
         cluster_id, namespace, _, _ = workload
-        if key.startswith(LABEL_PREFIX):
-            name = self._label_name(key)
-            own = self._labels_in(row.labels) if row else {}
-            inherited = value_at(self._namespaces.get((cluster_id, namespace), []), at_ms) or {}
-            return own.get(name) or inherited.get(name)
-        if key == "owner" and row and row.owner:
-            return self.top_owner(cluster_id, row.namespace, row.owner)
+        if key.startswith(PREFIXES):
+            own = self._labels_in(row.labels) if row and not key.startswith(NAMESPACE_LABEL_PREFIX) else {}
+            return own.get(stored_name(key)) or self.of_namespace(key, cluster_id, namespace, at_ms)
+        if key == "owner" and row:
+            return self.owner(cluster_id, row)
         if key == "state" and row:
             return self.state(cluster_id, row)
         return getattr(row, key, None)
+
+    def of_namespace(self, key: str, cluster_id: int, namespace: str, at_ms: int) -> str | None:
+        """Returns a namespace's label or annotation at an instant."""
+        labels = value_at(self._namespaces.get((cluster_id, namespace), []), at_ms) or {}
+        return labels.get(stored_name(key)) or None
+
+    def rows_of(self, workload: WorkloadId) -> Sequence[WorkloadRow]:
+        """Returns a workload's records in order of time. It has a new one for each change of its labels."""
+        return self._workloads.get(workload, ())
+
+    def own_label(self, key: str, row: WorkloadRow) -> str | None:
+        """Returns a label or an annotation of the pod itself, and never its namespace's."""
+        return None if key.startswith(NAMESPACE_LABEL_PREFIX) else self._labels_in(row.labels).get(stored_name(key))
+
+    def some_pod_may_have(self, keys: Iterable[str]) -> bool:
+        """Tells, without reading the workloads, whether any may have one of these labels or annotations itself."""
+        names, during = [stored_name(key) for key in keys], (self._during[0] - HOUR_MS, self._during[1])
+        indexes = map(self._snapshot.index, self._snapshot.catalog.clusters())
+        return any(index.has_workload_with(names, during) for index in indexes)
+
+    def owner(self, cluster_id: int, row: WorkloadRow) -> str | None:
+        """Returns what the user submitted, such as `PyTorchJob/llama`, or None for a pod that nothing owns."""
+        return next(reversed(self.owners(cluster_id, row)), None)
+
+    def owners(self, cluster_id: int, row: WorkloadRow) -> list[str]:
+        """Returns a pod's known owners, from the nearest to the topmost."""
+        return self._owners(cluster_id, row.namespace, row.owner, row.labels)
+
+    def _list_owners(self, cluster_id: int, namespace: str, direct: str | None, labels: str) -> list[str]:
+        own, referenced = self._labels_in(labels), partial(self.referenced_owners, cluster_id, namespace)
+        return list_owners(direct, lambda label: own.get(_label_key(label)), referenced)
 
     def holding(self, workload: WorkloadId, scheduler: str) -> tuple[int | None, int | None, str | None]:
         """Returns a holding's start and end, and whether they are known from `scheduler` or `labels`."""
@@ -85,31 +116,32 @@ class Attributes:
         gone = row.known_until_ms is not None and row.known_until_ms < records_end_ms
         return "Deleted" if row.state in ("Running", "Pending") and gone else row.state
 
-    def top_owner(self, cluster_id: int, namespace: str, owner: str) -> str:
-        """Returns the topmost known owner: the Deployment of a ReplicaSet, the CronJob of a Job, and so on."""
-        for _ in range(_DEEPEST_OWNER):
-            owner = self._parents.get((cluster_id, f"{namespace}/{owner}"), owner)
-        return owner
+    def referenced_owners(self, cluster_id: int, namespace: str, owner: str) -> list[str]:
+        """Returns an owner and those above it: the Deployment of a ReplicaSet, the CronJob of a Job, and so on."""
+        owners = [owner]
+        while len(owners) <= _DEEPEST_OWNER and (
+            parent := self._parents.get((cluster_id, f"{namespace}/{owners[-1]}"))
+        ):
+            owners.append(parent)
+        return owners
 
     def account_changes_ms(self) -> set[int]:
         """Returns the instants at which the record of any Slurm account changed."""
         return {start for timeline in self._accounts.values() for start, _, _ in timeline[1:]}
 
-    def label_changes_ms(self, keys: Iterable[str]) -> set[int]:
+    def label_changes_ms(self, keys: Sequence[str]) -> set[int]:
         """Returns the instants at which one of these labels changed.
 
         Other labels are left out, because a day with a change in it cannot be read from its rollup.
         """
-        names = [self._label_name(key) for key in keys]
         changing = (rows for rows in self._workloads.values() if len(rows) > 1)
-        dated = [[(row.from_ms, self._labels_in(row.labels)) for row in rows] for rows in changing]
-        dated += [[(start_ms, labels) for start_ms, _, labels in timeline] for timeline in self._namespaces.values()]
-        return {
-            at_ms
-            for timeline in dated
-            for (_, before), (at_ms, after) in pairwise(timeline)
-            if any(before.get(name) != after.get(name) for name in names)
-        }
+        dated = ([(row.from_ms, self._labels_in(row.labels)) for row in rows] for rows in changing)
+        return _changes_ms(dated, keys) | self.namespace_changes_ms(keys)
+
+    def namespace_changes_ms(self, keys: Iterable[str]) -> set[int]:
+        """Returns the instants at which one of these labels or annotations of a namespace changed."""
+        dated = ([(start_ms, labels) for start_ms, _, labels in timeline] for timeline in self._namespaces.values())
+        return _changes_ms(dated, keys)
 
     @cached_property
     def _records_until_ms(self) -> dict[int, int]:
@@ -175,3 +207,14 @@ class Attributes:
             for cluster_id in self._snapshot.catalog.clusters()
             for subject, spans in self._snapshot.index(cluster_id).facts_of_kind(Kind.NAMESPACE).items()
         }
+
+
+def _changes_ms(objects: Iterable[list[tuple[int, dict[str, str]]]], keys: Iterable[str]) -> set[int]:
+    """Returns when any object's value of one of the keys changed. An object is its sets of labels, with starts."""
+    names = [stored_name(key) for key in keys]
+    return {
+        at_ms
+        for dated in objects
+        for (_, before), (at_ms, after) in pairwise(dated)
+        if any(before.get(name) != after.get(name) for name in names)
+    }

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from gpuledger.core.errors import InputError, did_you_mean
-from gpuledger.model.keys import REPORT_KEYS, Subject, key_named, list_for_help
+from gpuledger.core.hostlist import node_fits
+from gpuledger.model.keys import REPORT_KEYS, Subject, is_prefixed, key_named, list_for_help, suggest_prefixed
 
 
 def check_key(key: str, flag: str, keys: Sequence[str] = REPORT_KEYS) -> str:
     """Returns the key without surrounding spaces, or raises InputError if it is neither one of `keys` nor a label."""
     key = key.strip()
-    if key not in keys and not re.fullmatch(r"label:.+", key):
-        raise InputError(f"{flag} has no key {key!r}.{did_you_mean(key, keys)} Use {list_for_help(keys)}.")
+    if key not in keys and not is_prefixed(key):
+        hint = f" Did you mean {meant!r}?" if (meant := suggest_prefixed(key)) else did_you_mean(key, keys)
+        raise InputError(f"{flag} has no key {key!r}.{hint} Use {list_for_help(keys)}.")
     return key
 
 
@@ -68,7 +70,8 @@ class Filter:
             value = values[key] or ""
             if key_named(key).ignores_case:
                 value, globs = value.lower(), [glob.lower() for glob in globs]
-            return any(value == glob or (bool(value) and fnmatchcase(value, glob)) for glob in globs)
+            fits = node_fits if key == "node" else fnmatchcase
+            return any(value == glob or (bool(value) and fits(value, glob)) for glob in globs)
 
         return all(matches_any(*item) for item in self.wanted.items()) and not any(
             matches_any(*item) for item in self.unwanted.items()

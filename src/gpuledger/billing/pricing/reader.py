@@ -30,7 +30,7 @@ from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.query.planner import HOLDER_COLUMNS, RowFilter
 from gpuledger.ledger.query.usage import BUCKET, UsageFiles, UsageQuery
 from gpuledger.ledger.store import Snapshot
-from gpuledger.model.keys import TIME_KEYS, columns_for
+from gpuledger.model.keys import TIME_KEYS
 from gpuledger.model.measures import HOLDER_SUMS
 from gpuledger.model.settings.schema import Billing, BillingModel, Rate, Settings
 from gpuledger.model.usage import KEY_COLUMNS, Status, Weighting
@@ -96,7 +96,7 @@ class UsageReader:
         self._moment = cache(self._moment_at)
         self._rulings: dict[object, Ruling] = {}
         # A case is all that the rules can ask about a group: these columns, and the values of their other keys.
-        columns = ["cluster_id", "gpu_model", *HOLDER_COLUMNS, *sorted(self._rules.keys & {*KEY_COLUMNS})]
+        columns = ["cluster_id", "gpu_model", *HOLDER_COLUMNS, *sorted(self._rules.keys & {*KEY_COLUMNS} - {"user"})]
         self._case_columns = itemgetter(*columns)
         self._case_getters = [self._lookup.getter(key) for key in self._rules.keys - {*columns, "team", "cluster"}]
 
@@ -145,7 +145,7 @@ class UsageReader:
     ) -> Iterator[tuple[Billing, UsageFiles, UsageQuery]]:
         """Yields a query for each month with data, because billing terms and the means that fill gaps go by month."""
         by = ["cluster_id", "namespace", "scheduler", "account", "table_team", "gpu_model"]
-        columns = columns_for(self._needed)
+        columns = self._lookup.columns(self._needed)
         if columns & {"workload", "uid"}:
             columns |= {"workload", "uid"}
         by += sorted(columns - {*by})

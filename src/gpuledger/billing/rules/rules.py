@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from datetime import date
 from fnmatch import fnmatchcase
 
+from gpuledger.core.hostlist import is_host_list, node_fits
 from gpuledger.model.settings.rate_order import rate_order
 from gpuledger.model.settings.schema import Rate, Settings, TeamRule
 from gpuledger.model.settings.types import Match
@@ -17,8 +18,8 @@ ValueOf = Callable[[str], str | None]
 def matches(match: Match, value_of: ValueOf) -> bool:
     """Tells whether every key of a rule's `match` fits one of its globs. An absent value fits nothing."""
     for key, globs in match.items():
-        value = value_of(key)
-        if value is None or not any(fnmatchcase(value, glob) for glob in _as_list(globs)):
+        value, fits = value_of(key), node_fits if key == "node" else fnmatchcase
+        if value is None or not any(fits(value, glob) for glob in _as_list(globs)):
             return False
     return True
 
@@ -79,7 +80,7 @@ class _MatchIndex:
         self._by_prefix: dict[tuple[str, str], list[int]] = {}
         self._found: dict[tuple[str | None, ...], tuple[int, ...]] = {}
         for position, match in enumerate(all_matches):
-            prefixes = ([(key, re.split(r"[*?\[]", glob)[0]) for glob in _as_list(match[key])] for key in match)
+            prefixes = ([(key, _literal_beginning(glob)) for glob in _as_list(match[key])] for key in match)
             for prefix in max(prefixes, key=lambda own: min((len(text) for _, text in own), default=0), default=[]):
                 self._by_prefix.setdefault(prefix, []).append(position)
 
@@ -92,6 +93,11 @@ class _MatchIndex:
             likely = {*self._always, *(one for prefix in prefixes for one in self._by_prefix.get(prefix, ()))}
             self._found[values] = tuple(one for one in sorted(likely) if matches(self._matches[one], known.get))
         return self._found[values]
+
+
+def _literal_beginning(glob: str) -> str:
+    # A host list may have several names, and matches them in any letter case.
+    return "" if is_host_list(glob) else re.split(r"[*?\[]", glob)[0]
 
 
 def _as_list(globs: str | list[str]) -> list[str]:

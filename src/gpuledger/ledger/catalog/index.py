@@ -1,6 +1,6 @@
 """The catalog's index of the evidence: all facts about each subject, joined, and what follows for each workload."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.packed_facts import Packed, unpack_facts
@@ -175,6 +175,19 @@ class Index:
 
     def workloads_owned_by(self, namespace: str, owner: str) -> list[WorkloadRow]:
         return self._workloads("owner = ? AND namespace = ?", owner, namespace)
+
+    def workloads_labelled(self, value: str) -> list[WorkloadRow]:
+        """Returns the workloads that have a label with this value, and perhaps some others."""
+        return self._workloads("labels LIKE ?", f'%: "{value}"%')
+
+    def has_workload_with(self, labels: Collection[str], interval: Interval) -> bool:
+        """Tells whether a workload in the interval may have one of these labels. A false alarm is possible."""
+        tests = " OR ".join(["labels LIKE ?"] * len(labels))
+        statement = (
+            f"SELECT 1 FROM workloads WHERE +cluster_id = ? AND end_ms >= ? AND start_ms < ? AND ({tests}) LIMIT 1"
+        )
+        patterns = (f'%"{name}":%' for name in labels)
+        return bool(self._connection.execute(statement, [self.cluster_id, *interval, *patterns]).fetchone())
 
     def owners(self) -> list[tuple[str, str]]:
         """Returns the namespace and direct owner of every workload that has an owner."""

@@ -16,9 +16,10 @@ from gpuledger.core.documents.toml import KeyPath, format_path
 from gpuledger.core.documents.validation import InvalidValue, Table, error_at
 from gpuledger.core.errors import InputError
 from gpuledger.core.globs import globs_in
-from gpuledger.core.hostlist import MOST_HOSTS_A_FILE, count, expand, too_many
+from gpuledger.core.hostlist import MOST_HOSTS_A_FILE, count, expand, is_host_list, too_many
 from gpuledger.core.money import CURRENCY_CODES, minor_digits
 from gpuledger.core.times import parse_duration_ms
+from gpuledger.model.keys import is_prefixed, list_for_help, suggest_prefixed
 from gpuledger.model.settings import schema as settings
 from gpuledger.model.settings.types import Dated
 from gpuledger.model.settings.validation import SettingsValidator
@@ -63,6 +64,11 @@ def _check_top(table: Table) -> Errors:
 
 
 def _check_telemetry(table: Table) -> Errors:
+    for key in table.values.get("user_from", ()):
+        if not (is_prefixed(key) and key.startswith(("label:", "annotation:", "namespace_label:"))):
+            yield table.error(
+                "user_from", f"cannot have {key!r}", "Use label:KEY, annotation:KEY or namespace_label:KEY."
+            )
     yield from _check_duration(table, "max_gap", "1m", "1h")
     yield from _check_duration(table, "settle", "0s", "24h")
 
@@ -160,13 +166,17 @@ def _check_match(table: Table, keys: Sequence[str]) -> Errors:
             yield InvalidValue(path, error.message, "Put it beside `match`." if is_rates_model else error.remedy)
         if not any(globs_in(globs)):
             yield error_at(path, "is empty, so the rule can never match", "Give a name or a glob, or remove the key.")
+        for hosts in filter(is_host_list, globs_in(globs)) if key == "node" else ():
+            try:
+                count(hosts)
+            except ValueError as cause:
+                yield error_at(path, f"cannot be read: {cause}", "Write a glob, or a host list as Slurm does.")
 
 
 def _check_match_key(path: KeyPath, key: str, keys: Sequence[str], verb: str) -> Errors:
-    if key not in keys and not re.fullmatch(r"label:\S+", key):
-        label = re.fullmatch(r"(?i)lab(?:el|le)s?[\W_]+(\w\S*)\s*", key)
-        hint = f"Did you mean 'label:{label[1]}'? " if label else suggestion(key, keys)
-        yield error_at(path, f"{verb} {key!r}", f"{hint}Use {', '.join(keys)} or label:KEY.")
+    if key not in keys and not (is_prefixed(key) and re.fullmatch(r"\S+", key)):
+        hint = f"Did you mean {meant!r}? " if (meant := suggest_prefixed(key)) else suggestion(key, keys)
+        yield error_at(path, f"{verb} {key!r}", f"{hint}Use {list_for_help(keys)}.")
 
 
 def _check_percentages(table: Table, key: str) -> Errors:

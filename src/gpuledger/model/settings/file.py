@@ -110,7 +110,7 @@ def _syntax_remedy(cause: str, line: str) -> str:
         return "The line has a no-break or invisible space. Type it again."
     if "twice" in cause or "overwrite" in cause or "Duplicate" in cause:
         return "Give each key once. Each of several entries starts with its own header, such as [[rate]]."
-    if re.search(r"[{,]\s*label:|^\s*(match\.)?label:", line):
+    if re.search(r"([{,]\s*|^\s*(match\.)?)((node_|namespace_)?label|annotation):", line):
         return 'Put quotes around the key: "label:team".'
     if "\\" in line:
         return "Put text with a backslash in single quotes."

@@ -238,7 +238,9 @@ class Telemetry(Struct, frozen=True, kw_only=True):
     gpu_resources: tuple[Name, ...] = ()
     """Further Kubernetes resources that are GPUs, such as `example.org/h100`."""
     annotations: tuple[Name, ...] = ()
-    """Further annotations of pods to store, in which `*` stands for any text. Those that a rule names are stored."""
+    """Further annotations to store, in which `*` stands for any text. Those that a rule names are stored anyway."""
+    user_from: tuple[Name, ...] = ()
+    """Keys such as `label:owner` that name a pod's user. They are tried before JupyterHub's and Kubeflow's."""
     amd_prefixes: tuple[Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_:]+$")], ...] = ()
     """Further prefixes that the metric names of AMD's exporter may have."""
     labels: dict[LabelRole, Name | list[Name]] = {}

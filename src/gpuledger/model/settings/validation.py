@@ -16,6 +16,7 @@ from gpuledger.core.documents.suggestions import SYNONYMS, closest, either
 from gpuledger.core.documents.toml import KeyPath, format_path, format_value
 from gpuledger.core.documents.validation import InvalidValue, Table, Validator, fields_by_key
 from gpuledger.core.errors import InputError
+from gpuledger.model.keys import PREFIXES
 from gpuledger.model.settings.schema import BUDGET_MATCH_KEYS, Settings, TeamRule
 
 HIGHEST_RATE = Decimal(10**9)
@@ -76,7 +77,7 @@ class SettingsValidator(Validator):
 
     def describe_remedy(self, value: object, types: Sequence[FieldType], path: KeyPath) -> str:
         remedy = super().describe_remedy(value, types, path)
-        if isinstance(value, dict) and any(str(part).startswith("label:") for part in path):
+        if isinstance(value, dict) and any(str(part).startswith(PREFIXES) for part in path):
             return f"A key with a dot needs quotes around all of it. {remedy}"
         return remedy
 
@@ -126,7 +127,7 @@ def _explain_unknown_key(key: str, struct: type[Struct]) -> tuple[str, str | Non
     fields = writable_fields(struct)
     meant = closest(key, tuple(fields))
     if key not in SYNONYMS.get(meant or "", ()):
-        if "match" in fields and (key in BUDGET_MATCH_KEYS or key.startswith("label:")):
+        if "match" in fields and (key in BUDGET_MATCH_KEYS or key.startswith(PREFIXES)):
             return f"It belongs in `match`: match = {format_value({key: '...'})}.", None
         at_top = writable_fields(Settings).get(key)
         if at_top and field_types(at_top.type)[0].kind in (str, date):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from gpuledger.core.findings import some_of
 from gpuledger.core.times import DAY_MS, to_datetime
+from gpuledger.model.keys import PREFIXES, suggest_prefixed
 from gpuledger.model.settings.schema import TEAM_MATCH_KEYS
 from gpuledger.model.settings.validation import LONGEST_TEXT
 from gpuledger.sources.run_options import Notes
@@ -20,7 +21,9 @@ from gpuledger.sources.tables.dates import DateOrder, has_dots, moment_in, order
 from gpuledger.sources.tables.header import MAX_COLUMNS
 from gpuledger.sources.tables.workbook import is_workbook
 
-MATCH_COLUMNS = tuple(key for key in TEAM_MATCH_KEYS if key != "team")
+# In a team table, a column with one of these titles usually describes the team, such as who leads it.
+_NOT_MATCHED = ("team", "owner", "state", "node", "queue")
+MATCH_COLUMNS = tuple(key for key in TEAM_MATCH_KEYS if key not in _NOT_MATCHED)
 _DATE_COLUMNS = ("from", "until")
 # By their titles without case, spaces or punctuation.
 _COLUMNS = {
@@ -99,12 +102,12 @@ def _bare(title: str) -> str:
 
 
 def _column(title: str) -> str | None:
-    label = re.fullmatch(r"(?i)label\s*:\s*(\S+)", title)
-    return f"label:{label[1]}" if label else _COLUMNS.get(_bare(title))
+    label = re.fullmatch(r"(?i)(?:(?:node|namespace)[ _-]?)?(?:label|annotation)\s*:\s*\S+", title)
+    return suggest_prefixed(title) if label else _COLUMNS.get(_bare(title))
 
 
 def _has_match_column(columns: Sequence[str | None]) -> bool:
-    return any(column and column.startswith((*MATCH_COLUMNS, "label:")) for column in columns)
+    return any(column and column.startswith((*MATCH_COLUMNS, *PREFIXES)) for column in columns)
 
 
 def _fit(row: Row) -> tuple[bool, int, int]:
@@ -135,8 +138,8 @@ def _check_header(line: int, titles: list[str], columns: list[str | None]) -> It
 
 
 def _suggest_column(title: str, absent: Sequence[str]) -> str | None:
-    if label := re.fullmatch(r"(?i)label[\W_]+(\w\S*)", title):
-        return f"label:{label[1]}"
+    if "label" in title.casefold() and (label := suggest_prefixed(title)):
+        return label
     without_remark = _bare(re.sub(r"[(\[].*", "", title[:100]))
     close = difflib.get_close_matches(without_remark, absent, n=1, cutoff=0.74 if len(without_remark) < 6 else 0.85)
     return _COLUMNS[close[0]] if close else None
