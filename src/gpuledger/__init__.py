@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gpuledger.model.results.faults import NodeEvent, ProposedCredits
     from gpuledger.model.results.log_reading import LogReading
     from gpuledger.model.results.monitoring import Diagnosis, RenderedStack, StackSize
+    from gpuledger.model.results.reassignments import ReassignResult
     from gpuledger.model.results.reconciliation import Acceptance, Break, ReconciledPart, Reconciliation
     from gpuledger.model.results.service import Token
     from gpuledger.model.results.settings import SettingsChange, SettingsCheck
@@ -74,6 +75,7 @@ __all__ = [
     "Period",
     "ProposedCredits",
     "QueueReport",
+    "ReassignResult",
     "ReconciledPart",
     "Reconciliation",
     "RenderedStack",
@@ -108,6 +110,7 @@ _HOMES = (
     "model.results.usage",
     "model.results.statements",
     "model.results.reconciliation",
+    "model.results.reassignments",
     "model.results.faults",
     "model.results.capacity",
     "model.results.waste",

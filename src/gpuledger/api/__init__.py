@@ -16,6 +16,7 @@ from gpuledger.api.exports import Exports
 from gpuledger.api.faults import Faults
 from gpuledger.api.ingest import Ingests
 from gpuledger.api.maintenance import Maintenance
+from gpuledger.api.reassignments import Reassigning
 from gpuledger.api.reconciliation import Reconciling
 from gpuledger.api.reports import Usage
 from gpuledger.api.setup import Setup
@@ -39,6 +40,7 @@ class Ledger(
     Maintenance,
     Usage,
     Books,
+    Reassigning,
     Reconciling,
     Exports,
     CapacityPlanning,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import takewhile
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,18 +19,20 @@ from gpuledger.core import times
 from gpuledger.core.findings import Finding, counted, some_of
 from gpuledger.core.formatting import money
 from gpuledger.ledger.catalog.books import ClosedMonth, Records
+from gpuledger.ledger.reassignments import reassignments_at_close, reassignments_in_force
 from gpuledger.metering import RULES_VERSION
-from gpuledger.model.results.statements import Charge, StatementLine
+from gpuledger.model.results.reassignments import Reassignment
+from gpuledger.model.results.statements import Cause, Charge, StatementLine
 from gpuledger.model.settings.schema import Settings
 from gpuledger.model.settings.types import format_setting, plain
 
-Cause = Literal["data", "settings", "rules"]
 # A close posts an adjustment with one of these causes only with `--accept-repricing`.
 REPRICING_CAUSES = ("settings", "rules")
 _WHY = {
     "data": "Data for {month} that changed after its close",
     "settings": "{month} under changed settings",
     "rules": "{month} under corrected accounting rules, with any late data",
+    "reassignment": "Workloads of {month} that were reassigned or refunded after its close",
 }
 _REPRICING_TEXTS = {
     "settings": (
@@ -80,6 +82,15 @@ def months_corrected_in(month: str, closed: Mapping[str, ClosedMonth]) -> list[s
     return months
 
 
+def biller_as_closed(biller: Biller, month: str) -> Biller:
+    """Returns a biller with the settings and reassignments that a month was closed with, or `biller` if it is open."""
+    snapshot = biller.snapshot
+    if (closed := snapshot.records.closed().get(month)) is None:
+        return biller
+    settings, reassignments = snapshot.records.settings(closed.settings_id), reassignments_at_close(snapshot, month)
+    return Biller(snapshot, Pricing(settings, None, None, biller.pricing.now_ms, reassignments))
+
+
 def next_open(month: str, closed: Mapping[str, ClosedMonth]) -> str:
     while month in closed:
         month = times.month_after(month)
@@ -101,11 +112,14 @@ def find_corrections(biller: Biller, month: str) -> Iterator[Correction]:
         # Only the earlier release had the earlier accounting rules, so the effect of late data cannot be told apart
         # from the effect of the rules.
         first_cause: Cause = "data" if last.rules_version == RULES_VERSION else "rules"
-        as_before = None if _is_repriced_by_rename(records, last, before) else _price_as_before(biller, before, bill)
+        unmoved = _price_with(reassignments_at_close(biller.snapshot, last.month), bill)
+        as_before = None if _is_repriced_by_rename(records, last, before) else _price_as_before(before, unmoved)
+        repriced = fresh if unmoved is bill else sums_of(unmoved.lines)
         between = sums_of(as_before.lines) if as_before else posted
         lines = [
             *_make_adjustments(month, own, first_cause, posted, between),
-            *_make_adjustments(month, own, "settings", between, fresh),
+            *_make_adjustments(month, own, "settings", between, repriced),
+            *_name_workloads(_make_adjustments(month, own, "reassignment", repriced, fresh), unmoved, bill),
         ]
         # Late usage that only the new settings give to a team would otherwise be charged and refunded to another.
         owed = {key for key, sums in sums_of(lines).items() if sums.amount}
@@ -151,7 +165,41 @@ def _is_repriced_by_rename(records: Records, last: ClosedMonth, before: Settings
     )
 
 
-def _price_as_before(biller: Biller, before: Settings, bill: Bill) -> Bill | None:
+def _price_with(reassignments: tuple[Reassignment, ...], bill: Bill) -> Bill:
+    """Prices a month under other reassignments. If they come to the same for that month, it returns `bill`."""
+
+    def touching(some: Iterable[Reassignment]) -> list[int]:
+        return [one.id for one in some if times.overlap_ms(one.during_ms, bill.interval)]
+
+    snapshot, pricing = bill.biller.snapshot, bill.biller.pricing
+    if touching(reassignments) == touching(reassignments_in_force(snapshot)):
+        return bill
+    other = Pricing(pricing.settings, pricing.model, pricing.rate, pricing.now_ms, reassignments)
+    return Bill(Biller(snapshot, other), bill.month, strict=False)
+
+
+def _name_workloads(lines: Iterable[StatementLine], before: Bill, after: Bill) -> Iterator[StatementLine]:
+    """Adds to each line the workloads that it is for, and the reasons. A team is told only of its own workloads."""
+    old, new = _reassignments_by_payer(before), _reassignments_by_payer(after)
+    for line in lines:
+        was, now = (found.get((line.team, line.gpu_model), {}) for found in (old, new))
+        changed = [now[number] for number in now.keys() - was.keys()]
+        changed += [one for number, one in was.items() if number not in now and one.undone]
+        notes = some_of(f"{one.full_name}: {(one.undone or one.made).reason}" for one in changed)
+        yield replace(line, description=f"{line.description} ({notes})") if notes and line.charge == "gpus" else line
+
+
+def _reassignments_by_payer(bill: Bill) -> dict[tuple[str | None, str | None], dict[int, Reassignment]]:
+    """Returns the reassignments that gave a team some usage or took it away, by team and GPU model."""
+    found: dict[tuple[str | None, str | None], dict[int, Reassignment]] = {}
+    for usage in bill.held:
+        if reassigned := usage.reassigned:
+            for team in {reassigned.former.team, *(one.team for one in reassigned.by)}:
+                found.setdefault((team, usage.gpu_model), {}).update({one.id: one for one in reassigned.by})
+    return found
+
+
+def _price_as_before(before: Settings, bill: Bill) -> Bill | None:
     """Prices today's data under the settings that the month was last billed with.
 
     Returns None if those settings metered the month differently. Every change is then put down to the settings.
@@ -160,7 +208,8 @@ def _price_as_before(biller: Biller, before: Settings, bill: Bill) -> Bill | Non
         return None
     if _pricing_settings(before) == _pricing_settings(bill.settings):
         return bill
-    return Bill(Biller(biller.snapshot, Pricing(before, None, None, biller.pricing.now_ms)), bill.month, strict=False)
+    pricing = Pricing(before, None, None, bill.biller.pricing.now_ms, bill.biller.pricing.reassignments)
+    return Bill(Biller(bill.biller.snapshot, pricing), bill.month, strict=False)
 
 
 def _metering_settings(settings: Settings, bill: Bill) -> object:

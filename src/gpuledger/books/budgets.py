@@ -156,7 +156,11 @@ class Budgets:
             usages = self._usage(bill.interval, ("day", *budget.match))
             usages = [usage for usage in usages if usage.team and matches(budget.match, usage.values.get)]
         if budget.amount is None:
-            return ((usage.team or "", usage.day, Fraction(usage.billed_us, HOUR_US)) for usage in usages)
+            return (
+                (usage.team or "", usage.day, Fraction(usage.billed_us, HOUR_US))
+                for usage in usages
+                if not usage.is_refunded
+            )
         self._unpriced |= self._unpriced_in(month)
         return (
             ((usage.team or "", usage.day, usage.cost or 0) for usage in usages) if budget.match else self._billed(bill)

@@ -107,7 +107,9 @@ def _check_teams(bill: Bill, usages: Iterable[PricedUsage]) -> Iterator[Finding]
     """Yields an error for each namespace, account or cluster whose usage has no team, with the rule to add."""
     found: dict[tuple[str, str], int] = {}
     for usage in usages:
-        by_default = bill.settings.team and not usage.team_rule and not usage.reservation
+        by_default = (
+            bill.settings.team and not usage.team_rule and not usage.reservation and not _is_given_a_team(usage)
+        )
         if usage.team == UNMAPPED or by_default:
             own = next((key, value) for key, column in _OWNER_KEYS if (value := getattr(usage, column, None)))
             found[own] = found.get(own, 0) + (usage.time_us or usage.billed_us)
@@ -126,6 +128,10 @@ def _check_teams(bill: Bill, usages: Iterable[PricedUsage]) -> Iterator[Finding]
         message = f"In {bill.month}, {len(rest):,} more, with {hours_text(sum(t for _, t in rest))}, have no team."
         remedy = 'One rule can map many: name_from = "namespace", a label, or a CSV file.'
         yield Finding("unmapped_usage", "error", "others", message, remedy)
+
+
+def _is_given_a_team(usage: PricedUsage) -> bool:
+    return usage.reassigned is not None and any(one.team for one in usage.reassigned.by)
 
 
 def _check_files_intact(bill: Bill) -> Iterator[Finding]:

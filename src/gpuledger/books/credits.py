@@ -44,7 +44,7 @@ def add_credit(
     wanted = month or (times.month_after(max(closed)) if closed else this_month)
     if settings.books_start and wanted < times.month_name(settings.books_start):
         raise InputError(f"{wanted} is before books_start, and has no statement. Give a later --month.")
-    _require_team(Biller(transaction, pricing), team, wanted)
+    require_team(Biller(transaction, pricing), team, wanted)
     added = Credit(
         id=len(earlier) + 1,
         month=next_open(wanted, closed),
@@ -98,7 +98,7 @@ def _refuse_repeat(credit: Credit, earlier: list[Credit]) -> None:
             )
 
 
-def _require_team(biller: Biller, team: str, month: str) -> None:
+def require_team(biller: Biller, team: str, month: str) -> None:
     records, settings = biller.snapshot.records, biller.pricing.settings
     known = {PLATFORM, *(rule.name for rule in settings.team), *(rule.team for rule in settings.reservation)}
     known |= {one.team for one in records.credits()}

@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from gpuledger.analysis.usage import findings as usage_findings
+from gpuledger.analysis.usage.reassignment_notes import describe_reassignments
 from gpuledger.billing.pricing import costs, measures
 from gpuledger.billing.pricing.attributes import Attributes, WorkloadId
 from gpuledger.billing.pricing.priced_usage import PricedUsage
@@ -82,7 +83,7 @@ def build_explanation(biller: Biller, subject: Subject, limit: int | None) -> Ex
         currency=currency,
         line=plain(subject.line) if subject.line else None,
         totals=measures.priced_measures(billed, units, currency),
-        steps=[*subject.steps, *_describe_steps(billed, currency)],
+        steps=[*subject.steps, *describe_reassignments(held), *_describe_steps(billed, currency)],
         rules=list(_list_rules(biller, billed)),
         holdings=list(_add_times(biller, subject.during, shown["holdings"], held)),
         cards=shown["cards"],
@@ -139,7 +140,7 @@ def _list_rules(biller: Biller, usages: Iterable[PricedUsage]) -> Iterator[RuleR
         rules: list[tuple[str, str, Any]] = [("pool", one.place, one.pool) for one in biller.pools_for(usage)]
         if place := usage.reservation:
             rules.append(("reservation", place, reservations[place]))
-        else:
+        elif not usage.reassigned or usage.team == usage.reassigned.former.team:
             rules.append(("team", usage.team_rule.place if usage.team_rule else "default", usage.team_rule))
         if usage.rate_rule:
             rules.append(("rate", rate_places.get(id(usage.rate_rule), "--rate"), usage.rate_rule))

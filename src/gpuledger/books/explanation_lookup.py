@@ -3,7 +3,6 @@
 import glob
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from decimal import Decimal
 
 from gpuledger.analysis.usage.job import FoundWorkload
@@ -13,7 +12,7 @@ from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.apportion import round_to_money
-from gpuledger.books.adjustments import key_of, posted_for, sums_of
+from gpuledger.books.adjustments import biller_as_closed, key_of, posted_for, sums_of
 from gpuledger.books.bill import Bill, variant_of
 from gpuledger.books.explanation import Subject
 from gpuledger.books.statement import OpenMonth
@@ -34,6 +33,7 @@ _CAUSES = {
     "data": "changed data, at the earlier settings",
     "settings": "changed settings or a renamed cluster",
     "rules": "corrected accounting rules and any late data, at the earlier settings",
+    "reassignment": "workloads that were reassigned or refunded",
 }
 
 
@@ -72,9 +72,8 @@ def of_line(biller: Biller, line_id: str, team: str | None) -> tuple[Biller, Sub
     For a closed month, that biller has the settings that the month was closed with.
     """
     records, month = biller.snapshot.records, month_of_line(line_id)
-    if closed := records.closed().get(month):
-        biller = Biller(biller.snapshot, replace(biller.pricing, settings=records.settings(closed.settings_id)))
-    lines = records.lines(month) if closed else OpenMonth(biller, month, daily=False).lines
+    biller = biller_as_closed(biller, month)
+    lines = records.lines(month) if month in records.closed() else OpenMonth(biller, month, daily=False).lines
     line = next((one for one in lines if one.id == line_id and team in (None, one.team)), None)
     if line is None:
         raise InputError(f"No statement has a line {line_id}. `gpuledger statement {month} --lines` lists the ids.")

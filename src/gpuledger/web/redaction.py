@@ -25,7 +25,7 @@ _OWN = {
     *("unpriced_usage", "before_books_start", "low_coverage", "estimated_hours", "estimated_split", "shared_gpus"),
     *("no_occupancy", "no_sm_activity", "no_utilization", "no_memory_used", "reservation_pod", "nothing_held"),
     *("period_not_ingested", "wait_unknown", "queue_not_current", "not_measured", "idle_not_confirmed"),
-    *("changed_since_close", "budget_threshold", "budget_at_risk", "samples_expired"),
+    *("changed_since_close", "budget_threshold", "budget_at_risk", "samples_expired", "reassigned"),
 }
 # These list what else the fleet has, or name the ledger's folder.
 _EMPTY = {"no_match", "empty_period", "no_data"}
@@ -33,6 +33,7 @@ _ASK_THE_ADMINS = "Whoever runs the fleet can put this right."
 _NOTHING_TO_DO = "There is nothing that you need to do."
 _TENANT_REMEDIES = {
     "before_books_start": _NOTHING_TO_DO,
+    "reassigned": _NOTHING_TO_DO,
     "shared_gpus": _NOTHING_TO_DO,
     "samples_expired": "The hours and the cost are not affected.",
     "estimated_hours": "Gaps are filled with the workload's mean for the month, or else with that of the GPU model.",

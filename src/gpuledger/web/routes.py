@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
 from gpuledger.model.results.capacity import CapacityReport
+from gpuledger.model.results.reassignments import ReassignResult
 from gpuledger.model.results.reconciliation import Acceptance, Reconciliation
 from gpuledger.model.results.service import DataHealth, MonthStatus, MonthToDate, Role, Timeline
 from gpuledger.model.results.statements import Closing, Credit, LogEntry, Statement
@@ -89,6 +90,24 @@ class CreditRequest(BaseModel):
     month: str | None = Field(None, max_length=20)
     debit: bool = False
     reference: str | None = Field(None, max_length=200, description="A repeat with the same one adds nothing.")
+
+
+class ReassignRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    workload: str = Field(min_length=1, max_length=1000, examples=["vision/PyTorchJob/resnet"])
+    reason: str = Field(min_length=1)
+    team: str | None = Field(None, max_length=1000)
+    grant: str | None = Field(None, max_length=1000)
+    refund: bool = False
+    cluster: str | None = Field(None, max_length=1000)
+    dry_run: bool = False
+
+
+class UndoRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    id: int = Field(description="The number that reassigning gave.")
+    reason: str = Field(min_length=1)
+    dry_run: bool = False
 
 
 @router.get("/me", responses=describe_responses(Me))
@@ -313,6 +332,18 @@ def withdraw_acceptance(views: Scoped, asked: WithdrawRequest) -> Response:
 def credit(views: Scoped, asked: CreditRequest) -> Response:
     """Lowers a team's bill, or with `debit` raises it. For admins."""
     return as_json(views.credit(**asked.model_dump()))
+
+
+@router.post("/reassign", dependencies=[Depends(require_csrf)], responses=describe_responses(ReassignResult))
+def reassign(views: Scoped, period: ChosenPeriod, asked: ReassignRequest) -> Response:
+    """Moves one workload's cost to another team or grant, or refunds it. For admins."""
+    return as_json(views.reassign(period=period, **asked.model_dump()))
+
+
+@router.post("/reassign/undo", dependencies=[Depends(require_csrf)], responses=describe_responses(ReassignResult))
+def undo_reassignment(views: Scoped, asked: UndoRequest) -> Response:
+    """Takes a reassignment back. For admins."""
+    return as_json(views.undo_reassignment(asked.id, reason=asked.reason, dry_run=asked.dry_run))
 
 
 def _respond_with_page(request: Request, document: object, omitted: int, next_offset: int) -> Response:

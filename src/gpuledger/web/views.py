@@ -42,6 +42,7 @@ from gpuledger.core.result_cache import CachedResult
 from gpuledger.core.times import Interval
 from gpuledger.model.keys import CAPACITY_KEYS, COARSE_KEYS, QUEUE_KEYS, WASTE_KEYS
 from gpuledger.model.results.capacity import CapacityReport
+from gpuledger.model.results.reassignments import ReassignResult
 from gpuledger.model.results.reconciliation import Acceptance, ReconciledPart, Reconciliation
 from gpuledger.model.results.service import DataHealth, DayCoverage, MonthStatus, MonthToDate, NotFound, Timeline
 from gpuledger.model.results.statements import Closing, Credit, LogEntry, Statement
@@ -371,6 +372,16 @@ class Views:
             return self._served.ledger.credit(
                 team, amount, reason=reason, month=month, debit=debit, reference=reference
             )
+
+    def reassign(self, workload: str, period: Period | None, **asked: Any) -> ReassignResult:
+        self._require_admin()
+        with acting_as(self.caller.name):
+            return self._served.ledger.reassign(workload, period, **asked)
+
+    def undo_reassignment(self, reassignment_id: int, *, reason: str, dry_run: bool = False) -> ReassignResult:
+        self._require_admin()
+        with acting_as(self.caller.name):
+            return self._served.ledger.undo_reassignment(reassignment_id, reason=reason, dry_run=dry_run)
 
     def require_fleet(self, what: str) -> None:
         if not self.caller.sees_fleet:

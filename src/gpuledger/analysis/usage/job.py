@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuledger.analysis.usage.findings import holder_findings, require_signal
+from gpuledger.analysis.usage.reassignment_notes import reassignment_findings
 from gpuledger.billing.pricing import costs, measures
 from gpuledger.billing.pricing.attributes import Attributes, WorkloadId
 from gpuledger.billing.pricing.pricer import Biller
@@ -174,7 +175,7 @@ def build_job_report(biller: Biller, found: FoundWorkload, period: Interval | No
         {**row, **measures.health_measures(lines)}
         for row, lines in zip(measures.priced_rows(held, _CARD_KEYS, currency), by_card, strict=True)
     ]
-    findings = list(holder_findings(held))
+    findings = [*reassignment_findings(held), *holder_findings(held)]
     if not held:
         message = f"{found.name} held no GPU{' in this period' if period else ''}."
         findings.append(

@@ -16,8 +16,9 @@ from gpuledger.analysis.waste.scan import ASSIGNMENT_COLUMNS, NEVER, is_notable
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
-from gpuledger.core.times import MINUTE_MS, Interval
+from gpuledger.core.times import MINUTE_MS, Interval, overlap_ms
 from gpuledger.ledger.query.frames import Frame, examples_of
+from gpuledger.ledger.reassignments import reassignments_in_force
 from gpuledger.model.readings import Floats, Ints, Mask
 from gpuledger.model.settings.schema import Billing
 from gpuledger.model.usage import KEY_COLUMNS, Status
@@ -71,11 +72,14 @@ class Payers:
         ]
 
     def _read_usage(self) -> Iterable[PricedUsage]:
-        settings = self._biller.pricing.settings
+        settings, keys = self._biller.pricing.settings, self._where.keys
+        # Usage is otherwise told apart only for the reassigned workloads, and a payer is found by its exact columns.
+        if any(overlap_ms(one.during_ms, self._during) for one in reassignments_in_force(self._biller.snapshot)):
+            keys = [*keys, "workload"]
         # Pools are divided over the whole fleet's month, which `charges` then reads only once.
         if settings.pool and not (settings.inventory or settings.reservation):
-            return self._biller.charges(self._during, self._where.keys).fleet
-        return self._biller.lines(self._during, self._where.keys)
+            return self._biller.charges(self._during, keys).fleet
+        return self._biller.lines(self._during, keys)
 
     def _payer_of(self, usage: PricedUsage) -> Payer:
         price = usage.price

@@ -58,6 +58,10 @@ class KeyLookup:
             columns |= {"workload", "uid"}
         return columns
 
+    @property
+    def attributes(self) -> Attributes:
+        return self._attributes
+
     def getter(self, key: str) -> Getter:
         """Returns a function that gives a group's value of the key. `team` is a job table's, before any team rule."""
         origin = key_named(key).origin

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 from gpuledger.core.times import HOUR_US
+from gpuledger.model.results.reassignments import Reassignment
 from gpuledger.model.settings.schema import Billing, Rate, TeamRule
 from gpuledger.model.usage_group import UsageGroup
 
@@ -40,6 +41,27 @@ class Ruling(NamedTuple):
         return cls(team, team_rule, rate, rate.per_gpu_hour, _as_fraction(rate.per_gpu_hour))
 
 
+class Reassigned(NamedTuple):
+    """What an admin's reassignments decide about some usage, over the heads of the rules."""
+
+    by: tuple[Reassignment, ...]
+    """The reassignments that cover the usage, oldest first."""
+    team: str | None
+    grant: str | None
+    refund: bool
+    former: Ruling
+    """What the rules alone would have decided."""
+
+    @classmethod
+    def under(cls, reassignments: Sequence[Reassignment], former: Ruling) -> Self:
+        """Applies the reassignments in turn. A move ends an earlier refund, and a new team an earlier grant."""
+        team, grant = former.team, None
+        for one in reassignments:
+            if not one.refund:
+                team, grant = one.team or team, one.grant
+        return cls(tuple(reassignments), team, grant, reassignments[-1].refund, former)
+
+
 # Usage at one rate shares one fraction, by which `costs.unit_costs` tells prices apart quickly.
 @lru_cache(maxsize=4096)
 def _as_fraction(rate: Decimal) -> Fraction:
@@ -51,6 +73,9 @@ class PricedUsage(UsageGroup):
 
     reservation: str | None = None
     """For reserved time that went unused, the reservation's place in the settings, such as `reservation[2]`."""
+    reassigned: Reassigned | None = None
+    refunded_price: Fraction | None = None
+    """For refunded usage, whose `price` is 0, the price that it would have had."""
     daily: DailySums | None = None
     """Held time has this if the key `DAYS` was asked for."""
 
@@ -87,8 +112,18 @@ class PricedUsage(UsageGroup):
         return None if self.price is None else self.price * Fraction(self.billed_us * self.minor_units, HOUR_US)
 
     @property
+    def is_refunded(self) -> bool:
+        """Whether nobody pays. The usage keeps its billed hours and its rate, so that nobody else pays more."""
+        return self.reassigned is not None and self.reassigned.refund
+
+    def waive_price(self) -> None:
+        self.refunded_price, self.price, self.lacks_rate = self.price, _as_fraction(Decimal()), False
+
+    @property
     def price_name(self) -> str:
         """What a statement calls the price, or "" if it has no name."""
+        if self.is_refunded:
+            return "refunded"
         return (self.rate_rule and self.rate_rule.name) or ""
 
     @property

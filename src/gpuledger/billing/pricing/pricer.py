@@ -220,6 +220,8 @@ class Biller:
             chargeable = has_pools and line.team is not None and line.in_books
             if chargeable and (pooled := self._pooled_price(*_pricing_facts(line))):
                 line.price, line.lacks_rate = pooled
+                if line.is_refunded:
+                    line.waive_price()
             yield line
 
     def _pooled_price_of(
@@ -278,6 +280,11 @@ class Biller:
                         )
             for key, amount in parts:
                 idle[key] = idle.get(key, Fraction()) + amount * 10 ** minor_digits(self._settings.currency)
+        # A refund comes out of the platform's pocket, and not out of the other teams'.
+        for line in lines if divisions else ():
+            if line.refunded_price and self.pools_for(line):
+                key, refund = (line.cluster, line.gpu_model), line.refunded_price * line.billed_us / HOUR_US
+                idle[key] = idle.get(key, Fraction()) + refund * line.minor_units
         return {key: amount for key, amount in idle.items() if amount}
 
 

@@ -6,6 +6,7 @@ The rows are grouped just finely enough for the keys that were asked for and the
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from dataclasses import replace as replace_fields
 from datetime import date
 from decimal import Decimal
 from fractions import Fraction
@@ -19,7 +20,8 @@ from msgspec.structs import replace
 from gpuledger.billing.pricing.attributes import WorkloadId
 from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
 from gpuledger.billing.pricing.key_lookup import KeyLookup, format_time_key
-from gpuledger.billing.pricing.priced_usage import DailySums, PricedUsage, Ruling
+from gpuledger.billing.pricing.priced_usage import DailySums, PricedUsage, Reassigned, Ruling
+from gpuledger.billing.pricing.reassigned import ReassignedWorkloads
 from gpuledger.billing.rules import models
 from gpuledger.billing.rules.cost_centres import CostCentres
 from gpuledger.billing.rules.rules import Rules
@@ -29,10 +31,12 @@ from gpuledger.core.times import BEGINNING_MS, EARLIEST_MS, Interval
 from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.query.planner import HOLDER_COLUMNS, RowFilter
 from gpuledger.ledger.query.usage import BUCKET, UsageFiles, UsageQuery
+from gpuledger.ledger.reassignments import reassignments_in_force
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.keys import TIME_KEYS
 from gpuledger.model.measures import HOLDER_SUMS
-from gpuledger.model.settings.schema import Billing, BillingModel, Rate, Settings
+from gpuledger.model.results.reassignments import Reassignment
+from gpuledger.model.settings.schema import Billing, BillingModel, Rate, Settings, TeamRule
 from gpuledger.model.usage import KEY_COLUMNS, Status, Weighting
 
 # These are worked out under the billing terms. Every other sum is a stored column.
@@ -57,6 +61,8 @@ class Pricing:
     model: BillingModel | None
     rate: Decimal | None
     now_ms: int
+    reassignments: tuple[Reassignment, ...] | None = None
+    """The reassignments to apply, in place of those that are in force."""
 
     @cached_property
     def rules(self) -> Rules:
@@ -86,6 +92,10 @@ class UsageReader:
         self._settings = settings = pricing.settings
         self._clusters = snapshot.catalog.clusters()
         self._rules, self._lookup = pricing.rules, KeyLookup(snapshot, settings, during)
+        given = pricing.reassignments
+        self._reassigned = ReassignedWorkloads(
+            reassignments_in_force(snapshot) if given is None else given, during, self._lookup.attributes
+        )
         self._splits_by_day = DAYS in keys
         self._needed = {*self._keys, *self._rules.keys}
         self._minor_units = 10 ** minor_digits(settings.currency)
@@ -132,9 +142,11 @@ class UsageReader:
         """
         names: set[str] = set()
         for _, files, query in self._monthly_queries():
-            if "workload" in query.by:
+            if "workload" in query.by and not query.named:
                 return {}
-            names |= files.leading_workloads(query, count)
+            # A reassigned workload may take a place among the leaders of a team that does not pay for it.
+            whole = replace_fields(query, by=[key for key in query.by if key not in ("workload", "uid")], named=())
+            names |= files.leading_workloads(whole, count + len(query.named)) | {*query.named}
         return {"workload": names}
 
     def _monthly_queries(
@@ -158,6 +170,8 @@ class UsageReader:
             files = self._files(month if weighting else during)
             means = self._fleet_means(files, month, weighting) if weighting else {}
             buckets = self._buckets(during)
+            named = () if "workload" in by else sorted(self._reassigned.names_during(during))
+            own_by = [*by, "workload", "uid"] if named else by
             sums = list(dict.fromkeys([*_SUMS, effective.column, effective.measured_column, *more_sums]))
             if not means:
                 weighting = None
@@ -166,7 +180,8 @@ class UsageReader:
                 read_from |= {"billed_us": "time_us", "estimated_us": "0"}
             query = UsageQuery(
                 during,
-                by=[*by, BUCKET] if buckets else by,
+                by=[*own_by, BUCKET] if buckets else own_by,
+                named=named,
                 sums=sums,
                 buckets=buckets,
                 weighting=weighting,
@@ -220,6 +235,7 @@ class UsageReader:
         """
         zone = self._settings.zone
         changes = {times.midnight_ms(day, zone) for day in self._rules.dates} | self._lookup.changes_ms(self._needed)
+        changes |= self._reassigned.changes_ms()
         ordered = sorted(change for change in changes if during[0] < change < during[1])
         if not ordered and not self._needed & {"hour", "day"}:
             return {}
@@ -250,6 +266,7 @@ class UsageReader:
         """Returns a group of usage rows with its values of the keys, its team and its rate."""
         day, in_books, pricing_period, values = self._moment(group[BUCKET])
         values, ruling = values.copy(), _NOBODY
+        reassigned = None
         for key, value_of in self._value_getters:
             values[key] = value_of(group)
         if group["status"] != _HELD:
@@ -259,11 +276,21 @@ class UsageReader:
             if self._case_getters:
                 case = case, *[value_of(group) for value_of in self._case_getters]
             ruling = self._rulings.get(case) or self._rulings.setdefault(case, self._ask_rules(group, day, in_books))
+            if self._reassigned and (covering := self._reassigned.covering(group)):
+                reassigned = Reassigned.under(covering, ruling)
+                if reassigned.team and reassigned.team != ruling.team:
+                    rule = self._rules.rule_naming(reassigned.team, day)
+                    ruling = self._ask_rates(group, day, in_books, reassigned.team, rule)
             if not (has_signal and in_books):
                 group["billed_us"] = group["estimated_us"] = 0
         if "team" in values:
             values["team"] = ruling.team or group.get("table_team") or None
-        return PricedUsage(group, values, day, terms, self._minor_units, ruling, has_signal or not in_books, in_books)
+        usage = PricedUsage(group, values, day, terms, self._minor_units, ruling, has_signal or not in_books, in_books)
+        if reassigned:
+            usage.reassigned = reassigned
+            if reassigned.refund:
+                usage.waive_price()
+        return usage
 
     def _moment_at(self, at_ms: int) -> tuple[date, bool, int, dict[str, str | None]]:
         """Returns an instant's day, whether the day is in the books, its pricing period, and the time keys' values.
@@ -278,6 +305,9 @@ class UsageReader:
 
     def _ask_rules(self, group: dict[str, Any], day: date, in_books: bool) -> Ruling:
         team, rule = self._rules.team(day, lambda key: self._lookup.getter(key)(group))
+        return self._ask_rates(group, day, in_books, team, rule)
+
+    def _ask_rates(self, group: dict[str, Any], day: date, in_books: bool, team: str, rule: TeamRule | None) -> Ruling:
         if not in_books:
             return Ruling(team, rule, price=_FREE_OF_CHARGE)
         rate = self._rules.rate(day, lambda key: team if key == "team" else self._lookup.getter(key)(group))

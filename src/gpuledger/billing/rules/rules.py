@@ -52,6 +52,10 @@ class Rules:
                 return name, rule
         return value_of("namespace") or value_of("team") or value_of("account") or UNMAPPED, None
 
+    def rule_naming(self, team: str, day: date) -> TeamRule | None:
+        """Returns the first rule that names a team on a day, which says whether the team's cost is spread."""
+        return next((rule for rule in self._settings.team if rule.name == team and rule.in_force(day)), None)
+
     def rate(self, day: date, value_of: ValueOf) -> Rate | None:
         """Returns the rate that applies to some usage on a day, or None if there is none."""
         positions, model = self._rate_index.matching(value_of), value_of("gpu_model")

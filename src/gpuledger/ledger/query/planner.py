@@ -40,6 +40,8 @@ class UsageQuery:
     """For each GPU model, the mean at which unmeasured time counts if its workload was never measured."""
     workloads: Sequence[tuple[int, str, str, str]] | None = None
     """If given, only the rows of these workloads are read."""
+    named: Sequence[str] = ()
+    """If given, only workloads with these names are told apart. All others have "" as their `workload` and `uid`."""
     nodes: Sequence[str] | None = None
     """If given, only the rows on these nodes, or on no named node, are read."""
     days: Mapping[int, int] = field(default_factory=dict)
@@ -103,6 +105,9 @@ class QueryPlanner:
             else self._unweighted_rows(sources, columns, self._during)
         )
         rows = _union(parts)
+        if query.named:
+            kept = (f"if({one_of('workload', query.named)}, {name}, '') AS {name}" for name in ("workload", "uid"))
+            rows = f"(SELECT * REPLACE ({', '.join(kept)}) FROM {rows})"
         if BUCKET in query.by:
             rows = f"(SELECT *, {_bucket_of_hour(query.buckets)} AS {BUCKET} FROM {rows})"
         if query.nodes is not None:

@@ -15,6 +15,7 @@ LineKind = Literal["usage", "adjustment", "credit"]
 # `gpus` is for GPUs that were held, and `unused` for reserved ones that were not. `shared` is a part of a shared team's
 # cost, and `idle` is what no team pays of a pool.
 Charge = Literal["gpus", "unused", "shared", "idle"]
+Cause = Literal["data", "settings", "rules", "reassignment"]
 PLATFORM = "(platform)"
 
 
@@ -40,7 +41,7 @@ class StatementLine(Struct, frozen=True, kw_only=True):
     amount: Decimal
     corrects: str | None = None
     """The closed month that an adjustment or a credit is for."""
-    cause: Literal["data", "settings", "rules"] | None = None
+    cause: Cause | None = None
 
 
 class LineDay(Struct, frozen=True, kw_only=True):
@@ -144,7 +145,18 @@ class LogEntry(Result, frozen=True, kw_only=True):
     at: datetime
     user: str
     action: Literal[
-        "settings", "accept", "withdraw", "close", "credit", "retract", "expire", "rename", "discard", "restore", "move"
+        "settings",
+        "accept",
+        "withdraw",
+        "close",
+        "credit",
+        "reassign",
+        "retract",
+        "expire",
+        "rename",
+        "discard",
+        "restore",
+        "move",
     ]
     subject: str
     detail: str

@@ -5,6 +5,7 @@ from gpuledger.core.errors import InputError, did_you_mean
 from gpuledger.core.findings import some_of
 from gpuledger.ledger.catalog.files import Catalog
 from gpuledger.ledger.catalog.revision import RENAMED
+from gpuledger.ledger.reassignments import follow_rename
 from gpuledger.ledger.store import Store
 
 
@@ -15,6 +16,7 @@ def rename_cluster(store: Store, old: str, new: str, now_ms: int) -> None:
         cluster_id = _id_to_rename(transaction.catalog, old, new)
         transaction.catalog.rename_cluster(cluster_id, new)
         transaction.state.put(RENAMED, str(cluster_id), new)
+        follow_rename(transaction, old, new)
         # A close looks for this entry, since the new name may match other rates, pools or teams.
         transaction.records.add_to_log(now_ms, user_name(), "rename", new, f"from {old}")
 
