@@ -58,7 +58,12 @@ def test_as_people_save_it(books, table, encoding):
         ('team,user\na,"b, c"', "looks like a list"),
         ('team,user\na,"b\nc,d\n', "line 2: a quote is not closed"),
         ("team,user\na,b\nc,b", "line 3.*to 'c', and line 2 gives it to 'a'"),
-        ("team,user,cost center\na,b,1\na,c,2", "line 3.*the team 'a' to '2', and line 2"),
+        ("team,user,cost center\na,b,1\na,b,2", "line 3.*the same usage to '2', and line 2"),
+        ("team,user,department\na,b,x\na,c,y", "line 3.*the team 'a' in 'y', and teams.csv line 2 puts it in 'x'"),
+        ("team,user,department\na,b,Physics\nc,d,physics", "line 3: The department 'physics' is 'Physics'"),
+        ("team,user,department\na,b,x > y\nc,d,z > y", "line 3.*puts 'y' in 'z', and teams.csv line 2 in 'x'"),
+        ("team,user,department\na,b,x > y\nc,d,y > x", "line 3 makes a cycle"),
+        ("team,user,department\na,b,x > > y", "line 2.*has an empty level"),
         ("team,user,from\na,b,01/02/2026", "line 2.*day first or the month first"),
         ("team,user,from\na,b,13/02/2026\na,c,02/13/2026", "line 3.*month first, and line 2"),
         ("team,user,from\na,b,2026-11-02 08:00", "no time of day"),
@@ -79,25 +84,48 @@ def test_rows_inherit_the_rules_match_and_dates(books):
         read(books, PLAIN, 'match.namespace = "a"')
 
 
-def test_cost_centres_hold_for_whole_months_between_the_exceptions_and_the_globs(books):
+def test_cost_centres_go_by_their_dates_between_the_exceptions_and_the_globs(books):
     table = """team,user,cost_centre,from,until
         a,u1,new,2026-11-16,
         a,u1,old,,2026-11-16
         b*,u2,007,2026-11-16,
         c,u3,overruled,,"""
     more = '[[cost_centre]]\nteam = "c"\nname = "own"\n[[cost_centre]]\nteam = "*"\nname = "rest"'
-    rules = CostCentres(read(books, table, more=more))
-    found = {team: [*rules.of_team(team, NOVEMBER), *rules.of_team(team, DECEMBER)] for team in ("a", "b*", "bb", "c")}
-    assert found == {"a": ["old", "new"], "b*": ["007", "007"], "bb": ["rest", "rest"], "c": ["own", "own"]}
+    centres = CostCentres(read(books, table, more=more))
+    found = {
+        team: [centres.of_usage(team, day, {}.get)[0][0] for day in (NOVEMBER, CHANGE)]
+        for team in ("a", "b*", "bb", "c")
+    }
+    assert found == {"a": ["old", "new"], "b*": ["rest", "007"], "bb": ["rest", "rest"], "c": ["own", "own"]}
+
+
+def test_a_teams_grants_go_by_their_rows_while_it_has_several(books):
+    table = "team,account,cost_centre,from\na,x,NSF,\na,y,NIH,2026-11-16\na,z,,"
+    centres = CostCentres(read(books, table))
+    found = {
+        one: [centres.of_usage("a", day, {"account": one}.get)[0][0] for day in (NOVEMBER, CHANGE)] for one in "xz"
+    }
+    assert found == {"x": ["NSF", "NSF"], "z": ["NSF", None]}
+    assert centres.of_usage("a", DECEMBER, {"account": "y"}.get)[0][0] == "NIH"
+
+
+def test_mail_addresses_as_people_paste_them(books):
+    table = (
+        'team,user,E-mail\na,u1,"""Lee, Ann"" <ann@example.org>; bo@example.org, cy@example.org"\nb,u2,ask Bo\nc,u3,'
+    )
+    addresses = [rule.email for rule in read(books, table).team]
+    assert addresses == [("ann@example.org", "bo@example.org", "cy@example.org"), (), ()]
+    said = [one.message for one in check_settings(books.config, ledger=books.path).findings]
+    assert any("line 3: email 'ask' is not a mail address" in message for message in said)
 
 
 def test_it_is_found_beside_the_settings_and_names_the_teams(books):
-    read(books, "team,namespace,label:env,email\nvision,v-*,,x\nnlp,n,prod,y\nrobots,r,,z")
+    read(books, "team,namespace,label:env,phone\nvision,v-*,,x\nnlp,n,prod,y\nrobots,r,,z")
     books.ingest(Recording().gpu(0, 0, HOUR, "v-1/p").gpu(1, 0, HOUR, "n/p"))
     assert books.held() == {"vision": 1, "n": 1}
     said = {one.code: one.message for one in check_settings(books.config, ledger=books.path).findings}
     assert "2 rows (line 3, 4)" in said["rule_matches_nothing"]
-    assert "not read: 'email'" in said["team_table_reading"]
+    assert "not read: 'phone'" in said["team_table_reading"]
     (books.folder / "teams.csv").unlink()
     with pytest.raises(gpuledger.InputError, match=r"line 2: team\[1\].csv 'teams.csv' cannot be read"):
         books.report()

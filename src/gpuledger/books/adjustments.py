@@ -4,17 +4,21 @@ An adjustment is a fresh pricing of a month, less all that has been posted for t
 is owed, so nothing can be posted twice or lost.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from fractions import Fraction
 from itertools import takewhile
 from typing import NamedTuple
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.books.bill import Bill, line_id
+from gpuledger.books.former_cost_centres import with_exact_dates
+from gpuledger.books.shares import split_units
 from gpuledger.core import times
 from gpuledger.core.findings import Finding, counted, some_of
 from gpuledger.core.formatting import money
@@ -28,6 +32,7 @@ from gpuledger.model.settings.types import format_setting, plain
 
 # A close posts an adjustment with one of these causes only with `--accept-repricing`.
 REPRICING_CAUSES = ("settings", "rules")
+_FIRST_WITH_DATED_COST_CENTRES = 3
 _WHY = {
     "data": "Data for {month} that changed after its close",
     "settings": "{month} under changed settings",
@@ -49,7 +54,10 @@ _WHAT = {"gpus": "{model}", "unused": "reserved and unused {model}", "shared": "
 
 
 class Key(NamedTuple):
-    """The fields by which a month's posted lines are compared with its fresh ones."""
+    """The fields by which a month's posted lines are compared with its fresh ones.
+
+    The department is not among them, because a change to the tree moves no money.
+    """
 
     charge: Charge
     team: str
@@ -104,22 +112,22 @@ def find_corrections(biller: Biller, month: str) -> Iterator[Correction]:
     months = months_corrected_in(month, closed)
     stored = {own: records.lines(own) for own in months}
     for own in months:
-        posted = sums_of(posted_for(own, stored))
+        posted = list(posted_for(own, stored))
         last = [closing for closing in closed.values() if own in closing.settled][-1]
         bill = Bill(biller, own, strict=False)
-        fresh = sums_of(bill.lines)
         before = records.settings(last.settings_id)
+        if last.rules_version < _FIRST_WITH_DATED_COST_CENTRES:
+            before = with_exact_dates(before, bill.settings, own)
         # Only the earlier release had the earlier accounting rules, so the effect of late data cannot be told apart
         # from the effect of the rules.
         first_cause: Cause = "data" if last.rules_version == RULES_VERSION else "rules"
         unmoved = _price_with(reassignments_at_close(biller.snapshot, last.month), bill)
         as_before = None if _is_repriced_by_rename(records, last, before) else _price_as_before(before, unmoved)
-        repriced = fresh if unmoved is bill else sums_of(unmoved.lines)
-        between = sums_of(as_before.lines) if as_before else posted
+        between = as_before.lines if as_before else posted
         lines = [
             *_make_adjustments(month, own, first_cause, posted, between),
-            *_make_adjustments(month, own, "settings", between, repriced),
-            *_name_workloads(_make_adjustments(month, own, "reassignment", repriced, fresh), unmoved, bill),
+            *_make_adjustments(month, own, "settings", between, unmoved.lines),
+            *_name_workloads(_make_adjustments(month, own, "reassignment", unmoved.lines, bill.lines), unmoved, bill),
         ]
         # Late usage that only the new settings give to a team would otherwise be charged and refunded to another.
         owed = {key for key, sums in sums_of(lines).items() if sums.amount}
@@ -233,26 +241,57 @@ def _metering_settings(settings: Settings, bill: Bill) -> object:
 
 def _pricing_settings(settings: Settings) -> object:
     """Returns the settings that decide teams and prices, in a form that can be compared."""
-    names = "books_start", "billing", "rate", "pool", "team", "cost_centre", "reservation", "inventory"
+    names = "books_start", "billing", "rate", "pool", "team", "department", "cost_centre", "reservation", "inventory"
     return [getattr(settings, name) for name in names]
 
 
 def _make_adjustments(
-    month: str, corrects: str, cause: Cause, before: Mapping[Key, Sums], after: Mapping[Key, Sums]
+    month: str, corrects: str, cause: Cause, before: Sequence[StatementLine], after: Sequence[StatementLine]
 ) -> Iterator[StatementLine]:
-    """Yields an adjustment line for each key whose amount differs between `before` and `after`."""
-    for key in sorted({*before, *after}, key=lambda key: [part or "" for part in key]):
-        old, new = before.get(key, Sums()), after.get(key, Sums())
-        if new.amount != old.amount:
-            what, has_hours = _WHAT[key.charge].format(model=key.gpu_model or "GPUs"), key.charge in ("gpus", "unused")
+    """Yields the adjustment lines for each key whose amount differs between `before` and `after`."""
+    changes: dict[Key, dict[str | None, Sums]] = {}
+    for sign, lines in ((-1, before), (1, after)):
+        for line in lines:
+            by_department, path = changes.setdefault(key_of(line), {}), line.department_path or None
+            amount, held, billed = by_department.get(path, Sums())
+            by_department[path] = Sums(
+                amount + sign * line.amount,
+                held + sign * (line.held_gpu_hours or 0),
+                billed + sign * (line.billed_gpu_hours or 0),
+            )
+    for key in sorted(changes, key=lambda key: [part or "" for part in key]):
+        what, has_hours = _WHAT[key.charge].format(model=key.gpu_model or "GPUs"), key.charge in ("gpus", "unused")
+        for path, change in _net_by_department(changes[key]):
             yield StatementLine(
-                id=line_id(month, corrects, cause, *key),
+                id=line_id(month, corrects, cause, *key, department_path=path),
                 kind="adjustment",
                 **key._asdict(),
+                department_path=path or UNSET,
                 description=f"{_WHY[cause].format(month=corrects)}: {what}",
-                held_gpu_hours=round(new.held_gpu_hours - old.held_gpu_hours, 6) + 0.0 if has_hours else None,
-                billed_gpu_hours=round(new.billed_gpu_hours - old.billed_gpu_hours, 6) + 0.0 if has_hours else None,
-                amount=new.amount - old.amount,
+                held_gpu_hours=round(change.held_gpu_hours, 6) + 0.0 if has_hours else None,
+                billed_gpu_hours=round(change.billed_gpu_hours, 6) + 0.0 if has_hours else None,
+                amount=change.amount,
                 corrects=corrects,
                 cause=cause,
             )
+
+
+def _net_by_department(changes: Mapping[str | None, Sums]) -> Iterator[tuple[str | None, Sums]]:
+    """Divides the net change of one key among the departments whose amounts changed in the same direction.
+
+    So late usage goes to the department that the team was in, a refund goes to the one that paid, and a team that has
+    only been moved gets no adjustment.
+    """
+    amount = sum((one.amount for one in changes.values()), Decimal())
+    held = sum(one.held_gpu_hours for one in changes.values())
+    billed = sum(one.billed_gpu_hours for one in changes.values())
+    paths = sorted((path for path in changes if changes[path].amount * amount > 0), key=lambda path: path or "")
+    if not paths:
+        return
+    whole, minor_unit = sum(changes[path].amount for path in paths), Decimal(1).scaleb(int(amount.as_tuple().exponent))
+    ratios = {path: Fraction(changes[path].amount) / Fraction(whole) for path in paths}
+    for (path, ratio), units in zip(ratios.items(), split_units(int(amount / minor_unit), ratios), strict=True):
+        if whole == amount and len(paths) == len(changes):
+            yield path, changes[path]
+        elif units:
+            yield path, Sums(units * minor_unit, held * float(ratio), billed * float(ratio))

@@ -5,19 +5,28 @@ here as in a report by team, and asking for days changes no line.
 """
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from datetime import date
 from decimal import Decimal
 from fractions import Fraction
-from functools import cache
+from functools import cache, cached_property
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec import UNSET
+
 from gpuledger.analysis.usage import findings
 from gpuledger.billing.pricing import costs, measures
+from gpuledger.billing.pricing.payers import Payers
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller, rounded_totals
+from gpuledger.billing.pricing.splits import split_by_cost_centre
 from gpuledger.billing.rules import models
 from gpuledger.billing.rules.apportion import apportion, as_money, as_rate
+from gpuledger.billing.rules.bookings import Booking
+from gpuledger.books.shares import Share, divide_cost, divide_in_proportion, group_by_booking
 from gpuledger.core import times
 from gpuledger.core.findings import Finding
 from gpuledger.core.money import minor_digits
@@ -30,7 +39,7 @@ _day_hours = itemgetter("held_gpu_hours", "billed_gpu_hours", "effective_gpu_hou
 
 
 class Part(NamedTuple):
-    """A statement line before it is split over cost centres. `units` is its amount in the currency's minor unit."""
+    """A statement line before it is booked to cost centres. `units` is its amount in the currency's minor unit."""
 
     charge: Charge
     team: str
@@ -41,6 +50,15 @@ class Part(NamedTuple):
     variant: Decimal | str | None = None
     """The rate, or the team whose cost is shared. It tells apart a team's lines for the same hardware."""
     sources: Sequence[PricedUsage] = ()
+
+
+class _Days(NamedTuple):
+    """Some usage by day. Each day's exact cost, in minor units, is its entry in `costs` over `denominator`."""
+
+    days: list[date]
+    used: list[dict[str, Any]]
+    costs: list[int]
+    denominator: int
 
 
 class Bill:
@@ -73,6 +91,8 @@ class Bill:
             key=lambda one: one.team,
         ):
             self._add_lines(part, daily)
+        if self.settings.department:
+            self.findings += self._find_teams_in_two_departments()
 
     @property
     def chargeable(self) -> list[PricedUsage]:
@@ -135,52 +155,104 @@ class Bill:
             if share:
                 yield Part("idle", PLATFORM, share, description, cluster, model)
 
+    def book(self, team: str, units: int) -> list[Share]:
+        """Divides an amount that has no usage of its own, such as a credit, among a team's cost centres.
+
+        It goes where the team's own cost went in this month. If there was none, it goes by the days of the month.
+        """
+        groups = group_by_booking(self._usage_of_teams.get(team, ()))
+        weights = {booking: costs.exact_cost(own) for booking, own in groups.items()}
+        if any(weights.values()):
+            return divide_in_proportion(units, weights)
+        until = times.first_day(times.month_after(self.month))
+        edges = [self.first_day, *(day for day in self._payers.dates if self.first_day < day < until), until]
+        days = Counter[Booking]()
+        for start, end in pairwise(edges):
+            days[self._payers.booking(team, start, lambda _: None)] += (end - start).days
+        return divide_in_proportion(units, days)
+
+    @cached_property
+    def _usage_of_teams(self) -> dict[str, list[PricedUsage]]:
+        return _group_by(self.chargeable, lambda usage: usage.team or "")
+
+    @cached_property
+    def _payers(self) -> Payers:
+        return self.biller.pricing.payers(self.biller.snapshot)
+
+    def _find_teams_in_two_departments(self) -> Iterator[Finding]:
+        """Yields a warning for each team that the globs of two departments fit, which only its name can show."""
+        claims: dict[str, list[str]] = {}
+        for team, day in {(usage.team or "", usage.day) for usage in self.chargeable}:
+            if len(names := self._payers.departments.claims_on(team, day)) > 1:
+                claims[team] = max(names, claims.get(team, names))
+        for team, names in sorted(claims.items()):
+            message = f"The team {team} fits the departments {' and '.join(names)}. It is counted in {names[0]}."
+            yield Finding("two_departments", "warning", team, message, "Narrow the `teams` of one of them.")
+
     def _add_lines(self, part: Part, daily: bool) -> None:
-        """Adds a line for each of the part's cost centres and, with `daily`, the days of those lines."""
-        centres = self.biller.pricing.cost_centres.of_team(part.team, self.first_day)
-        by_day = _group_by(part.sources, lambda usage: usage.day) if daily else {}
-        day_costs, denominator = costs.exact_costs(by_day.values())
-        days = list(zip(by_day, measures.compute_for_each(_DAY_MEASURES, by_day.values()), strict=True))
-        held_us, billed_us = (measures.total(part.sources, column) for column in ("time_us", "billed_us"))
-        for (centre, ratio), units in zip(centres.items(), split_units(part.units, centres), strict=True):
-            key = line_id(self.month, part.charge, part.team, centre, part.cluster, part.gpu_model, part.variant)
-            self.parts[key] = part
-            self.lines.append(
-                StatementLine(
-                    id=key,
-                    kind="usage",
-                    charge=part.charge,
-                    team=part.team,
-                    cost_centre=centre,
-                    cluster=part.cluster,
-                    gpu_model=part.gpu_model,
-                    description=part.description,
-                    held_gpu_hours=as_hours(float(held_us * ratio)) if part.sources else None,
-                    billed_gpu_hours=as_hours(float(billed_us * ratio)) if part.sources else None,
-                    rate=as_rate(part.sources[0].price or Fraction(), self._digits) if part.sources else None,
-                    rate_name=(part.sources[0].price_name or None) if part.sources else None,
-                    list_rate=self._list_rate(part.sources),
-                    amount=as_money(units, self._digits),
+        """Adds a line for each of the part's cost centres and departments and, with `daily`, the days of the lines."""
+        groups = group_by_booking(part.sources)
+        whole_days = self._sum_days(part.sources) if daily and len(groups) == 1 else None
+        for share in divide_cost(part.units, groups) if groups else self.book(part.team, part.units):
+            own, ratio = part, Fraction(1)
+            if len(groups) > 1:
+                sources = [usage for booking in share.ratios for usage in groups[booking]]
+                is_whole = set(share.ratios.values()) == {1}
+                own = part._replace(sources=sources, units=share.units if is_whole else costs.rounded_cost(sources))
+                counted = [piece for usage in sources for piece in _pieces_for(usage, share.cost_centre)]
+            else:
+                counted, ratio = list(part.sources), next(iter(share.ratios.values()))
+            line = self._make_line(own, share, counted, ratio)
+            self.parts[line.id] = own
+            self.lines.append(line)
+            if daily and counted:
+                self._add_days(line.id, share.units, whole_days or self._sum_days(counted), ratio)
+
+    def _make_line(self, part: Part, share: Share, counted: Sequence[PricedUsage], ratio: Fraction) -> StatementLine:
+        """Returns the line for one share of a part. Its hours are `ratio` of those of `counted`."""
+        held_us, billed_us = (measures.total(counted, column) for column in ("time_us", "billed_us"))
+        key = part.charge, part.team, share.cost_centre, part.cluster, part.gpu_model, part.variant
+        return StatementLine(
+            id=line_id(self.month, *key, department_path=share.department_path),
+            kind="usage",
+            charge=part.charge,
+            team=part.team,
+            cost_centre=share.cost_centre,
+            department_path=share.department_path or UNSET,
+            cluster=part.cluster,
+            gpu_model=part.gpu_model,
+            description=part.description,
+            held_gpu_hours=as_hours(float(held_us * ratio)) if part.sources else None,
+            billed_gpu_hours=as_hours(float(billed_us * ratio)) if part.sources else None,
+            rate=as_rate(part.sources[0].price or Fraction(), self._digits) if part.sources else None,
+            rate_name=(part.sources[0].price_name or None) if part.sources else None,
+            list_rate=self._list_rate(part.sources),
+            amount=as_money(share.units, self._digits),
+        )
+
+    def _sum_days(self, sources: Sequence[PricedUsage]) -> _Days:
+        by_day = _group_by(sources, lambda usage: usage.day)
+        used = measures.compute_for_each(_DAY_MEASURES, by_day.values())
+        return _Days(list(by_day), used, *costs.exact_costs(by_day.values()))
+
+    def _add_days(self, line: str, units: int, days: _Days, ratio: Fraction) -> None:
+        """Adds the days of a line that has `ratio` of the usage in `days`."""
+        shares = apportion([cost * ratio.numerator for cost in days.costs], units, days.denominator * ratio.denominator)
+        for day, used, share in zip(days.days, days.used, shares, strict=True):
+            held, billed, effective = _day_hours(used)
+            if ratio.denominator != 1:
+                held, billed, effective = (own and round(own * float(ratio), 9) for own in _day_hours(used))
+            self.days.append(
+                LineDay(
+                    line=line,
+                    day=day,
+                    held_gpu_hours=held,
+                    billed_gpu_hours=billed,
+                    effective_gpu_hours=effective,
+                    coverage=used["coverage"],
+                    amount=as_money(share, self._digits),
                 )
             )
-            shares = apportion(
-                [cost * ratio.numerator for cost in day_costs], units if days else 0, denominator * ratio.denominator
-            )
-            for (day, used), share in zip(days, shares, strict=True):
-                held, billed, effective = _day_hours(used)
-                if ratio.denominator != 1:
-                    held, billed, effective = (own and round(own * float(ratio), 9) for own in _day_hours(used))
-                self.days.append(
-                    LineDay(
-                        line=key,
-                        day=day,
-                        held_gpu_hours=held,
-                        billed_gpu_hours=billed,
-                        effective_gpu_hours=effective,
-                        coverage=used["coverage"],
-                        amount=as_money(share, self._digits),
-                    )
-                )
 
     def _list_rate(self, sources: Sequence[PricedUsage]) -> Decimal | None:
         """Returns the hardware's own rate, or None if a pool sets the price or there was no single rate on all days."""
@@ -193,16 +265,19 @@ class Bill:
         return None if rates or rate is None else as_rate(Fraction(rate), self._digits)
 
 
-def line_id(month: str, *key: object) -> str:
+def line_id(month: str, *key: object, department_path: str | None = None) -> str:
     """Returns a line's id, which stays the same before and after the close, and reveals nothing of other teams."""
     normalized = [str(Fraction(part)) if isinstance(part, Decimal) else part for part in key]
+    if department_path:
+        normalized.append(department_path)
     return f"{month}-{hashlib.sha256(ascii(normalized).encode()).hexdigest()[:12]}"
 
 
-def split_units(units: int, ratios: Mapping[Any, Fraction]) -> list[int]:
-    """Splits an amount by the ratios. A negative amount is split as the positive one is, so that the two cancel."""
-    sign = -1 if units < 0 else 1
-    return [sign * share for share in apportion([abs(units) * ratio for ratio in ratios.values()])]
+def _pieces_for(usage: PricedUsage, centre: str | None) -> list[PricedUsage]:
+    """Returns the usage or, if it is split over cost centres, the piece of it that this one pays for."""
+    if len(usage.booking.centres) == 1:
+        return [usage]
+    return [piece for piece in split_by_cost_centre(usage) if piece.values["cost_centre"] == centre]
 
 
 def hardware_and_rate(usage: PricedUsage) -> tuple[str, str, Decimal, str]:

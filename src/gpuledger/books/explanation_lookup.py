@@ -95,8 +95,11 @@ def _of_charge(bill: Bill, line: StatementLine, statement_lines: Sequence[Statem
         fresh = [one for one in fresh if one.gpu_model == line.gpu_model] or fresh
     parts = [bill.parts[one.id] for one in fresh]
     kinds = {(one.cluster, one.gpu_model, one.variant) for one in parts}
+    bookings = {source.booking for one in parts for source in one.sources}
 
     def is_own(usage: PricedUsage) -> bool:
+        if usage.booking not in bookings:
+            return False
         kind = usage.cluster, usage.gpu_model or None, variant_of(usage)
         return usage.team == line.team and usage.in_books and kind in kinds
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 from zoneinfo import ZoneInfo
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from gpuledger.analysis.usage import findings
@@ -19,7 +20,7 @@ from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller, pool_findings
 from gpuledger.billing.rules.apportion import as_money
 from gpuledger.books.adjustments import Correction, find_corrections
-from gpuledger.books.bill import Bill, line_id, split_units
+from gpuledger.books.bill import Bill, line_id
 from gpuledger.books.reconciliation.reconciler import Reconciler, reconcile_month
 from gpuledger.core import times
 from gpuledger.core.errors import InputError, did_you_mean
@@ -42,7 +43,8 @@ class OpenMonth:
         self.bill = Bill(biller, month, daily=daily)
         self.corrections: list[Correction] = list(find_corrections(biller, month))
         adjustments = (line for correction in self.corrections for line in correction.lines)
-        self.lines = sorted([*self.bill.lines, *adjustments, *credit_lines(biller, month)], key=lambda line: line.team)
+        credits = credit_lines(self.bill, self.corrections)
+        self.lines = sorted([*self.bill.lines, *adjustments, *credits], key=lambda line: line.team)
 
     @cached_property
     def reconciler(self) -> Reconciler:
@@ -147,19 +149,22 @@ def known_months(snapshot: Snapshot, zone: ZoneInfo) -> list[str]:
     return sorted({*months, *snapshot.records.closed(), *(credit.month for credit in snapshot.records.credits())})
 
 
-def credit_lines(biller: Biller, month: str) -> Iterator[StatementLine]:
-    digits = minor_digits(biller.pricing.settings.currency)
-    for credit in biller.snapshot.records.credits():
-        if credit.month == month:
-            centres = biller.pricing.cost_centres.of_team(credit.team, times.first_day(month))
-            for centre, units in zip(centres, split_units(int(credit.amount.scaleb(digits)), centres), strict=True):
+def credit_lines(bill: Bill, corrections: Sequence[Correction]) -> Iterator[StatementLine]:
+    """Yields the month's credits. Each goes back to where the cost of the month that it is for was booked."""
+    digits, corrected = minor_digits(bill.settings.currency), {one.bill.month: one.bill for one in corrections}
+    for credit in bill.biller.snapshot.records.credits():
+        if credit.month == bill.month:
+            own_bill = corrected.get(credit.corrects or "", bill)
+            for share in own_bill.book(credit.team, int(credit.amount.scaleb(digits))):
+                key = "credit", credit.id, share.cost_centre
                 yield StatementLine(
-                    id=line_id(month, "credit", credit.id, centre),
+                    id=line_id(bill.month, *key, department_path=share.department_path),
                     kind="credit",
                     team=credit.team,
-                    cost_centre=centre,
+                    cost_centre=share.cost_centre,
+                    department_path=share.department_path or UNSET,
                     description=credit.reason,
-                    amount=as_money(units, digits),
+                    amount=as_money(share.units, digits),
                     corrects=credit.corrects,
                 )
 

@@ -171,11 +171,13 @@ def _view(
     findings: "list[gpuledger.Finding]",
     table: "Callable[[Console], None]",
 ) -> View:
+    from msgspec import UNSET
     from msgspec.structs import asdict
 
     from gpuledger.model.results.statements import StatementLine
 
     rows = [{"month": result.month, "currency": result.currency} | asdict(line) for line in result.lines]
+    rows = [{name: None if value is UNSET else value for name, value in row.items()} for row in rows]
     return View(document, ["month", *StatementLine.__struct_fields__, "currency"], rows, table, findings)
 
 

@@ -100,6 +100,27 @@ KEYS = (
         rules=_ALL_RULES,
         page=PageChoice("team", "team"),
     ),
+    Key(
+        "department",
+        "The department that the team was directly in. A condition or a `match` also fits those above it.",
+        origin=Origin.DERIVED,
+        rollup=RollupGrain.HOLDERS,
+        rules=("rate", "budget"),
+    ),
+    Key(
+        "department_path",
+        "The team's department with all those above it, such as `science > physics`.",
+        origin=Origin.DERIVED,
+        rollup=RollupGrain.HOLDERS,
+    ),
+    Key(
+        "cost_centre",
+        "Where the cost is booked. Usage that is split over several counts in each by its percentage.",
+        origin=Origin.DERIVED,
+        rollup=RollupGrain.HOLDERS,
+        commands=("report",),
+        rules=("rate", "budget"),
+    ),
     Key("namespace", "The pod's namespace.", rollup=RollupGrain.HOLDERS, rules=_ALL_RULES),
     Key(
         "workload",
@@ -245,6 +266,9 @@ class KeyValues(TypedDict, total=False):
     """The keys that a row of a result may have, for type checkers, which cannot read `KEYS`. Labels come on top."""
 
     team: str
+    department: str | None
+    department_path: str | None
+    cost_centre: str | None
     namespace: str | None
     workload: str | None
     uid: str | None
@@ -355,6 +379,8 @@ def list_for_help(names: Iterable[str]) -> str:
     return f"{', '.join(most)} or {last}"
 
 
+# These follow from the team, so they are known only once the team rules have been applied.
+BOOKING_KEYS = ("department", "department_path", "cost_centre")
 REPORT_KEYS = keys_of_command("report")
 QUEUE_KEYS = keys_of_command("queue")
 WASTE_KEYS = keys_of_command("waste")

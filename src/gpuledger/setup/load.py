@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from datetime import date, timedelta
-from glob import escape
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +16,9 @@ from gpuledger.core.globs import is_literal
 from gpuledger.model.settings.file import SettingsFile, at_line, error_in, limited_content
 from gpuledger.model.settings.overlaps import conditions_of, days_of, find_beaten, find_shadowed
 from gpuledger.model.settings.schema import CostCentre, JobTable, Pool, Rate, Settings, TeamRule
+from gpuledger.model.settings.sections.departments import Department
+from gpuledger.setup.departments import Written, find_mistakes
+from gpuledger.setup.team_table import find_disagreements, make_cost_centres, make_departments
 from gpuledger.sources.tables import STANDARD_COLUMNS
 from gpuledger.sources.tables.teams import TeamRow, read_team_table
 
@@ -59,18 +60,23 @@ class LoadedSettings:
         self._assumptions: list[Finding] = []
         self._teams: list[tuple[TeamRule, Origin]] = []
         self._csv_centres: list[tuple[CostCentre, Origin]] = []
+        self._departments: list[tuple[Department, Origin]] = [
+            (table.struct, table.path) for table in self._tables(Department) if table.struct
+        ]
         for table in self._tables(TeamRule):
             if "csv" in table.values:
                 self._add_csv(table)
             elif table.struct:
                 self._teams.append((table.struct, table.path))
         self._check_job_table()
+        self._check_departments()
         self._centres = self._merge_cost_centres()
         self.errors = sorted(file.errors, key=lambda error: _file_and_line(error, path))
         self.settings: Settings | None = None
         if not self.errors:
             teams, centres = (tuple(rule for rule, _ in own) for own in (self._teams, self._centres))
-            self.settings = replace(file.validator.top.struct, team=teams, cost_centre=centres)
+            departments = tuple(entry for entry, _ in self._departments)
+            self.settings = replace(file.validator.top.struct, team=teams, cost_centre=centres, department=departments)
 
     def locate(self, section: str, index: int) -> tuple[str, str]:
         """Returns the file and line of an entry of `settings`, and the entry's name, such as `rate[2]`."""
@@ -86,7 +92,8 @@ class LoadedSettings:
         for rule, origin in self._teams:
             if "namespace" in conditions_of(rule) and conditions_of(rule).keys() & {"account", "parent_account"}:
                 yield self._never_applies(origin, _POD_AND_JOB, "Make it two.")
-        for position, takers in find_shadowed([(entry, {"team": entry.team}) for entry, _ in self._centres]):
+        centres = [(entry, entry.match | {"team": entry.team}) for entry, _ in self._centres]
+        for position, takers in find_shadowed(centres):
             yield self._overruled(self._centres[position][1], [self._centres[taker][1] for taker in takers])
         yield from self.find_dead_rates()
         first_pools: dict[Pool, KeyPath] = {}
@@ -138,25 +145,28 @@ class LoadedSettings:
         for line, message, remedy in read.assumptions:
             where = at_line(path, line)
             self._assumptions.append(Finding("team_table_reading", "info", where, f"{where}: {message}", remedy))
-        for line, message in _find_disagreements(read.rows):
+        for line, message in find_disagreements(read.rows):
             remedy = "Remove one of them, or give them `from` and `until`."
             self._file.errors.append(error_in(at_line(path, line), message, remedy))
         for key in table.values.get("match", {}).keys() & {key for row in read.rows for key in row.match}:
             self._file.add(error_at((*table.path, "match", key), f"is also a column of {name}", "Keep one of them."))
-        for row in read.rows if table.struct else ():
-            self._add_row(table.struct, row, CsvLine(path, name, row.line))
+        if table.struct:
+            self._add_rows(table.struct, read.rows, CsvLine(path, name, 0))
         return None
 
-    def _add_row(self, rule: TeamRule, row: TeamRow, origin: CsvLine) -> None:
-        start = max(filter(None, (rule.start, row.start)), default=None)
-        until = min(filter(None, (rule.until, row.until)), default=None)
-        if start and until and until <= start:
-            return
-        dated = replace(rule, start=start, until=until, place=_place(origin))
-        self._teams.append((replace(dated, csv=None, name=row.team, match=rule.match | row.match), origin))
-        if row.cost_centre:
-            entry = CostCentre(team=escape(row.team), name=row.cost_centre, start=start, until=until)
-            self._csv_centres.append((entry, origin))
+    def _add_rows(self, rule: TeamRule, rows: list[TeamRow], file: CsvLine) -> None:
+        """Adds the team rules, cost centres and departments of a CSV's rows, within the rule's match and dates."""
+        kept = []
+        for row in rows:
+            start = max(filter(None, (rule.start, row.start)), default=None)
+            until = min(filter(None, (rule.until, row.until)), default=None)
+            if not (start and until and until <= start):
+                origin = file._replace(line=row.line)
+                dated = replace(rule, start=start, until=until, place=_place(origin), email=row.email)
+                self._teams.append((replace(dated, csv=None, name=row.team, match=rule.match | row.match), origin))
+                kept.append(row._replace(start=start, until=until))
+        self._csv_centres += [(entry, file._replace(line=line)) for entry, line in make_cost_centres(kept)]
+        self._departments += [(entry, file._replace(line=line)) for entry, line in make_departments(kept)]
 
     def _merge_cost_centres(self) -> list[tuple[CostCentre, Origin]]:
         """Returns the file's cost centres with those from its CSV files, in the order in which they are tried.
@@ -165,18 +175,15 @@ class LoadedSettings:
         """
         written: list[tuple[CostCentre, Origin]] = [(t.struct, t.path) for t in self._tables(CostCentre) if t.struct]
         first_glob = next((n for n, (entry, _) in enumerate(written) if not is_literal(entry.team)), len(written))
-        # Oldest first, so that a month with a change goes to the cost centre of its first day.
-        by_team: dict[str, list[tuple[CostCentre, Origin]]] = {}
-        for entry, origin in sorted(self._csv_centres, key=lambda pair: days_of(pair[0])[0]):
-            start = entry.start and entry.start.replace(day=1)
-            own = by_team.setdefault(entry.team, [])
-            previous, previous_origin = own[-1] if own else (None, origin)
-            if previous and previous.name == entry.name and (previous.until or date.max) >= (entry.start or date.min):
-                latest = max(previous, entry, key=lambda one: one.until or date.max)
-                own[-1] = replace(previous, until=_month_end(latest.until)), previous_origin
-            else:
-                own.append((replace(entry, start=start, until=_month_end(entry.until)), origin))
-        return [*written[:first_glob], *(pair for own in by_team.values() for pair in own), *written[first_glob:]]
+        # Those with a match keep the order of their rows. Where two files disagree about a whole team, the older wins.
+        from_csv = sorted(self._csv_centres, key=lambda pair: 0 if pair[0].match else days_of(pair[0])[0])
+        return [*written[:first_glob], *from_csv, *written[first_glob:]]
+
+    def _check_departments(self) -> None:
+        # An entry that could not be read would make its children look like orphans.
+        if not self._file.errors:
+            written = [Written(entry, _place(origin), self.where(origin)) for entry, origin in self._departments]
+            self._file.errors += [error_in(*mistake) for mistake in find_mistakes(written)]
 
     def _check_job_table(self) -> None:
         for table in self._tables(JobTable):
@@ -194,30 +201,3 @@ def _file_and_line(error: Finding, first: Path) -> tuple[bool, str, int]:
     found = re.fullmatch(r"(.*), line (\d+)", error.subject, re.DOTALL)
     name, line = (found[1], int(found[2])) if found else (error.subject, 0)
     return name != str(first), name, line
-
-
-def _month_end(until: date | None) -> date | None:
-    """Rounds an exclusive end date up to the first of a month."""
-    if until is None or until.year == date.max.year:
-        return None
-    return until if until.day == 1 else (until.replace(day=1) + timedelta(days=31)).replace(day=1)
-
-
-def _find_disagreements(rows: list[TeamRow]) -> Iterator[tuple[int, str]]:
-    """Yields the line and a message for each row that contradicts another.
-
-    The order of a spreadsheet's rows is an accident, so it must not choose between two answers.
-    """
-    reaching_furthest: dict[object, TeamRow] = {}
-    for row in sorted(rows, key=lambda row: row.start or date.min):
-        questions: list[tuple[object, str]] = [(frozenset(row.match.items()), "team")]
-        if row.cost_centre:
-            questions.append((row.team, "cost_centre"))
-        for question, answer in questions:
-            other = reaching_furthest.setdefault(question, row)
-            theirs, ours = getattr(other, answer), getattr(row, answer)
-            if theirs != ours and (row.start or date.min) < (other.until or date.max):
-                subject = "the same usage" if answer == "team" else f"the team {row.team!r}"
-                yield row.line, f"This row gives {subject} to {ours!r}, and line {other.line} gives it to {theirs!r}."
-            if (row.until or date.max) > (other.until or date.max):
-                reaching_furthest[question] = row

@@ -72,9 +72,9 @@ class RuleUsage:
         self.without_cost_centre: Counter[str] = Counter()
         self.empty_pool_months: defaultdict[int, list[str]] = defaultdict(list)
         self._positions = {id(rule): n for own in (settings.team, settings.rate) for n, rule in enumerate(own)}
-        self._centres_of = _ByTeam([entry.team for entry in settings.cost_centre])
         self._budgets_of = _ByTeam([entry.team or "*" for entry in settings.budget])
-        keys = sorted({"gpu_model", *(key for budget in settings.budget for key in budget.match)})
+        budget_keys = (key for budget in settings.budget for key in budget.match)
+        keys = sorted({"gpu_model", *budget_keys, *pricing.cost_centres.keys})
         months = list(times.months_over(*during, settings.zone))
         for done, month in enumerate(months):
             progress("Matching the rules", done / len(months))
@@ -110,11 +110,11 @@ class RuleUsage:
     def _add_team(self, team: str, first_day: date, usages: list[PricedUsage]) -> None:
         time_us = sum(map(_time_us, usages))
         self.teams[team] += time_us
-        centres = (n for n in self._centres_of.positions(team) if self._settings.cost_centre[n].in_force(first_day))
-        if (position := next(centres, None)) is not None:
-            self.taken["cost_centre", position][team] += time_us
-        elif any(usage.in_books and not (usage.team_rule and usage.team_rule.spread) for usage in usages):
-            self.without_cost_centre[team] += time_us
+        for usage in usages:
+            if (position := self._pricing.cost_centres.position_of(team, usage.day, usage.values.get)) is not None:
+                self.taken["cost_centre", position][team] += _time_us(usage)
+            elif usage.in_books and not (usage.team_rule and usage.team_rule.spread):
+                self.without_cost_centre[team] += _time_us(usage)
         for position in self._budgets_of.positions(team):
             budget = self._settings.budget[position]
             if _in_force_in_month(budget, first_day):

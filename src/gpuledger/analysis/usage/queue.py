@@ -10,12 +10,16 @@ import pyarrow as pa
 from gpuledger.analysis.usage.waits import Waits
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.measures import Key, in_key_order
+from gpuledger.billing.pricing.payers import read_departments
+from gpuledger.billing.rules.bookings import Booking
+from gpuledger.billing.rules.departments import Departments
 from gpuledger.billing.rules.rules import Rules
 from gpuledger.core import times
 from gpuledger.core.findings import Finding, counted
 from gpuledger.core.times import FOREVER_MS, HOUR_MS, SECOND_MS, Interval
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.run_records import ints
+from gpuledger.model.keys import BOOKING_KEYS
 from gpuledger.model.readings import Ints, concatenate
 from gpuledger.model.results.rows import QueueMeasures, QueueRow
 from gpuledger.model.results.usage import QueueReport
@@ -47,7 +51,7 @@ class Queues:
         self._settings, self._period = settings, period
         self._by, self._objective_ms = by, objective_ms
         stored = {"team", "namespace", "account", *by, *where.keys, *team_keys(settings)}
-        keys = sorted(stored - {"size", "day", "month"})
+        keys = sorted(stored - {"size", "day", "month", *BOOKING_KEYS})
         tables = []
         for cluster_id in snapshot.catalog.clusters():
             waits = Waits(snapshot, cluster_id, settings, period)
@@ -56,7 +60,9 @@ class Queues:
                 tables.append(table.append_column("data_end_ms", pa.repeat(data_end_ms, len(table))))
         so_far = period[0], min(period[1], now_ms)
         self._queue = _Queue(pa.concat_tables(tables), so_far, objective_ms) if tables else None
-        self.groups = self._queue.groups(keys, by, where, settings) if self._queue else {}
+        needs_tree = stored & {*BOOKING_KEYS}
+        tree = read_departments(snapshot, settings, Rules(settings)) if needs_tree else None
+        self.groups = self._queue.groups(keys, by, where, settings, tree) if self._queue else {}
 
     def report(self, groups: Mapping[Key, Ints] | None = None) -> QueueReport:
         """Reports on some of the groups, by default on all."""
@@ -99,7 +105,9 @@ class _Queue:
         self._gpu_ms = np.maximum(in_period_ms, 0) * self._known * self._gpus * self._tasks
         self._counted_ms = np.minimum(left_ms, period[1] - 1)
 
-    def groups(self, keys: Sequence[str], by: Sequence[str], where: Filter, settings: Settings) -> dict[Key, Ints]:
+    def groups(
+        self, keys: Sequence[str], by: Sequence[str], where: Filter, settings: Settings, tree: Departments | None
+    ) -> dict[Key, Ints]:
         """Returns the numbers of each group's rows.
 
         The team rules are applied once to each distinct set of attributes, as of the day that the wait ended.
@@ -111,6 +119,7 @@ class _Queue:
         while times.midnight_ms(days[-1] + timedelta(days=1), settings.zone) < self._period[1]:
             days.append(days[-1] + timedelta(days=1))
         by_day = {"day", "month"} & {*by, *where.keys} or any(rule.start or rule.until for rule in settings.team)
+        by_day = by_day or bool(tree and tree.dates)
         midnights_ms = [times.midnight_ms(day, settings.zone) for day in days[1:]] if by_day else []
         table = self._waits.select(keys).take(rows).append_column("row", pa.array(rows))
         table = table.append_column("day", pa.array(np.searchsorted(midnights_ms, self._counted_ms[rows], "right")))
@@ -122,7 +131,9 @@ class _Queue:
             day = days[found["day"]]
             values: dict[str, str | None] = {key: found[key] or None for key in keys}
             values |= {"day": day.isoformat(), "month": day.isoformat()[:7], "size": _SIZE_NAMES[found["size"]]}
-            values["team"] = rules.team(day, values.get)[0]
+            values["team"] = team = rules.team(day, values.get)[0]
+            if tree:
+                values |= Booking(tree.path_of(team, day)).key_values()
             if where.admits(values):
                 groups.setdefault(tuple(values[key] for key in by), []).append(members.values.to_numpy())
         return {key: concatenate(parts) for key, parts in groups.items()}

@@ -40,7 +40,7 @@ class TeamFilter(Filter):
 
 
 def within_teams(where: Filter, teams: Teams) -> Filter:
-    return where if teams is None else TeamFilter(where.wanted, where.unwanted, teams)
+    return where if teams is None else TeamFilter(where.wanted, where.unwanted, teams, departments=where.departments)
 
 
 def require_few_groups(snapshot: Snapshot, during: Interval, keys: Iterable[str], rows: RowFilter) -> None:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from gpuledger.core.errors import InputError, did_you_mean
 from gpuledger.core.hostlist import node_fits
+from gpuledger.model.departments import is_under, levels_of
 from gpuledger.model.keys import REPORT_KEYS, Subject, is_prefixed, key_named, list_for_help, suggest_prefixed
 
 
@@ -34,6 +35,8 @@ class Filter:
 
     wanted: dict[str, list[str]]
     unwanted: dict[str, list[str]]
+    departments: frozenset[str] = field(default=frozenset(), kw_only=True)
+    """If there are any, the usage must also be under one of these. They are exact names, and never globs."""
 
     @classmethod
     def parse(
@@ -56,7 +59,10 @@ class Filter:
 
     @property
     def keys(self) -> list[str]:
-        return sorted({*self.wanted, *self.unwanted})
+        keys = {*self.wanted, *self.unwanted}
+        if self.departments or "department" in keys:
+            keys.add("department_path")
+        return sorted(keys)
 
     @property
     def picks_holders(self) -> bool:
@@ -67,12 +73,18 @@ class Filter:
         """Tells whether usage with these values of the keys passes the filter."""
 
         def matches_any(key: str, globs: list[str]) -> bool:
-            value = values[key] or ""
+            if key == "department":
+                return any(value_matches(key, level, globs) for level in levels_of(values["department_path"]) or [""])
+            return value_matches(key, values[key] or "", globs)
+
+        def value_matches(key: str, value: str, globs: list[str]) -> bool:
             if key_named(key).ignores_case:
                 value, globs = value.lower(), [glob.lower() for glob in globs]
             fits = node_fits if key == "node" else fnmatchcase
             return any(value == glob or (bool(value) and fits(value, glob)) for glob in globs)
 
+        if self.departments and not is_under(values["department_path"], self.departments):
+            return False
         return all(matches_any(*item) for item in self.wanted.items()) and not any(
             matches_any(*item) for item in self.unwanted.items()
         )

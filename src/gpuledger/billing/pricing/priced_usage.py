@@ -8,6 +8,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
+from gpuledger.billing.rules.bookings import Booking
 from gpuledger.core.times import HOUR_US
 from gpuledger.model.results.reassignments import Reassignment
 from gpuledger.model.settings.schema import Billing, Rate, TeamRule
@@ -33,6 +34,7 @@ class Ruling(NamedTuple):
     price: Fraction | None = None
     """The price of a billed GPU-hour. It is the rate, until `Biller` puts the pools' price in its place."""
     lacks_rate: bool = False
+    booking: Booking = Booking()
 
     @classmethod
     def at_rate(cls, team: str, team_rule: TeamRule | None, rate: Rate | None) -> Self:
@@ -100,7 +102,7 @@ class PricedUsage(UsageGroup):
         self.terms = terms
         self.minor_units = minor_units
         """How many minor units, such as cents, make one unit of the currency."""
-        self.team, self.team_rule, self.rate_rule, self.rate, self.price, self.lacks_rate = ruling
+        self.team, self.team_rule, self.rate_rule, self.rate, self.price, self.lacks_rate, self.booking = ruling
         self.has_signal = has_signal
         """False if the billing model needs a signal that this GPU model never gave."""
         self.in_books = in_books

@@ -20,8 +20,10 @@ from msgspec.structs import replace
 from gpuledger.billing.pricing.attributes import WorkloadId
 from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
 from gpuledger.billing.pricing.key_lookup import KeyLookup, format_time_key
+from gpuledger.billing.pricing.payers import Payers
 from gpuledger.billing.pricing.priced_usage import DailySums, PricedUsage, Reassigned, Ruling
 from gpuledger.billing.pricing.reassigned import ReassignedWorkloads
+from gpuledger.billing.pricing.splits import split_by_cost_centre
 from gpuledger.billing.rules import models
 from gpuledger.billing.rules.cost_centres import CostCentres
 from gpuledger.billing.rules.rules import Rules
@@ -33,7 +35,7 @@ from gpuledger.ledger.query.planner import HOLDER_COLUMNS, RowFilter
 from gpuledger.ledger.query.usage import BUCKET, UsageFiles, UsageQuery
 from gpuledger.ledger.reassignments import reassignments_in_force
 from gpuledger.ledger.store import Snapshot
-from gpuledger.model.keys import TIME_KEYS
+from gpuledger.model.keys import BOOKING_KEYS, TIME_KEYS
 from gpuledger.model.measures import HOLDER_SUMS
 from gpuledger.model.results.reassignments import Reassignment
 from gpuledger.model.settings.schema import Billing, BillingModel, Rate, Settings, TeamRule
@@ -75,6 +77,9 @@ class Pricing:
     def cost_centres(self) -> CostCentres:
         return CostCentres(self.settings)
 
+    def payers(self, snapshot: Snapshot) -> Payers:
+        return Payers(snapshot, self.settings, self.rules, self.cost_centres)
+
 
 class UsageReader:
     """Reads one period's usage by some keys, at the rates. `Biller` then applies the pools."""
@@ -96,19 +101,25 @@ class UsageReader:
         self._reassigned = ReassignedWorkloads(
             reassignments_in_force(snapshot) if given is None else given, during, self._lookup.attributes
         )
+        self._payers = pricing.payers(snapshot)
         self._splits_by_day = DAYS in keys
-        self._needed = {*self._keys, *self._rules.keys}
+        self._needed = {*self._keys, *self._payers.keys}
+        self._booking_keys = [key for key in self._keys if key in BOOKING_KEYS]
+        if "department" in self._booking_keys:
+            # A condition on the department is tried on every level of the path.
+            self._booking_keys.append("department_path")
         self._minor_units = 10 ** minor_digits(settings.currency)
-        self._value_getters = [(key, self._lookup.getter(key)) for key in self._keys if key not in ("team", *TIME_KEYS)]
+        looked_up = (key for key in self._keys if key not in ("team", *BOOKING_KEYS, *TIME_KEYS))
+        self._value_getters = [(key, self._lookup.getter(key)) for key in looked_up]
         # A large report has tens of thousands of groups, but few different moments and few cases for the rules.
         self._local_date = cache(lambda instant_ms: times.local_date(instant_ms, settings.zone))
         self._day_name = cache(lambda at_ms: format_time_key("day", at_ms, settings.zone))
         self._moment = cache(self._moment_at)
         self._rulings: dict[object, Ruling] = {}
         # A case is all that the rules can ask about a group: these columns, and the values of their other keys.
-        columns = ["cluster_id", "gpu_model", *HOLDER_COLUMNS, *sorted(self._rules.keys & {*KEY_COLUMNS} - {"user"})]
+        columns = ["cluster_id", "gpu_model", *HOLDER_COLUMNS, *sorted(self._payers.keys & {*KEY_COLUMNS} - {"user"})]
         self._case_columns = itemgetter(*columns)
-        self._case_getters = [self._lookup.getter(key) for key in self._rules.keys - {*columns, "team", "cluster"}]
+        self._case_getters = [self._lookup.getter(key) for key in self._payers.keys - {*columns, "team", "cluster"}]
 
     def read(
         self,
@@ -133,7 +144,10 @@ class UsageReader:
                 line = self._price_group(group, terms, not needs_signal or group["gpu_model"] in means)
                 if days and line.team is not None:
                     line.daily = self._daily_sums(days, calibration, line.has_signal and line.in_books)
-                yield line
+                if "cost_centre" in self._booking_keys and len(line.booking.centres) > 1:
+                    yield from split_by_cost_centre(line)
+                else:
+                    yield line
 
     def costliest_workloads(self, count: int) -> RowFilter:
         """Returns a filter that passes at least each team's `count` costliest workloads of a month.
@@ -234,7 +248,7 @@ class UsageReader:
         The map is empty if one bucket will do.
         """
         zone = self._settings.zone
-        changes = {times.midnight_ms(day, zone) for day in self._rules.dates} | self._lookup.changes_ms(self._needed)
+        changes = {times.midnight_ms(day, zone) for day in self._payers.dates} | self._lookup.changes_ms(self._needed)
         changes |= self._reassigned.changes_ms()
         ordered = sorted(change for change in changes if during[0] < change < during[1])
         if not ordered and not self._needed & {"hour", "day"}:
@@ -285,6 +299,9 @@ class UsageReader:
                 group["billed_us"] = group["estimated_us"] = 0
         if "team" in values:
             values["team"] = ruling.team or group.get("table_team") or None
+        if self._booking_keys:
+            booked = ruling.booking.key_values()
+            values |= {key: booked[key] for key in self._booking_keys}
         usage = PricedUsage(group, values, day, terms, self._minor_units, ruling, has_signal or not in_books, in_books)
         if reassigned:
             usage.reassigned = reassigned
@@ -301,14 +318,12 @@ class UsageReader:
         values = {
             key: format_time_key(key, at_ms, self._settings.zone) if key in TIME_KEYS else None for key in self._keys
         }
-        return day, day >= (self._settings.books_start or day), bisect_right(sorted(self._rules.dates), day), values
+        return day, day >= (self._settings.books_start or day), bisect_right(self._payers.dates, day), values
 
     def _ask_rules(self, group: dict[str, Any], day: date, in_books: bool) -> Ruling:
         team, rule = self._rules.team(day, lambda key: self._lookup.getter(key)(group))
         return self._ask_rates(group, day, in_books, team, rule)
 
     def _ask_rates(self, group: dict[str, Any], day: date, in_books: bool, team: str, rule: TeamRule | None) -> Ruling:
-        if not in_books:
-            return Ruling(team, rule, price=_FREE_OF_CHARGE)
-        rate = self._rules.rate(day, lambda key: team if key == "team" else self._lookup.getter(key)(group))
-        return Ruling.at_rate(team, rule, rate)
+        ruling = self._payers.rule(team, rule, day, lambda key: self._lookup.getter(key)(group))
+        return ruling if in_books else Ruling(team, rule, price=_FREE_OF_CHARGE, booking=ruling.booking)

@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
-from gpuledger.billing.pricing.priced_usage import PricedUsage, Ruling
+from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import NO_SUMS, Pricing, UsageReader
 from gpuledger.billing.pricing.reservations import Claim, claims_during
 from gpuledger.billing.rules import models
@@ -54,6 +54,7 @@ class _Unused:
     def __init__(self, snapshot: Snapshot, pricing: Pricing, during: Interval, claims: Sequence[Claim]) -> None:
         self._snapshot, self._pricing, self._during, self._claims = snapshot, pricing, during, claims
         self._clusters, settings = snapshot.catalog.clusters(), pricing.settings
+        self._payers = pricing.payers(snapshot)
         self._terms = models.terms_on(settings.billing, times.local_date(during[0], settings.zone), pricing.model)
         self._files = UsageFiles(snapshot, snapshot.catalog.files(FileKind.USAGE, during), during)
         self._hours_ms = times.hour_starts(*during, settings.zone)
@@ -135,14 +136,13 @@ class _Unused:
         where = place._asdict()
         sums = {"status": Status.FREE, "billed_us": unused_us, BUCKET: at_ms}
         day = times.local_date(at_ms, settings.zone)
-        rate = self._pricing.rules.rate(day, (where | {"team": claim.team}).get)
         line = PricedUsage(
             columns=NO_SUMS | where | sums,
             values=where,
             day=day,
             terms=self._terms,
             minor_units=10 ** minor_digits(settings.currency),
-            ruling=Ruling.at_rate(claim.team, None, rate),
+            ruling=self._payers.rule(claim.team, None, day, where.get),
         )
         line.reservation = claim.place
         return line

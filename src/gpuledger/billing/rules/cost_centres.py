@@ -1,23 +1,51 @@
-"""Says to which cost centres a team's cost is booked (rule 16)."""
+"""Says to which cost centres a team's usage is booked, by the time of use (rule 16)."""
 
 from datetime import date
 from fnmatch import fnmatchcase
 from fractions import Fraction
+from functools import cache
 
-from gpuledger.model.settings.schema import Settings
+from gpuledger.billing.rules.bookings import NO_CENTRE, Centres
+from gpuledger.billing.rules.rules import ValueOf, matches
+from gpuledger.core.globs import is_literal
+from gpuledger.model.settings.schema import CostCentre, Settings
 
 
 class CostCentres:
-    """The settings' cost centres."""
+    """The settings' cost centres, indexed by team."""
 
     def __init__(self, settings: Settings) -> None:
-        self._entries = settings.cost_centre
+        self._entries = entries = settings.cost_centre
+        self._by_glob: dict[str, list[int]] = {}
+        for position, entry in enumerate(entries):
+            self._by_glob.setdefault(entry.team, []).append(position)
+        self._wild = [glob for glob in self._by_glob if not is_literal(glob)]
+        self._positions_for = cache(self._find_positions)
+        self._centres = [_centres_of(entry) for entry in entries]
+        self.keys = {key for entry in entries for key in entry.match}
+        """The keys that the entries ask about."""
+        self.dates = {day for entry in entries for day in (entry.start, entry.until) if day}
+        """The days on which an entry starts or ends."""
 
-    def of_team(self, team: str, day: date) -> dict[str | None, Fraction]:
-        """Returns each cost centre's part of a team's bill, in order of name. A team with none has the key None."""
-        for entry in self._entries:
-            if entry.in_force(day) and (team == entry.team or fnmatchcase(team, entry.team)):
-                if entry.name:
-                    return {entry.name: Fraction(1)}
-                return {name: Fraction(percent) / 100 for name, percent in sorted(entry.split.items()) if percent}
-        return {None: Fraction(1)}
+    def of_usage(self, team: str, day: date, value_of: ValueOf) -> Centres:
+        """Returns the cost centres of some of a team's usage."""
+        position = self.position_of(team, day, value_of)
+        return NO_CENTRE if position is None else self._centres[position]
+
+    def position_of(self, team: str, day: date, value_of: ValueOf) -> int | None:
+        """Returns the position of the entry that wins, or None if none applies."""
+        for position in self._positions_for(team):
+            entry = self._entries[position]
+            if entry.in_force(day) and matches(entry.match, value_of):
+                return position
+        return None
+
+    def _find_positions(self, team: str) -> list[int]:
+        fitting = {team, *(glob for glob in self._wild if fnmatchcase(team, glob))}
+        return sorted(position for glob in fitting for position in self._by_glob.get(glob, ()))
+
+
+def _centres_of(entry: CostCentre) -> Centres:
+    if entry.name:
+        return ((entry.name, Fraction(1)),)
+    return tuple((name, Fraction(percent) / 100) for name, percent in sorted(entry.split.items()) if percent)

@@ -6,6 +6,7 @@ from datetime import date
 from fnmatch import fnmatchcase
 
 from gpuledger.core.hostlist import is_host_list, node_fits
+from gpuledger.model.departments import levels_of
 from gpuledger.model.settings.rate_order import rate_order
 from gpuledger.model.settings.schema import Rate, Settings, TeamRule
 from gpuledger.model.settings.types import Match
@@ -18,8 +19,9 @@ ValueOf = Callable[[str], str | None]
 def matches(match: Match, value_of: ValueOf) -> bool:
     """Tells whether every key of a rule's `match` fits one of its globs. An absent value fits nothing."""
     for key, globs in match.items():
-        value, fits = value_of(key), node_fits if key == "node" else fnmatchcase
-        if value is None or not any(fits(value, glob) for glob in _as_list(globs)):
+        values = levels_of(value_of("department_path")) if key == "department" else [value_of(key)]
+        fits = node_fits if key == "node" else fnmatchcase
+        if not any(value is not None and fits(value, glob) for value in values for glob in _as_list(globs)):
             return False
     return True
 
@@ -80,11 +82,13 @@ class _MatchIndex:
     def __init__(self, all_matches: Sequence[Match]) -> None:
         self._matches = all_matches
         self.keys = sorted({key for match in all_matches for key in match})
+        if "department" in self.keys:
+            self.keys.append("department_path")
         self._always = [position for position, match in enumerate(all_matches) if not match]
         self._by_prefix: dict[tuple[str, str], list[int]] = {}
         self._found: dict[tuple[str | None, ...], tuple[int, ...]] = {}
         for position, match in enumerate(all_matches):
-            prefixes = ([(key, _literal_beginning(glob)) for glob in _as_list(match[key])] for key in match)
+            prefixes = ([(key, _literal_beginning(key, glob)) for glob in _as_list(match[key])] for key in match)
             for prefix in max(prefixes, key=lambda own: min((len(text) for _, text in own), default=0), default=[]):
                 self._by_prefix.setdefault(prefix, []).append(position)
 
@@ -99,9 +103,9 @@ class _MatchIndex:
         return self._found[values]
 
 
-def _literal_beginning(glob: str) -> str:
-    # A host list may have several names, and matches them in any letter case.
-    return "" if is_host_list(glob) else re.split(r"[*?\[]", glob)[0]
+def _literal_beginning(key: str, glob: str) -> str:
+    # A host list may have several names, and matches them in any letter case. A department may be any level of a path.
+    return "" if is_host_list(glob) or key == "department" else re.split(r"[*?\[]", glob)[0]
 
 
 def _as_list(globs: str | list[str]) -> list[str]:

@@ -48,7 +48,7 @@ class StakePricer:
         priced = self._biller.price_groups(self._period, self._keys, map(self._as_usage, doubts))
         for doubt, usage in zip(doubts, priced, strict=True):
             if doubt.workload:
-                yield Stake(doubt, doubt.time_us, usage.team, usage.price, self._where.admits(usage.values))
+                yield Stake(doubt, doubt.time_us, usage.team, usage.price, self._admits_any_part(usage))
                 continue
             price = self._biller.hardware_price(doubt.during[0], doubt.cluster, usage.gpu_model)
             # Missing data could be anybody's, so each team of the cluster bears a part of the doubt.
@@ -58,6 +58,10 @@ class StakePricer:
                 yield Stake(doubt, round(doubt.time_us * part), team, price, is_chosen)
             if not parts:
                 yield Stake(doubt, doubt.time_us, None, price, self._where.admits(usage.values))
+
+    def _admits_any_part(self, usage: PricedUsage) -> bool:
+        """Tells whether the filter keeps the usage. A doubt touches each cost centre that the usage is split over."""
+        return any(self._where.admits(usage.values | {"cost_centre": name}) for name, _ in usage.booking.centres)
 
     def _divide_cluster(self, cluster: str) -> Mapping[tuple[str | None, bool], Fraction]:
         """Returns the parts of a cluster's held time, by team and by whether the filter lets them through."""

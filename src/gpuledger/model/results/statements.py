@@ -42,6 +42,8 @@ class StatementLine(Struct, frozen=True, kw_only=True):
     corrects: str | None = None
     """The closed month that an adjustment or a credit is for."""
     cause: Cause | None = None
+    department_path: str | UnsetType = UNSET
+    """The department that the team was in at the time of use, with those above it, such as `science > physics`."""
 
 
 class LineDay(Struct, frozen=True, kw_only=True):

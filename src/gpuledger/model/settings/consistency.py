@@ -82,6 +82,8 @@ def _check_team(table: Table) -> Errors:
     yield from _check_match(table, settings.TEAM_MATCH_KEYS)
     if key := table.values.get("name_from"):
         yield from _check_match_key((*table.path, "name_from"), key, settings.TEAM_MATCH_KEYS, "cannot be")
+    if "email" in table.given and table.given & {"name_from", "csv"}:
+        yield table.error("email", "needs a team's `name`", "In a CSV, give the addresses in a column called email.")
     if isinstance(spread := table.values.get("spread"), dict):
         yield from _check_percentages(table, "spread")
         if (name := table.values.get("name")) in spread:
@@ -90,7 +92,7 @@ def _check_team(table: Table) -> Errors:
 
 def _check_cost_centre(table: Table) -> Errors:
     yield from _require_exactly_one(table, "name", "split")
-    yield from _require_whole_months(table, "a cost centre holds for whole months")
+    yield from _check_match(table, settings.COST_CENTRE_MATCH_KEYS)
     if "split" in table.values:
         yield from _check_percentages(table, "split")
 

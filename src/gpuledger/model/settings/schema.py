@@ -8,9 +8,10 @@ from zoneinfo import ZoneInfo
 from msgspec import Meta, Struct, field
 
 from gpuledger.core.times import parse_duration_ms
-from gpuledger.model.keys import keys_of_rule
+from gpuledger.model.keys import BOOKING_KEYS, keys_of_rule
 from gpuledger.model.metrics import Signal
 from gpuledger.model.settings.sections.capacity import Planning, Quota
+from gpuledger.model.settings.sections.departments import Department
 from gpuledger.model.settings.sections.export import Export
 from gpuledger.model.settings.sections.fractions import Dialect
 from gpuledger.model.settings.sections.schedule import Notify, Schedule, Source
@@ -27,11 +28,15 @@ LabelRole = Literal["card", "node", "gpu_model", "cluster", "namespace", "pod", 
 Calibration = Annotated[float, Meta(ge=0.001, le=1000)]
 Idle = Literal["shared", "platform"]
 Month = Annotated[str, Meta(pattern=r"^20\d\d-(0[1-9]|1[0-2])$", description='a month in quotes, such as "2026-11"')]
+# This leaves out whatever could add a second address or a header to a mail.
+ADDRESS_PATTERN = r"^[^@\s,;:<>()\[\]\\\"]+@[\w.-]+\Z"
+Address = Annotated[str, Meta(pattern=ADDRESS_PATTERN, description="a mail address, such as ann@example.org")]
 Percentages = dict[Name, Decimal]
 
 TEAM_MATCH_KEYS = keys_of_rule("team")
 RATE_MATCH_KEYS = keys_of_rule("rate")
 BUDGET_MATCH_KEYS = keys_of_rule("budget")
+COST_CENTRE_MATCH_KEYS = tuple(key for key in RATE_MATCH_KEYS if key not in ("team", *BOOKING_KEYS))
 
 
 class TeamRule(Dated, frozen=True, kw_only=True):
@@ -53,20 +58,24 @@ class TeamRule(Dated, frozen=True, kw_only=True):
 
     It is `cost` (in proportion to their own), `even`, or a table of percentages that add up to 100.
     """
+    email: tuple[Address, ...] = ()
+    """The addresses that the team's statement may be mailed to. A team has those of all the rules with its `name`."""
     place: str = ""
     """Where the rule was written, such as `team[2]` or `teams.csv line 7`. A file cannot set this."""
 
 
 class CostCentre(Dated, frozen=True, kw_only=True):
-    """Where a team's cost is booked. The first entry that matches and is in force on a month's first day wins.
+    """Where a team's cost is booked. The first entry that matches and is in force at the time of use wins.
 
     An entry has either `name` or `split`.
     """
 
     team: Name
     """A glob of the teams that the entry is for."""
+    match: Match = {}
+    """Globs that limit the entry to some of the team's usage, such as that of one `account`."""
     name: Name | None = None
-    """The cost centre that takes all of the team's cost."""
+    """The cost centre that takes all of the cost."""
     split: Percentages = {}
     """Several cost centres, each with its percentage of the cost. The percentages add up to 100."""
 
@@ -287,6 +296,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     """The monthly costs that are divided over usage."""
     team: tuple[TeamRule, ...] = ()
     """The rules that name the team that pays, in the order in which they are tried."""
+    department: tuple[Department, ...] = ()
+    """The departments above the teams."""
     cost_centre: tuple[CostCentre, ...] = ()
     """Where each team's cost is booked."""
     reservation: tuple[Reservation, ...] = ()

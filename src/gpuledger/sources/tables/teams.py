@@ -3,7 +3,7 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, date
@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from gpuledger.core.findings import some_of
 from gpuledger.core.times import DAY_MS, to_datetime
+from gpuledger.model.departments import MARK
 from gpuledger.model.keys import PREFIXES, suggest_prefixed
-from gpuledger.model.settings.schema import TEAM_MATCH_KEYS
+from gpuledger.model.settings.schema import ADDRESS_PATTERN, TEAM_MATCH_KEYS
 from gpuledger.model.settings.validation import LONGEST_TEXT
 from gpuledger.sources.run_options import Notes
 from gpuledger.sources.tables import delimited
@@ -32,6 +33,8 @@ _COLUMNS = {
     **dict.fromkeys(("from", "validfrom", "start", "startdate", "since"), "from"),
     **dict.fromkeys(("until", "validuntil"), "until"),
     **dict.fromkeys(("costcentre", "costcenter"), "cost_centre"),
+    **dict.fromkeys(("department", "departmentname", "departmentpath", "dept"), "department"),
+    **dict.fromkeys(("email", "emails", "mail", "emailaddress", "emailaddresses"), "email"),
 }
 # These often mean the last day, where `until` is the day after it.
 _UNCLEAR_ENDS = ("to", "validto", "end", "enddate", "through", "lastday", "expires")
@@ -45,6 +48,9 @@ class TeamRow(NamedTuple):
     start: date | None
     until: date | None
     cost_centre: str
+    departments: tuple[str, ...]
+    """The team's department and any above it, from the top down."""
+    email: tuple[str, ...]
 
 
 class Remark(NamedTuple):
@@ -91,7 +97,9 @@ def read_team_table(data: bytes, where: str) -> TeamTable:
     if order := _date_order(records, table):
         for line, record in records:
             _add_row(line, record, order, table)
-    table.errors += _find_near_duplicates(table.rows)
+    table.errors += _find_near_duplicates("team", ((row.team, row.line) for row in table.rows))
+    departments = ((name, row.line) for row in table.rows for name in row.departments)
+    table.errors += _find_near_duplicates("department", departments)
     if not table.rows and not table.errors:
         table.errors.append(Remark(header[0], "There is a header and no rows.", "Save it again, with its rows."))
     return table
@@ -184,7 +192,13 @@ def _add_row(line: int, record: dict[str, str], order: DateOrder, table: TeamTab
     for key, cell in match.items():
         if key in MATCH_COLUMNS and re.search(r"[,;\n]", cell):
             problems.append((f"{key} {quoted(cell)} looks like a list.", "Give each name a row of its own."))
+    departments = _departments_in(record.get("department", ""))
+    if not all(departments):
+        problems.append((f"department {quoted(record['department'])} has an empty level.", f"Write it as A {MARK} B."))
+    email = _addresses_in(record.get("email", "")[:LONGEST_TEXT], line, table)
     for key, cell in record.items():
+        if key == "email":
+            continue
         if len(cell) > LONGEST_TEXT:
             problems.append((f"{key} {quoted(cell)} has over {LONGEST_TEXT:,} characters.", "Shorten it."))
         elif has_control_character(cell):
@@ -197,17 +211,37 @@ def _add_row(line: int, record: dict[str, str], order: DateOrder, table: TeamTab
             problems.append((f"{key} {quoted(cell)} was rounded by a spreadsheet.", "Format the column as text."))
     table.errors += [Remark(line, *problem) for problem in problems]
     if not problems:
-        table.rows.append(TeamRow(line, record["team"], match, start, until, record.get("cost_centre", "")))
+        centre = record.get("cost_centre", "")
+        table.rows.append(TeamRow(line, record["team"], match, start, until, centre, departments, email))
 
 
-def _find_near_duplicates(rows: list[TeamRow]) -> Iterator[Remark]:
-    """Yields an error for each team that is typed in two ways, which would get two bills."""
-    firsts: dict[str, TeamRow] = {}
-    for row in rows:
-        likeness = " ".join(unicodedata.normalize("NFKC", row.team).casefold().rstrip(".").split())
-        if (first := firsts.setdefault(likeness, row)).team != row.team:
-            message = f"The team {quoted(row.team)} is {quoted(first.team)} on line {first.line}."
-            yield Remark(row.line, message, "Spell it one way.")
+def _departments_in(cell: str) -> tuple[str, ...]:
+    return () if cell in ("", "-") else tuple(level.strip() for level in cell.split(MARK))
+
+
+def _addresses_in(cell: str, line: int, table: TeamTable) -> tuple[str, ...]:
+    """Returns the mail addresses in a cell. No bill depends on them, so a bad one is a remark and stops nothing."""
+    addresses: list[str] = []
+    for entry in [] if has_no_value(cell) else re.split(r"[,;\n]", re.sub(r'"[^"]*"', "", cell)):
+        # A mail program copies an address with its owner's name, as in `Ann Lee <ann@example.org>`.
+        for word in re.findall(r"<([^<>]*)>", entry) or entry.split():
+            if re.match(ADDRESS_PATTERN, address := word.removeprefix("mailto:")) and address.isprintable():
+                addresses.append(address)
+            else:
+                message = f"email {quoted(word)} is not a mail address, so no statement is sent to it."
+                table.assumptions.append(Remark(line, message, "Write addresses as ann@example.org; bo@example.org."))
+    return tuple(dict.fromkeys(addresses))
+
+
+def _find_near_duplicates(noun: str, names: Iterable[tuple[str, int]]) -> Iterator[Remark]:
+    """Yields an error for each name, given with its line, that is typed in two ways and so would get two bills."""
+    firsts: dict[str, tuple[str, int]] = {}
+    for name, line in names:
+        likeness = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+        first_name, first_line = firsts.setdefault(likeness, (name, line))
+        if first_name != name:
+            message = f"The {noun} {quoted(name)} is {quoted(first_name)} on line {first_line}."
+            yield Remark(line, message, "Spell it one way.")
 
 
 def _day(cell: str, order: DateOrder) -> date | None:

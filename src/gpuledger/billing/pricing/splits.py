@@ -1,0 +1,32 @@
+"""Cuts usage that is split over cost centres into a piece for each of them."""
+
+from collections.abc import Iterator
+from copy import copy
+from fractions import Fraction
+from itertools import accumulate, pairwise
+
+from gpuledger.billing.pricing.priced_usage import DailySums, PricedUsage
+from gpuledger.model.measures import HOLDER_SUMS
+
+
+def split_by_cost_centre(usage: PricedUsage) -> Iterator[PricedUsage]:
+    """Yields a copy for each cost centre, with its part of the holder's sums. The parts add up exactly."""
+    centres = usage.booking.centres
+    edges = accumulate((ratio for _, ratio in centres), initial=Fraction())
+    for (centre, _), (low, high) in zip(centres, pairwise(edges), strict=True):
+        piece = copy(usage)
+        piece.values = usage.values | {"cost_centre": centre}
+        for name in HOLDER_SUMS:
+            setattr(piece, name, _part_between(usage.column(name), low, high))
+        if usage.daily:
+            sums = {name: [_part_between(one, low, high) for one in own] for name, own in usage.daily.sums.items()}
+            piece.daily = DailySums(usage.daily.days, sums)
+            for name, own in sums.items():
+                setattr(piece, name, sum(own))
+        yield piece
+
+
+def _part_between(amount: int | Fraction, low: Fraction, high: Fraction) -> int | Fraction:
+    if isinstance(amount, int):
+        return amount * high.numerator // high.denominator - amount * low.numerator // low.denominator
+    return amount * (high - low)

@@ -1,0 +1,27 @@
+"""A department's path, which names it and all the departments above it, such as `science > physics`."""
+
+from collections.abc import Collection, Iterable
+
+# Names such as "AI/ML" are common, so a slash cannot part the levels.
+MARK = ">"
+_SEPARATOR = f" {MARK} "
+
+
+def join_levels(levels: Iterable[str]) -> str | None:
+    """Returns the path of the departments, which are given from the top down. With no departments it is None."""
+    return _SEPARATOR.join(levels) or None
+
+
+def levels_of(path: str | None) -> list[str]:
+    """Returns the departments of a path, from the top down."""
+    return path.split(_SEPARATOR) if path else []
+
+
+def department_of(path: str | None) -> str | None:
+    """Returns the department that a path leads to."""
+    return path and path.rpartition(_SEPARATOR)[2]
+
+
+def is_under(path: str | None, departments: Collection[str]) -> bool:
+    """Tells whether a path leads to one of the departments, or through it."""
+    return any(level in departments for level in levels_of(path))
