@@ -127,7 +127,7 @@ def test_an_owners_pods_move_and_a_shared_name_is_refused(books):
     assert [one.code for one in ledger.reassign("a/PyTorchJob/x", team="b", **WHY).findings] == ["not_finished"]
     assert books.held() == books.held(model="active") == {"a": 3, "b": 9}
     wasted = {(one.subject, one.team) for one in ledger.waste(period(0, DAY)).findings if one.code == "held_idle"}
-    assert {("a/x-0", "b"), ("a/x-run", "a")} <= wasted
+    assert {("a/PyTorchJob/x", "b"), ("a/x-run", "a")} <= wasted
 
 
 def test_a_pod_that_only_labels_named_stays_moved_when_its_record_arrives(books):

@@ -5,7 +5,6 @@ from itertools import pairwise
 from zoneinfo import ZoneInfo
 
 from gpuledger.analysis.usage.job import FoundWorkload, find_candidates, find_job
-from gpuledger.billing.pricing.attributes import Attributes
 from gpuledger.core import times
 from gpuledger.core.errors import InputError
 from gpuledger.core.findings import some_of
@@ -66,13 +65,8 @@ def _require_one_kind(snapshot: Snapshot, wanted: str, found: FoundWorkload) -> 
     """Refuses a name that a pod and an owner share, or two kinds of owner, such as a Job and a Deployment."""
     if not (namespace := found.rows[0].namespace):
         return
-    attributes = Attributes(snapshot, (BEGINNING_MS, FOREVER_MS), 0)
-    kinds = set()
-    for reading in find_candidates(snapshot, wanted, found.cluster):
-        for row in (row for one in reading for row in one.rows if row.namespace == namespace):
-            owners = (attributes.top_owner(found.cluster_id, namespace, row.owner), row.owner) if row.owner else ()
-            named = [owner for owner in owners if owner.partition("/")[2] == found.name]
-            kinds.add(named[0] if named else f"Pod/{found.name}")
+    candidates = (one for reading in find_candidates(snapshot, wanted, found.cluster) for one in reading)
+    kinds = {one.owner or f"Pod/{one.name}" for one in candidates if one.rows[0].namespace == namespace}
     if len(kinds) > 1:
         choices = some_of((f"{namespace}/{kind}" for kind in kinds), 10)
         raise InputError(f"Several workloads are called {wanted!r}. Give one of {choices}.")

@@ -9,6 +9,7 @@ from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import View, progress_bar, show
 from gpuledger.core import formatting
+from gpuledger.core.findings import counted
 from gpuledger.core.formatting import printable
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ def job(
         str,
         Argument(
             metavar="ID",
-            help="Give a pod's name or uid, a job id, or a Job's or Deployment's name, alone or as NAMESPACE/ID.",
+            help="Give a pod's name or uid, a job id, or an owner such as PyTorchJob/NAME, alone or as NAMESPACE/ID.",
         ),
     ],
     month: options.Month = None,
@@ -52,8 +53,9 @@ def _print(console: "Console", result: "gpuledger.Job", zone: str) -> None:
     from gpuledger.cli.tables import Column, number_column, text_column
 
     owners = sorted({run["owner"] for run in result.runs if run["owner"]})
-    about = [f"team {result.team}" if result.team else "", f"cluster {result.cluster}", *owners[:3]]
-    console.print(printable("/".join(filter(None, (result.namespace, result.workload)))), style="bold")
+    parts = [counted(len(result.runs), "pod")] if result.owner else owners[:3]
+    about = [f"team {result.team}" if result.team else "", f"cluster {result.cluster}", *parts]
+    console.print(printable("/".join(filter(None, (result.namespace, result.owner or result.workload)))), style="bold")
     console.print(printable(f"{', '.join(filter(None, about))}. In GPU-hours; times in {zone}.") + "\n", style="dim")
     usage = tables.usage_columns(result.model, result.currency, result.totals)
     edges = [Column(key, lambda row, key=key: formatting.moment(row[key], zone), False) for key in ("start", "end")]  # type: ignore[misc]

@@ -62,7 +62,7 @@ def waste(
         result = books.waste(period, where=where or (), rate=rate, checks=check or (), limit=limit)
     found = [finding for finding in result.findings if finding.start]
     rows = result.to_dict()["findings"][: len(found)] if output == Format.CSV else []
-    columns, coverage_findings = [*_COLUMNS, "message", "remedy"], result.findings[len(found) :]
+    columns, coverage_findings = [*_COLUMNS, "message", "remedy", "owner"], result.findings[len(found) :]
     show(
         View(result, columns, rows, lambda console: _print(console, result, found, books.timezone), coverage_findings),
         output,

@@ -26,6 +26,7 @@ _OWN = {
     *("no_occupancy", "no_sm_activity", "no_utilization", "no_memory_used", "reservation_pod", "nothing_held"),
     *("period_not_ingested", "wait_unknown", "queue_not_current", "not_measured", "idle_not_confirmed"),
     *("changed_since_close", "budget_threshold", "budget_at_risk", "samples_expired", "reassigned"),
+    *("part_of_owner", "annotation_not_stored"),
 }
 # These list what else the fleet has, or name the ledger's folder.
 _EMPTY = {"no_match", "empty_period", "no_data"}
@@ -39,6 +40,7 @@ _TENANT_REMEDIES = {
     "estimated_hours": "Gaps are filled with the workload's mean for the month, or else with that of the GPU model.",
     "holders_only": "Choose one whole month, with no filter, to include them.",
     "nothing_held": "A workload holds nothing until it has a node.",
+    "part_of_owner": "Ask for that name to see all of its pods and restarts.",
     "changed_since_close": "The difference is on a later statement, as an adjustment.",
     "budget_threshold": "Use less, or ask for a larger budget.",
     "budget_at_risk": "Use less, or ask for a larger budget.",

@@ -29,6 +29,8 @@ from gpuledger.model.usage import WorkloadRow
 _MOST_QUALIFIERS = 3
 _RUN_KEYS = ("workload", "uid")
 _CARD_KEYS = ("node", "gpu", "gpu_model")
+# A row that has a name, and the owner through which it has that name, if it is not the row's own.
+_Match = tuple[str | None, WorkloadRow]
 
 
 class FoundWorkload(NamedTuple):
@@ -38,6 +40,8 @@ class FoundWorkload(NamedTuple):
     cluster: str
     cluster_id: int
     rows: list[WorkloadRow]
+    owner: str | None = None
+    """The owner that the name means, such as `PyTorchJob/llama`. It is None if the name is a pod's or a job's own."""
 
     def workloads(self) -> list[WorkloadId]:
         return list({(self.cluster_id, row.namespace, row.workload, row.uid) for row in self.rows})
@@ -53,9 +57,9 @@ class FoundWorkload(NamedTuple):
 
 
 def find_job(snapshot: Snapshot, wanted: str, cluster: str | None) -> FoundWorkload:
-    """Finds a workload by a pod's name or uid, a job id, or the name of a Job, Deployment or other owner.
+    """Finds a workload by a pod's name or uid, a job id, or the name of an owner such as a PyTorchJob.
 
-    The name may begin with `namespace/`.
+    The name may begin with `namespace/`, and an owner's also with its kind.
     """
     if found := next(filter(None, find_candidates(snapshot, wanted, cluster)), None):
         return require_one(found, wanted)
@@ -76,28 +80,39 @@ def find_candidates(snapshot: Snapshot, wanted: str, cluster: str | None) -> Ite
     clusters = {key: value for key, value in snapshot.catalog.clusters().items() if cluster in (None, value)}
     # A table's job may have a slash in its own name.
     for first, look_up in product(reversed(range(len(parts))[: _MOST_QUALIFIERS + 1]), (_find_by_name, _find_by_owner)):
-        name, qualifiers = "/".join(parts[first:]), set(parts[:first])
-        places: dict[tuple[int, str], list[WorkloadRow]] = {}
+        name, found = "/".join(parts[first:]), []
         for cluster_id, cluster_name in clusters.items():
-            for kind, row in look_up(snapshot, cluster_id, name):
-                if qualifiers <= {cluster_name, row.namespace, kind}:
-                    places.setdefault((cluster_id, row.namespace), []).append(row)
-        yield [FoundWorkload(name, clusters[cluster_id], cluster_id, rows) for (cluster_id, _), rows in places.items()]
+            places: dict[tuple[str, str | None], list[WorkloadRow]] = {}
+            for owner, row in look_up(snapshot, cluster_id, name, set(parts[:first]) - {cluster_name}):
+                places.setdefault((row.namespace, owner), []).append(row)
+            found += [FoundWorkload(name, cluster_name, cluster_id, rows, owner) for (_, owner), rows in places.items()]
+        yield found
 
 
 def require_one(found: Sequence[FoundWorkload], wanted: str) -> FoundWorkload:
     if len(found) > 1:
         in_several = len({one.cluster_id for one in found}) > 1
+        needs_kind = len({(one.cluster_id, one.rows[0].namespace) for one in found}) < len(found)
         choices = (
-            "/".join(filter(None, (one.cluster if in_several else "", one.rows[0].namespace, one.name)))
+            (
+                one.cluster if in_several else "",
+                one.rows[0].namespace,
+                one.owner if needs_kind and one.owner else one.name,
+            )
             for one in found
         )
-        raise InputError(f"Several workloads are called {wanted!r}. Give one of {some_of(choices, 10)}.")
+        listed = some_of(("/".join(filter(None, parts)) for parts in choices), 10)
+        raise InputError(f"Several workloads are called {wanted!r}. Give one of {listed}.")
     return found[0]
 
 
-def _find_by_name(snapshot: Snapshot, cluster_id: int, name: str) -> list[tuple[str, WorkloadRow]]:
-    """Returns the rows with this name, each with its kind.
+def _fits(qualifiers: set[str], row: WorkloadRow, kind: str) -> bool:
+    """Tells whether each qualifier is the row's namespace or this kind, which kubectl writes in lower case."""
+    return all(qualifier.lower() == kind.lower() for qualifier in qualifiers - {row.namespace})
+
+
+def _find_by_name(snapshot: Snapshot, cluster_id: int, name: str, qualifiers: set[str]) -> list[_Match]:
+    """Returns the pods and runs with this name.
 
     The id of an array or a heterogeneous job stands for all of its parts.
     """
@@ -111,7 +126,8 @@ def _find_by_name(snapshot: Snapshot, cluster_id: int, name: str) -> list[tuple[
     runs = pa.concat_tables([RUN_SCHEMA.empty_table(), *(named(job_files.whole(file)) for file in having)])
     columns = [uids(runs).to_pylist(), *(edges.tolist() for edges in held_intervals(runs))]
     rows = [_row_of_run(run, *more) for run, *more in zip(runs.to_pylist(), *columns, strict=True)]
-    return [("Pod", row) for row in rows or snapshot.index(cluster_id).workloads_called(name)] if name else []
+    rows = (rows or snapshot.index(cluster_id).workloads_called(name)) if name else []
+    return [(None, row) for row in rows if _fits(qualifiers, row, "Pod")]
 
 
 def _row_of_run(run: dict[str, Any], uid: str, start_ms: int, end_ms: int) -> WorkloadRow:
@@ -135,18 +151,24 @@ def _row_of_run(run: dict[str, Any], uid: str, start_ms: int, end_ms: int) -> Wo
     )
 
 
-def _find_by_owner(snapshot: Snapshot, cluster_id: int, name: str) -> list[tuple[str, WorkloadRow]]:
+def _find_by_owner(snapshot: Snapshot, cluster_id: int, name: str, qualifiers: set[str]) -> list[_Match]:
+    """Returns the pods that have an owner of this name, at any level."""
     index, attributes = snapshot.index(cluster_id), Attributes(snapshot, (BEGINNING_MS, FOREVER_MS), 0)
     rows = dict.fromkeys(index.workloads_labelled(name))
     for namespace, owner in index.owners():
         if any(one.partition("/")[2] == name for one in attributes.referenced_owners(cluster_id, namespace, owner)):
             rows |= dict.fromkeys(index.workloads_owned_by(namespace, owner))
-    return [
-        (owner.partition("/")[0], row)
-        for row in rows
-        for owner in attributes.owners(cluster_id, row)
-        if owner.partition("/")[2] == name
-    ]
+    # A Notebook and its StatefulSet have one name, and are one workload even for pods that do not show the Notebook.
+    above: dict[tuple[str, str], str] = {}
+    matches = []
+    for row in rows:
+        kinds_and_names = (owner.partition("/") for owner in attributes.owners(cluster_id, row))
+        if named := [
+            f"{kind}/{own}" for kind, _, own in kinds_and_names if own == name and _fits(qualifiers, row, kind)
+        ]:
+            above |= {(row.namespace, owner): named[-1] for owner in named[:-1]}
+            matches.append((named[-1], row))
+    return [(above.get((row.namespace, owner), owner), row) for owner, row in matches]
 
 
 def build_job_report(biller: Biller, found: FoundWorkload, period: Interval | None) -> Job:
@@ -176,6 +198,7 @@ def build_job_report(biller: Biller, found: FoundWorkload, period: Interval | No
         for row, lines in zip(measures.priced_rows(held, _CARD_KEYS, currency), by_card, strict=True)
     ]
     findings = [*reassignment_findings(held), *holder_findings(held)]
+    findings += _point_to_owner(found, attributes)
     if not held:
         message = f"{found.name} held no GPU{' in this period' if period else ''}."
         findings.append(
@@ -184,6 +207,7 @@ def build_job_report(biller: Biller, found: FoundWorkload, period: Interval | No
     billing_models = {line.terms.model for line in held} or {pricing.model or pricing.settings.billing.model}
     return Job(
         workload=found.name,
+        owner=found.owner,
         namespace=namespace or None,
         cluster=found.cluster,
         team=", ".join(sorted({line.values["team"] or "" for line in held})) or None,
@@ -194,6 +218,16 @@ def build_job_report(biller: Biller, found: FoundWorkload, period: Interval | No
         totals={**measures.priced_measures(held, cost, currency), **measures.health_measures(held)},
         findings=findings,
     )
+
+
+def _point_to_owner(found: FoundWorkload, attributes: Attributes) -> Iterator[Finding]:
+    """Says so if the workload is only a part of what its user submitted."""
+    row = max(found.rows, key=lambda row: (row.start_ms or 0, row.basis, row.from_ms))
+    owner = attributes.owner(found.cluster_id, row)
+    if owner and not (found.owner and owner.partition("/")[2] == found.name):
+        message = f"{found.owner or found.name} is {'part' if found.owner else 'one pod'} of {owner}."
+        remedy = f"Ask for {row.namespace}/{owner} to see all of its pods and restarts."
+        yield Finding("part_of_owner", "info", found.name, message, remedy)
 
 
 def _describe_run(row: WorkloadRow, cluster_id: int, attributes: Attributes) -> dict[str, Any]:

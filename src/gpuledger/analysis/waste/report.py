@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import astuple, replace
@@ -13,6 +12,7 @@ from gpuledger.analysis.waste.checks import CHECKS
 from gpuledger.analysis.waste.context import CheckContext, Detection
 from gpuledger.analysis.waste.coverage import find_coverage_gaps, judged_us
 from gpuledger.analysis.waste.minute_runs import split_by
+from gpuledger.analysis.waste.owners import RankedFinding, join_by_owner
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.apportion import apportion, as_money
@@ -21,17 +21,6 @@ from gpuledger.core.times import HOUR_US, Interval, to_datetime
 from gpuledger.model.readings import Ints
 from gpuledger.model.results.rows import WasteCheckRow, WasteSums, WasteTotals
 from gpuledger.model.results.waste import WasteFinding, WasteReport
-
-
-class RankedFinding(NamedTuple):
-    """One team's part of a detection, with what is needed to rank and price it."""
-
-    finding: WasteFinding
-    """The finding has no cost yet, since its rounded cost depends on the other findings in the report."""
-    exact_cost: Fraction | None
-    """The cost in the currency's minor unit, or None if the time has no price."""
-    wasted_us: int
-    is_held: bool
 
 
 @dataclass(frozen=True)
@@ -91,9 +80,8 @@ class WasteAnalysis:
         detections = (
             detection for check in CHECKS.values() for detection in check(context) if _is_shown(detection, where)
         )
-        self._ranked = sorted(
-            (entry for detection in detections for entry in _entries_of(context, detection, minor_units)), key=_rank
-        )
+        entries = (entry for detection in detections for entry in _entries_of(context, detection, minor_units))
+        self._ranked = sorted(join_by_owner(biller.snapshot, sorted(entries, key=_rank)), key=_rank)
 
     def fleet_result(self) -> WasteResult:
         return self._result(self._ranked, np.flatnonzero(self._survey.groups.wanted))

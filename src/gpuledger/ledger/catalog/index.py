@@ -173,6 +173,10 @@ class Index:
         """Returns the workloads that have this name or uid."""
         return self._workloads("(workload = ? OR uid = ?)", name, name)
 
+    def workloads_named(self, names: Iterable[str]) -> list[WorkloadRow]:
+        lists = _in_lists(sorted(names))
+        return [row for placeholders, some in lists for row in self._workloads(f"workload IN ({placeholders})", *some)]
+
     def workloads_owned_by(self, namespace: str, owner: str) -> list[WorkloadRow]:
         return self._workloads("owner = ? AND namespace = ?", owner, namespace)
 

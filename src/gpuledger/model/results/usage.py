@@ -164,6 +164,8 @@ class Job(Result, frozen=True, kw_only=True):
     """What one workload held, used and cost."""
 
     workload: str
+    owner: str | None
+    """The owner whose pods these are, such as `PyTorchJob/llama`. It is None if a pod or a job was asked for."""
     namespace: str | None
     cluster: str
     team: str | None

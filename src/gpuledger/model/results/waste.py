@@ -12,7 +12,7 @@ from gpuledger.model.results.rows import WasteCheckRow, WasteTotals
 
 
 class WasteFinding(Finding, frozen=True, kw_only=True):
-    """One finding of waste, with its hours, its cost and its owner."""
+    """One finding of waste, with its hours, its cost and its team."""
 
     gpu_hours: float
     """The hours that no other finding counts. They are 0 if the finding is a warning, and not waste."""
@@ -22,6 +22,8 @@ class WasteFinding(Finding, frozen=True, kw_only=True):
     cluster: str | None = None
     namespace: str | None = None
     workload: str | None = None
+    """In a finding about several pods of one owner, this is the costliest, and `evidence["pods"]` has them all."""
+    owner: str | None = None
     start: datetime | None = field(default=None, name="from")
     end: datetime | None = field(default=None, name="to")
     evidence: dict[str, Any] = field(default_factory=dict)

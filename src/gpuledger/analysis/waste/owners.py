@@ -1,0 +1,82 @@
+"""Joins the findings about the pods of one owner, since it is the owner that a user can stop or change."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuledger.billing.pricing.attributes import Attributes
+from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, HOUR_US, to_datetime
+from gpuledger.ledger.store import Snapshot
+from gpuledger.model.results.waste import WasteFinding
+from gpuledger.model.usage import WorkloadRow
+
+_LISTS = ("nodes", "gpus", "gpu_models")
+
+
+class RankedFinding(NamedTuple):
+    """One team's part of a detection, with what is needed to rank and price it."""
+
+    finding: WasteFinding
+    """The finding has no cost yet, since its rounded cost depends on the other findings in the report."""
+    exact_cost: Fraction | None
+    """The cost in the currency's minor unit, or None if the time has no price."""
+    wasted_us: int
+    is_held: bool
+
+
+def join_by_owner(snapshot: Snapshot, ranked: Sequence[RankedFinding]) -> list[RankedFinding]:
+    """Returns one finding for each check, team and owner. `ranked` must have the costliest first."""
+    owners = _find_owners(snapshot, [entry.finding for entry in ranked])
+    alike: dict[object, list[RankedFinding]] = {}
+    for position, (entry, owner) in enumerate(zip(ranked, owners, strict=True)):
+        one = entry.finding
+        # Pods that would fit different hardware need different advice.
+        key = (one.code, one.team, one.cluster, one.namespace, owner, one.evidence.get("fits")) if owner else position
+        alike.setdefault(key, []).append(entry._replace(finding=replace(one, owner=owner)) if owner else entry)
+    return [own[0] if len(own) == 1 else _join(own) for own in alike.values()]
+
+
+def _find_owners(snapshot: Snapshot, findings: Sequence[WasteFinding]) -> list[str | None]:
+    """Returns the owner of each finding's pod. Only those pods' records are read."""
+    attributes = Attributes(snapshot, (BEGINNING_MS, FOREVER_MS), 0)
+    ids = {name: cluster_id for cluster_id, name in snapshot.catalog.clusters().items()}
+    records: dict[tuple[str | None, str | None, str | None], list[WorkloadRow]] = {}
+    for cluster, cluster_id in ids.items():
+        names = {one.workload for one in findings if one.cluster == cluster and one.namespace and one.workload}
+        for row in snapshot.index(cluster_id).workloads_named(names):
+            records.setdefault((cluster, row.namespace, row.workload), []).append(row)
+
+    def owner_of(one: WasteFinding) -> str | None:
+        # Names are reused, so the pod is the last of its name that had started by the finding's end.
+        rows = records.get((one.cluster, one.namespace, one.workload), ())
+        started = [row for row in rows if row.start_ms and one.end and to_datetime(row.start_ms) < one.end]
+        row = max(started, key=lambda row: (row.basis, row.start_ms, row.from_ms), default=None)
+        return attributes.owner(ids[one.cluster or ""], row) if row else None
+
+    return [owner_of(one) for one in findings]
+
+
+def _join(entries: Sequence[RankedFinding]) -> RankedFinding:
+    findings = [entry.finding for entry in entries]
+    worst, wasted_us = findings[0], sum(entry.wasted_us for entry in entries)
+    costs = [entry.exact_cost for entry in entries if entry.exact_cost is not None]
+    subject, evidence = (
+        f"{worst.namespace}/{worst.owner}",
+        worst.evidence | {"pods": [one.workload for one in findings]},
+    )
+    for name in evidence.keys() & _LISTS:
+        evidence[name] = sorted({value for one in findings for value in one.evidence[name]})
+    if "affected_gpu_hours" in evidence:
+        evidence["affected_gpu_hours"] = sum(one.evidence["affected_gpu_hours"] for one in findings)
+    joined = replace(
+        worst,
+        subject=subject,
+        message=f"{subject} has {len(findings):,} pods like this one: {worst.message}",
+        gpu_hours=wasted_us / HOUR_US,
+        start=min(one.start for one in findings if one.start),
+        end=max(one.end for one in findings if one.end),
+        evidence=evidence,
+    )
+    return RankedFinding(joined, sum(costs, Fraction()) if costs else None, wasted_us, entries[0].is_held)
