@@ -22,6 +22,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def away_from_the_users_files(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("GPULEDGER_") and name != "GPULEDGER_FIELD_DATA"]:
         monkeypatch.delenv(name)
+    # No test may reach the user's own cluster, or the one that it runs in.
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "no-kubeconfig"))
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     monkeypatch.setenv("GPULEDGER_LEDGER", str(tmp_path / "default-ledger"))
 
 

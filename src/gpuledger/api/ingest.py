@@ -25,6 +25,7 @@ class Ingests(LedgerBase):
         cluster: str | None = None,
         connection: Connection | None = None,
         scheduler: str | None = None,
+        context: str | None = None,
         timezone: str | None = None,
         skip_bad_rows: bool = False,
         table: str = "jobs",
@@ -33,9 +34,10 @@ class Ingests(LedgerBase):
         date_order: str | None = None,
         sheet: str | None = None,
     ) -> IngestResult:
-        """Reads a server's URL, "sacct" or a file.
+        """Reads a server's URL, "sacct", "kubernetes" or a file.
 
-        With no period it reads all of a file, and anything else from where the last read stopped.
+        With no period it reads all of a file, and anything else from where the last read stopped. `context` is the
+        kubeconfig's context for "kubernetes", which takes no period.
 
         `scheduler` is the address of a Dask cluster to do the work on. Its workers get `connection`'s credentials. The
         arguments from `timezone` on are for scheduler records, and those from `table` on for job tables.
@@ -61,10 +63,10 @@ class Ingests(LedgerBase):
                 sheet=sheet,
             )
 
-        context = IngestContext(self._store, settings, cluster, self._clock.now_ms, self._progress, scheduler)
+        ingest_context = IngestContext(self._store, settings, cluster, self._clock.now_ms, self._progress, scheduler)
         address = source if isinstance(source, str) else Path(source)
-        request = IngestRequest(address, connection or Connection(), record_options, replace)
-        with closing(open_source(context, request)) as opened, self._applying_settings():
+        request = IngestRequest(address, connection or Connection(), record_options, replace, context)
+        with closing(open_source(ingest_context, request)) as opened, self._applying_settings():
             return run_ingest(opened, opened.plan_read(interval))
 
     def ingests(self) -> list[Ingest]:

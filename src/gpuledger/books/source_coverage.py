@@ -7,7 +7,7 @@ from gpuledger.books.bill import Bill
 from gpuledger.core import times
 from gpuledger.core.findings import Finding
 from gpuledger.core.formatting import percent
-from gpuledger.core.source_names import ingest_command
+from gpuledger.core.source_names import ingest_command, is_kubernetes
 from gpuledger.core.times import HOUR_MS, MINUTE_MS, Interval
 from gpuledger.ledger.catalog import source_cards
 from gpuledger.ledger.catalog.files import FileKind
@@ -41,8 +41,8 @@ def check_sources_ingested(bill: Bill) -> Iterator[Finding]:
             command = shlex.join(ingest_command(source, given))
             first, last = times.rfc3339(gaps[0][0], zone), times.rfc3339(gaps[-1][1], zone)
             missing_ms = sum(end - start for start, end in gaps)
-            if source.startswith(SCRAPED):
-                # Every restart leaves a gap, and nobody can scrape the past.
+            if source.startswith(SCRAPED) or is_kubernetes(source):
+                # Every restart may leave a gap, and nobody can scrape or watch the past.
                 if 1 - missing_ms / (end_ms - start_ms) < bill.terms.min_coverage:
                     yield _not_scraped(bill, source, missing_ms, f"between {first} and {last}")
                 continue
@@ -57,13 +57,16 @@ def check_sources_ingested(bill: Bill) -> Iterator[Finding]:
 
 
 def _not_scraped(bill: Bill, source: str, missing_ms: int, when: str) -> Finding:
+    verb, lack = "scraped", "Exporters keep no history."
+    if is_kubernetes(source):
+        verb, lack = "read", "The API server has no history, so ingest that time from Prometheus if you can."
     return Finding(
         "time_not_scraped",
         "error",
         source,
-        f"{missing_ms / HOUR_MS:,.1f} hours of {bill.month} were not scraped from {source}, {when}. "
+        f"{missing_ms / HOUR_MS:,.1f} hours of {bill.month} were not {verb} from {source}, {when}. "
         f"billing.min_coverage allows {percent(1 - bill.terms.min_coverage, 1)} of the month.",
-        "Exporters keep no history. If the books begin later, set books_start; otherwise close with --force REASON.",
+        f"{lack} If the books begin later, set books_start; otherwise close with --force REASON.",
     )
 
 
@@ -76,6 +79,11 @@ def _covered_by_replicas(
 ) -> list[Interval]:
     """Returns the time in which other sources brought the same evidence, for every cluster of this one."""
     brought = sources[source][0]
+    if is_kubernetes(source):
+        # An exporter's labels can stand in for the API server too. Reconciliation judges how well they do.
+        clusters = {cluster_id for cluster_id, _ in brought}
+        others = (windows for kinds, windows in sources.values() if any(own in clusters for own, _ in kinds))
+        return times.union(window for windows in others for window in windows)
     wanted = {(cluster_id, kind) for cluster_id, kind in brought if kind != FileKind.FACTS} or brought
     covered = [(times.BEGINNING_MS, times.FOREVER_MS)] if wanted else []
     for cluster_id, kind in wanted:

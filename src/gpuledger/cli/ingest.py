@@ -13,6 +13,7 @@ from gpuledger.cli.output import View, progress_bar, show
 from gpuledger.core.connection import Connection
 from gpuledger.core.errors import GpuLedgerError, InputError
 from gpuledger.core.formatting import printable
+from gpuledger.core.source_names import KUBERNETES, is_kubernetes
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -24,7 +25,7 @@ def ingest(
         list[str],
         Argument(
             metavar="SOURCE...",
-            help="Read from these sources. Each is a server's URL, the word sacct, or a file.",
+            help="Read from these sources. Each is a server's URL, the word sacct or kubernetes, or a file.",
             show_default=False,
         ),
     ],
@@ -37,6 +38,10 @@ def ingest(
         Option(
             metavar="NAME", help="Put data that names no cluster, such as series with no `cluster` label, in this one."
         ),
+    ] = None,
+    context: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Read kubernetes through this context of the kubeconfig. [default: the current]"),
     ] = None,
     timezone: Annotated[
         str | None, Option(metavar="ZONE", help="Read a file's times in this time zone. [default: the settings']")
@@ -69,14 +74,16 @@ def ingest(
 ) -> None:
     """Read telemetry and scheduler records into the ledger.
 
-    A source is a Prometheus-compatible server, the word sacct, or a file: exposition text, OpenMetrics, a saved API
-    reply, sacct output or a job table. With no period, a server or Slurm is read from where the last ingest
-    stopped, or for 31 days the first time.
+    A source is a Prometheus-compatible server, the word sacct or kubernetes, or a file: exposition text, OpenMetrics,
+    a saved API reply, sacct output or a job table. With no period, a server or Slurm is read from where the last
+    ingest stopped, or for 31 days the first time. The Kubernetes API server has no history, and is read as it is now.
     It is always safe to repeat an ingest.
     """
     period = options.period_of(month, last, start, end)
     if not all("=" in mapping for mapping in column or ()):
         raise InputError("A --column has no '='. Write it as job=JobID.")
+    if context and KUBERNETES not in sources:
+        raise InputError(f"--context is for the source {KUBERNETES}. Leave it out.")
     columns = {name.strip(): own for name, _, own in (mapping.partition("=") for mapping in column or ())}
     results: list[gpuledger.IngestResult] = []
     with progress_bar() as progress:
@@ -90,6 +97,7 @@ def ingest(
                         cluster=cluster,
                         connection=connection,
                         scheduler=scheduler,
+                        context=context,
                         timezone=timezone,
                         skip_bad_rows=skip_bad_rows,
                         table=table,
@@ -129,6 +137,8 @@ def _print(console: "Console", results: "list[gpuledger.IngestResult]", zone: st
             read = f"{counted(done.samples, 'sample')} of {counted(result.cards, 'GPU')}"
         elif done.job_records:
             read = counted(done.job_records, "job record")
+        elif is_kubernetes(done.source):
+            read = "Nodes and GPU pods"
         else:
             read = "No samples or jobs"
         console.print(printable(f"  {read}, in cluster {some_of(result.clusters) or 'default'}"))

@@ -6,6 +6,17 @@ FIRST_INGEST = (
     "Start with `gpuledger ingest http://localhost:9090 --last 7d`, "
     "or on Slurm with `gpuledger ingest sacct --last 7d`."
 )
+KUBERNETES = "kubernetes"
+_IN_CONTEXT = f"{KUBERNETES} context "
+
+
+def kubernetes_source(context: str | None) -> str:
+    """Returns the name of the API server of a kubeconfig's context. Inside a cluster there is no context."""
+    return _IN_CONTEXT + context if context else KUBERNETES
+
+
+def is_kubernetes(source: str) -> bool:
+    return source == KUBERNETES or source.startswith(_IN_CONTEXT)
 
 
 def ingest_command(source: str, given_cluster: str) -> list[str]:
@@ -24,6 +35,8 @@ def _words_for(source: str) -> list[str]:
     """
     if source.startswith("/"):
         return [source]
+    if source.startswith(_IN_CONTEXT):
+        return [KUBERNETES, "--context", source.removeprefix(_IN_CONTEXT)]
     scope = re.fullmatch(r"(\S+)(?: tenant (.*?))?(?: \{(.*)\})?(?: query \w+)?", source)
     if not scope:
         return source.split()[:1]

@@ -11,7 +11,7 @@ from itertools import pairwise
 from gpuledger.core.hostlist import short_name
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, Interval, union, within, without
 from gpuledger.metering.membership import CardGroup, Groups, Listing, apply_listing, mark_stand_ins, most_cards
-from gpuledger.metering.node_state import Card, NodeState, is_listing, states_of, time_scraped
+from gpuledger.metering.node_state import Card, NodeState, is_listing, is_reading, states_of, time_scraped
 from gpuledger.metering.shards import find_shard_outages
 from gpuledger.metering.slow_scrapes import Silences, bridge_slow_scrapes
 from gpuledger.metering.spans import Timeline, align_timelines, by_fact, extend, lasting_timeline, value_at
@@ -71,7 +71,7 @@ def build_fleet(
     models = {card.gpu_model for own in groups.values() for timeline in own.values() for _, _, card in timeline}
     model_names = {normalize_model_name(model): model for model in sorted(models)}
     from_kubernetes = {
-        node: [span for own in by_fact(spans, max_gap_ms).values() for span in own if span.stream]
+        node: [span for own in by_fact(spans, max_gap_ms).values() for span in own if is_reading(span)]
         for node, spans in nodes.items()
     }
     scraped = time_scraped([span for spans in from_kubernetes.values() for span in spans], max_gap_ms)

@@ -13,7 +13,7 @@ from gpuledger.core.times import Interval, union
 from gpuledger.metering.certification import time_failed
 from gpuledger.metering.object_labels import merge_labels
 from gpuledger.metering.spans import Timeline, align_timelines, by_fact, extend, lasting_timeline, observed_timeline
-from gpuledger.model.evidence import Pairs, Span
+from gpuledger.model.evidence import Pairs, Span, is_watched
 from gpuledger.model.hardware import SliceCounts, profile_in, slice_share
 
 UNAVAILABLE_FACTS = ("cordoned", "down", "out_of_service")
@@ -227,7 +227,13 @@ def times_not_ready(states: Timeline[NodeState]) -> Timeline[int | None]:
 
 def is_listing(span: Span) -> bool:
     """Returns whether a span comes from a series of the node itself, and so shows that Kubernetes listed the node."""
-    return bool(span.stream) and span.fact != "pods"
+    # The API server dates a condition back to its last change, long before the node was read.
+    return bool(span.stream) and span.fact != "pods" and not (span.fact == "down" and is_watched(span))
+
+
+def is_reading(span: Span) -> bool:
+    """Returns whether a span about a node shows that Kubernetes was being read for all of its time."""
+    return is_listing(span) if is_watched(span) else bool(span.stream)
 
 
 def time_scraped(spans: Sequence[Span], max_gap_ms: int) -> list[Interval]:

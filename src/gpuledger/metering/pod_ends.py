@@ -27,6 +27,10 @@ def end_of_pod(
 
     `labels` are the times in which an exporter named the pod.
     """
+    if "ended" in facts:
+        # The API server's word is exact. If a node's clock was ahead, the span stops at the instant when it was read.
+        at_ms = min(min(int(span.get("at_ms")) for span in facts["ended"]), max(s.last_ms + 1 for s in facts["ended"]))
+        return End(at_ms, at_ms)
     if "finished" not in facts:
         if completed_ms and _completed_without_phases(facts, labels, completed_ms, max_gap_ms):
             return End(completed_ms, completed_ms)
@@ -43,8 +47,9 @@ def end_of_pod(
     # The phase gives the very scrape, where the pod's other series give only their interval.
     unfinished_ms = running_ms if listed_ms - running_ms <= max_gap_ms else listed_ms
     if not unfinished_ms:
-        # It may never have run.
-        return End(0, 0)
+        # It may never have run, unless something had to stop it.
+        stopped_ms = min((int(span.get("at_ms") or 0) for span in facts.get("disrupted", ())), default=0)
+        return End(min(stopped_ms, noticed_ms), min(stopped_ms, noticed_ms))
     # Through an outage of kube-state-metrics, the labels tell better than the midpoint does.
     named = [span for span in labels if span.first_ms <= unfinished_ms < span.last_ms - max_gap_ms]
     if named and noticed_ms - unfinished_ms > max_gap_ms:

@@ -136,6 +136,9 @@ def _build_record(uid: str, spans: list[Span], named: Nearby[Span], max_gap_ms: 
     end = end_of_pod(facts, labels, instant("completed"), max_gap_ms)
     alive_until_ms, end_ms = (end.alive_until_ms, end.at_ms) if end else (last_seen_ms, gone_ms)
     state = detail("finished", "phase") or ("Completed" if end else "Running" if bound else "Pending")
+    if end and "ended" in facts and "finished" not in facts:
+        # A scrape may have gone on showing a pod that the API server saw deleted.
+        state, gone_ms = "Deleted" if bound else "Pending", end.at_ms
     if bound and state != "Succeeded" and (detail("disrupted", "reason") or "").lower() == "preemptionbyscheduler":
         state = "Preempted"
     # A pod that succeeded did its work to the end, however soon after an outage that was reported.

@@ -12,7 +12,7 @@ from operator import attrgetter, itemgetter
 from typing import Generic, TypeVar
 
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, HOUR_MS, SECOND_MS, Interval
-from gpuledger.model.evidence import SPAN_GAP_MS, Kind, Pairs, Span, Subject, join_spans
+from gpuledger.model.evidence import SPAN_GAP_MS, Kind, Pairs, Span, Subject, is_watched, join_spans
 
 # A reading lasts this long when its series gives no interval.
 DEFAULT_STEP_MS = 30 * SECOND_MS
@@ -106,13 +106,18 @@ def latest(spans: Iterable[Span]) -> Span | None:
     return max(spans, key=_RECENCY, default=None)
 
 
+def _rank_by_trust(span: Span) -> float:
+    """Ranks the API server's spans before the scraped ones, which lag, and the newer before the older."""
+    return -span.first_ms if is_watched(span) else FOREVER_MS - span.first_ms
+
+
 def observed_timeline(
-    spans: Sequence[Span], max_gap_ms: int, rank: Callable[[Span], float] = lambda span: -span.first_ms
+    spans: Sequence[Span], max_gap_ms: int, rank: Callable[[Span], float] = _rank_by_trust
 ) -> Timeline[Pairs]:
     """Returns a fact's detail over the time in which it was observed.
 
     Each detail holds until the next is seen, if that comes within the gap. Where spans overlap, the one of the
-    lowest `rank` wins, which by default is the newer.
+    lowest `rank` wins, which by default is the API server's, or else the newer.
     """
     if len(spans) == 1:
         return [(spans[0].first_ms, end_of(spans[0], max_gap_ms), spans[0].detail)]

@@ -16,6 +16,8 @@ DEFAULT_CLUSTER = "default"
 SPAN_GAP_MS = 5 * MINUTE_MS
 # A card whose host has no usable name is the only card of a host with this prefix.
 NAMELESS_HOST = "card:"
+# This begins the stream of each span that comes from the Kubernetes API server. Such a span has exact edges.
+WATCHED = "api:"
 
 Pairs = tuple[tuple[str, str], ...]
 _VALUE = itemgetter(1)
@@ -117,6 +119,11 @@ class Span(Struct, frozen=True, array_like=True, order=True, gc=False):
 
 
 Facts = dict[Subject, list[Span]]
+
+
+def is_watched(span: Span) -> bool:
+    """Tells whether a span comes from the Kubernetes API server, and not from a scrape."""
+    return span.stream.startswith(WATCHED)
 
 
 def pairs(**detail: str) -> Pairs:

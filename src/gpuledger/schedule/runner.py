@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from gpuledger.core.errors import GpuLedgerError, InputError
+from gpuledger.core.source_names import kubernetes_source
 from gpuledger.core.times import SECOND_MS
 from gpuledger.model.results.service import ScheduleStatus
 from gpuledger.model.settings.sections.schedule import Source
@@ -25,9 +26,10 @@ from gpuledger.schedule.polling import ServerTask, SlurmTask, SourceTask
 from gpuledger.schedule.receivers import Receiver
 from gpuledger.schedule.scraping import ScrapeTask
 from gpuledger.schedule.tasks import OUTCOMES, Outcome, Task, log
+from gpuledger.schedule.watching import WatchTask
 
 # The kinds of [[source]] that the schedule can run.
-SOURCE_TASKS: tuple[type[SourceTask], ...] = (ServerTask, SlurmTask, ScrapeTask)
+SOURCE_TASKS: tuple[type[SourceTask], ...] = (ServerTask, SlurmTask, WatchTask, ScrapeTask)
 _STOP_SECONDS = 20
 _STANDBY_SECONDS = 1
 _RETRY_SECONDS = 5
@@ -208,6 +210,8 @@ class Runner:
     def _read_once(self, source: Task) -> None:
         if isinstance(source, ScrapeTask):
             source.scrape_once()
+        elif isinstance(source, WatchTask):
+            source.keeps_watching = False
         source.attempt()
 
     def _keep_running(self, task: Task) -> None:
@@ -215,7 +219,8 @@ class Runner:
             self._caught_up.wait(task.every_ms / SECOND_MS)
         while self._sleep_until(self._due_ms(task), self._context.stop_signal.event):
             task.attempt()
-            if task in self._sources:
+            # A watch commits far too often for the metrics and notifications to follow each round.
+            if task in self._sources and (task in self._yet_to_run or not isinstance(task, WatchTask)):
                 self._yet_to_run.discard(task)
                 if not self._yet_to_run:
                     self._caught_up.set()
@@ -224,6 +229,8 @@ class Runner:
         if isinstance(task, ScrapeTask):
             task.scraper.close()
             task.attempt()
+        elif isinstance(task, WatchTask):
+            task.finish()
 
     def _due_ms(self, task: Task) -> int:
         due_ms = task.outcome.next_ms or 0
@@ -258,4 +265,6 @@ class Runner:
 
 
 def _name_of(source: Source) -> str:
+    if source.kubernetes:
+        return source.name or kubernetes_source(source.context)
     return source.name or (urlsplit(source.url).netloc if source.url else "sacct" if source.sacct else "default")

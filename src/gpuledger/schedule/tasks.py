@@ -18,7 +18,9 @@ log = logging.getLogger("gpuledger.schedule")
 OUTCOMES = "task"
 _MOST_FINDINGS = 50
 # The readers' remedies name the command line's flags, and here each is a key of the settings.
-_FLAG = re.compile(r"--(bearer-token-file|user|password-file|(?:ca|cert|key)-file|tenant|selector|timeout|cluster)\b")
+_FLAG = re.compile(
+    r"--(bearer-token-file|user|password-file|(?:ca|cert|key)-file|tenant|selector|timeout|cluster|context)\b"
+)
 
 
 class Outcome(Struct, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum, auto
+from itertools import pairwise
 from typing import NamedTuple
 
 from gpuledger.books.reconciliation.scope import Scope
@@ -31,7 +32,9 @@ class Silence(NamedTuple):
 
 def find_silences(scope: Scope, witnesses: Witnesses) -> Iterator[Silence]:
     """Yields the silences of each source. The exporters' silence counts only where no scheduler's records bill."""
-    yield from _silences_of(scope, witnesses, Source.KUBE_STATE_METRICS, witnesses.scraped_records)
+    for silence in _silences_of(scope, witnesses, Source.KUBE_STATE_METRICS, witnesses.scraped_records):
+        if silence.stopped_ms not in witnesses.watch_ends:
+            yield silence
     yield from _silences_of(scope, witnesses, Source.SACCT, witnesses.saved_records)
     if times.without([(scope.during[0], min(scope.during[1], scope.now_ms))], witnesses.records):
         for silence in _silences_of(scope, witnesses, Source.EXPORTERS, witnesses.telemetry):
@@ -39,6 +42,17 @@ def find_silences(scope: Scope, witnesses: Witnesses) -> Iterator[Silence]:
                 yield from (
                     silence._replace(during=part) for part in times.without([silence.during], witnesses.records)
                 )
+
+
+def find_unwatched_time(scope: Scope, witnesses: Witnesses) -> list[Interval]:
+    """Returns the silences of Kubernetes that began when a watch of its API server broke off."""
+    if not witnesses.watch_ends:
+        return []
+    heard = witnesses.scraped_records
+    between = [scope.clip(end, start) for (_, end), (start, _) in pairwise(heard) if end in witnesses.watch_ends]
+    # The newest changes are always on their way to the ledger, so the last silence counts only once it is long.
+    last = _silences_of(scope, witnesses, Source.KUBE_STATE_METRICS, heard[-1:])
+    return [*filter(None, between), *(one.during for one in last if one.stopped_ms in witnesses.watch_ends)]
 
 
 def find_servers_read(witnesses: Witnesses, during: Interval) -> list[str]:

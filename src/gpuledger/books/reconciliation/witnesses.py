@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from gpuledger.core import times
+from gpuledger.core.source_names import is_kubernetes
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.packed_facts import unpack
 from gpuledger.ledger.store import Snapshot
@@ -12,7 +13,7 @@ from gpuledger.metering.fleet import build_fleet
 from gpuledger.metering.shards import find_last_scrapes, find_vanishings
 from gpuledger.metering.slow_scrapes import bridge_slow_scrapes
 from gpuledger.metering.spans import by_fact, end_of
-from gpuledger.model.evidence import RECORDS, Kind, Span, Subject
+from gpuledger.model.evidence import RECORDS, Kind, Span, Subject, is_watched
 from gpuledger.model.hardware import profile_in, slice_share
 
 
@@ -25,7 +26,9 @@ class Witnesses:
         records = self._index.spans(RECORDS)
         scraped = self._time_seen(span for span in records if span.stream)
         self.scraped_records = times.without(scraped, self._find_shard_outages(records))
-        """The time in which kube-state-metrics was being read, with all of its shards."""
+        """The time in which the API server was watched, or kube-state-metrics was read with all of its shards."""
+        self.watch_ends = {span.last_ms + 1 for span in records if is_watched(span)}
+        """The instants at which a watch of the API server broke off."""
         self.saved_records = times.union((span.first_ms, span.last_ms + 1) for span in records if not span.stream)
         """The time that sacct or a job table covers."""
         self.records = times.union([*self.scraped_records, *self.saved_records])
@@ -49,7 +52,10 @@ class Witnesses:
         return {
             source: windows
             for source, (brought, windows) in self._snapshot.catalog.sources().items()
-            if "://" in source and not source.startswith("/") and any(own == self._cluster_id for own, _ in brought)
+            if "://" in source
+            and not source.startswith("/")
+            and not is_kubernetes(source)
+            and any(own == self._cluster_id for own, _ in brought)
         }
 
     def count_listed_gpus(self, during: Interval, nodes: Iterable[str] | None = None) -> dict[str, float]:

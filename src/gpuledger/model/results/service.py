@@ -132,8 +132,8 @@ class DataHealth(Result, frozen=True, kw_only=True):
     findings: list[Finding]
 
 
-TaskKind = Literal["prometheus", "sacct", "exporters", "warehouse", "compaction", "metrics", "notify"]
-SOURCE_KINDS: tuple[TaskKind, ...] = ("prometheus", "sacct", "exporters")
+TaskKind = Literal["prometheus", "sacct", "kubernetes", "exporters", "warehouse", "compaction", "metrics", "notify"]
+SOURCE_KINDS: tuple[TaskKind, ...] = ("prometheus", "sacct", "kubernetes", "exporters")
 
 
 class TaskStatus(Result, frozen=True, kw_only=True):

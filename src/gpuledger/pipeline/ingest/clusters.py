@@ -17,6 +17,7 @@ from gpuledger.metering.fleet import hosts_in
 from gpuledger.metering.pods import LABEL_FACTS
 from gpuledger.metering.run_records import held_intervals, holding_during, uids
 from gpuledger.model.evidence import DEFAULT_CLUSTER, Kind, Span, Subject
+from gpuledger.pipeline.ingest.watched_clusters import refuse_second_name
 
 
 def check_cluster(
@@ -32,6 +33,7 @@ def check_cluster(
     for other_id, other in names.items():
         own_index, other_index = transaction.index(cluster_id), transaction.index(other_id)
         if DEFAULT_CLUSTER not in (name, other):
+            refuse_second_name(name, own_index, other, other_index, facts)
             if cards := _in_both(Kind.CARD, facts, other_index) or _jobs_in_both(transaction, cluster_id, other_id):
                 yield Finding(
                     "card_in_two_clusters",

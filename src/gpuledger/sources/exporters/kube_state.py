@@ -60,7 +60,7 @@ def facts_of(samples: Samples, telemetry: Telemetry) -> tuple[Facts, int]:
     for series, index, first_ms, last_ms, step_ms in unbroken_runs(samples.offsets, samples.times_ms, samples.values):
         labels, value = samples.labels[series], samples.values.item(index)
         is_understood = labels["__name__"] not in _BY_RESOURCE or is_gpu(labels.get("resource", ""))
-        if not (is_understood or (labels["__name__"] in KUBE_REQUESTS and _looks_like_gpu(labels.get("resource", "")))):
+        if not (is_understood or (labels["__name__"] in KUBE_REQUESTS and looks_like_gpu(labels.get("resource", "")))):
             continue
         if not _is_possible(labels["__name__"], value):
             dropped += 1
@@ -79,7 +79,7 @@ def facts_of(samples: Samples, telemetry: Telemetry) -> tuple[Facts, int]:
 
 
 @lru_cache(maxsize=1024)
-def _looks_like_gpu(resource: str) -> bool:
+def looks_like_gpu(resource: str) -> bool:
     return bool(re.fullmatch(GPU_LIKE_PATTERN, resource, re.IGNORECASE)) and not NOT_A_GPU.search(resource)
 
 

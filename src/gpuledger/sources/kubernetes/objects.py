@@ -13,6 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct, field
 
+from gpuledger.core.times import EARLIEST_MS, LATEST_MS
 from gpuledger.model.evidence import Pairs, Subject
 from gpuledger.model.hardware import label_key
 from gpuledger.model.settings.schema import Settings
@@ -35,6 +36,12 @@ class OwnerReference(Part):
     controller: bool = False
 
 
+class Write(Part):
+    """The last write to an object by one of its clients."""
+
+    time: datetime | None = None
+
+
 class Metadata(Part):
     name: str = ""
     namespace: str = ""
@@ -42,11 +49,11 @@ class Metadata(Part):
     resource_version: str = ""
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
-    deletion_grace_period_seconds: int = 0
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     """These can hold whole manifests with their secrets. Put only those that you name into a fact."""
     owner_references: tuple[OwnerReference, ...] = ()
+    managed_fields: tuple[Write, ...] = ()
 
     @property
     def controller(self) -> str:
@@ -62,7 +69,7 @@ class Condition(Part):
 
 
 class Object(Part):
-    """Any object. A subclass adds the `spec` and `status` that it needs."""
+    """Any object. A subclass adds the `spec` and `status` that it needs. Otherwise only metadata is fetched."""
 
     metadata: Metadata = field(default_factory=Metadata)
 
@@ -102,6 +109,8 @@ class Resource(Generic[Shape]):
     is_worth_keeping: Callable[[Shape, Settings], bool] = lambda _object, _settings: True
     is_optional: bool = False
     """Whether a cluster may lack it, as it may a custom resource. It is then passed over in silence."""
+    facts_when_deleted: Callable[[Shape, int], Iterable[Fact]] = lambda _object, _at_ms: ()
+    """What else there is to say of a kept object that was seen to be deleted, given the instant."""
 
     @property
     def name(self) -> str:
@@ -113,7 +122,14 @@ class Resource(Generic[Shape]):
 
 
 def to_ms(time: datetime | None) -> int | None:
-    return round(time.timestamp() * 1000) if time else None
+    """Returns a time in milliseconds. A container that never ran has times in 1970, which count as none."""
+    at_ms = round(time.timestamp() * 1000) if time else 0
+    return at_ms if EARLIEST_MS <= at_ms < LATEST_MS else None
+
+
+def find_condition(conditions: Iterable[Condition], kind: str) -> Condition:
+    """Returns the condition of this type, or an empty one."""
+    return next((condition for condition in conditions if condition.type == kind), Condition())
 
 
 def parse_quantity(quantity: str | float) -> float | None:

@@ -4,7 +4,20 @@ from typing import Any
 
 from gpuledger.sources.kubernetes.kueue_queues import CLUSTER_QUEUES, LOCAL_QUEUES, RESOURCE_FLAVORS
 from gpuledger.sources.kubernetes.kueue_workloads import WORKLOADS
+from gpuledger.sources.kubernetes.namespaces import NAMESPACES
+from gpuledger.sources.kubernetes.nodes import NODES
 from gpuledger.sources.kubernetes.objects import Resource
+from gpuledger.sources.kubernetes.owners import JOBS, REPLICA_SETS
 from gpuledger.sources.kubernetes.pods import PODS
 
-RESOURCES: tuple[Resource[Any], ...] = (PODS, WORKLOADS, CLUSTER_QUEUES, LOCAL_QUEUES, RESOURCE_FLAVORS)
+RESOURCES: tuple[Resource[Any], ...] = (
+    PODS,
+    NODES,
+    NAMESPACES,
+    REPLICA_SETS,
+    JOBS,
+    WORKLOADS,
+    CLUSTER_QUEUES,
+    LOCAL_QUEUES,
+    RESOURCE_FLAVORS,
+)

@@ -26,6 +26,7 @@ from gpuledger.books.reconciliation.checks import (
     unmeasured_usage,
     unsized_pods,
     untracked_gpus,
+    unwatched_time,
 )
 from gpuledger.books.reconciliation.doubts import Doubt
 from gpuledger.books.reconciliation.scope import Scope
@@ -36,6 +37,7 @@ CHECKS: tuple[Callable[[Scope], Iterable[Doubt]], ...] = (
     overbooked.check,
     outlived_label.check,
     silent_source.check,
+    unwatched_time.check,
     silent_node.check,
     lulls.check,
     skipped_rows.check,

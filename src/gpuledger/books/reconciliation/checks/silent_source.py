@@ -59,7 +59,7 @@ def _read_usage(scope: Scope, cluster_id: int, intervals: Sequence[Interval]) ->
 def _find_doubts(scope: Scope, cluster_id: int, stop: Stop, usage: Sequence[dict[str, Any]]) -> Iterator[Doubt]:
     silence, cluster = stop.silence, scope.clusters[cluster_id]
     # A card that no label names is known to be free only if its exporter does name those that are held.
-    unlabelled = set() if silence.source is Source.EXPORTERS else _find_nodes_without_labels(scope, cluster_id)
+    unlabelled = set() if silence.source is Source.EXPORTERS else find_nodes_without_labels(scope, cluster_id)
     accounted_us: Counter[str | None] = Counter()
     held_us: Counter[tuple[str | None, Workload | None]] = Counter()
     for row in usage:
@@ -84,7 +84,7 @@ def _find_doubts(scope: Scope, cluster_id: int, stop: Stop, usage: Sequence[dict
     yield from (doubt._replace(time_us=time_us, gpu_model=gpu_model) for gpu_model, time_us in unowned_us.items())
 
 
-def _find_nodes_without_labels(scope: Scope, cluster_id: int) -> set[str | None]:
+def find_nodes_without_labels(scope: Scope, cluster_id: int) -> set[str | None]:
     """Returns the nodes on which labels leave most held time unnamed. If they do in the cluster, that is all nodes."""
     held = (row for row in scope.holder_sums if row["status"] == Status.HELD and row["on_card"])
     in_cluster = [row for row in held if row["cluster_id"] == cluster_id]

@@ -54,14 +54,20 @@ class Access(Struct, frozen=True, kw_only=True):
 
 
 class Source(Access, frozen=True, kw_only=True):
-    """A source that the schedule ingests. It has `url`, or `sacct`, or one or both of `targets` and `targets_file`."""
+    """A source that the schedule ingests. It has `url`, `sacct`, `kubernetes`, or `targets` or `targets_file`."""
 
     name: Annotated[str, Meta(min_length=1, max_length=100)] | None = None
-    """The name in the status and the metrics. By default it is the URL's host and port, `sacct` or `default`."""
+    """The name in the status and the metrics. By default it is the URL's host, `sacct`, `kubernetes` or `default`."""
     url: Name | None = None
     """The address of a Prometheus-compatible server."""
     sacct: bool = False
     """Whether the source is Slurm's accounting, which is read with `sacct`."""
+    kubernetes: bool = False
+    """Whether the source is the Kubernetes API server, which is watched."""
+    kubeconfig: Name | None = None
+    """The kubeconfig for `kubernetes`. By default it is found as kubectl does, or the pod's service account is used."""
+    context: Name | None = None
+    """The kubeconfig's context. By default it is the current one."""
     targets: Annotated[tuple[Name, ...], Meta(max_length=MAX_TARGETS)] = ()
     """Exporters to scrape directly, each as `host:port` or a URL."""
     targets_file: Name | None = None
@@ -69,7 +75,7 @@ class Source(Access, frozen=True, kw_only=True):
     cluster: Name | None = None
     """The cluster of data that names none, as with `--cluster`."""
     every: str | None = None
-    """The time between ingests. By default it is `schedule.every`, or 5m for exporters."""
+    """The time between ingests. By default it is `schedule.every`, or 5m for exporters and 30s for Kubernetes."""
     scrape_every: str | None = None
     """The time between scrapes of exporters. By default it is 30s."""
     selector: Name | None = None
@@ -85,14 +91,21 @@ class Source(Access, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         scraped = bool(self.targets or self.targets_file)
-        if sum((bool(self.url), self.sacct, scraped)) != 1:
-            raise ValueError("a source is of one kind. Give url, or sacct = true, or targets or targets_file")
+        if sum((bool(self.url), self.sacct, self.kubernetes, scraped)) != 1:
+            raise ValueError(
+                "a source is of one kind. Give url, or sacct = true, or kubernetes = true, or targets or targets_file"
+            )
+        kind = "sacct" if self.sacct else "kubernetes" if self.kubernetes else "exporters" if scraped else "a server"
+        if self.kubernetes:
+            _forbid_keys(self, kind, *Access.__struct_fields__, "compress")
+        else:
+            _forbid_keys(self, kind, "kubeconfig", "context")
         if self.sacct:
             _forbid_keys(self, "sacct", *Access.__struct_fields__, "timeout", "compress")
         if not self.url:
-            _forbid_keys(self, "sacct" if self.sacct else "exporters", "selector", "retries", "cloud")
+            _forbid_keys(self, kind, "selector", "retries", "cloud")
         if not scraped:
-            _forbid_keys(self, "sacct" if self.sacct else "a server", "scrape_every")
+            _forbid_keys(self, kind, "scrape_every")
         if self.url:
             _check_url("url", self.url)
             _require_at_most_one(self, "cloud", "bearer_token_file", "bearer_token_env", "user")

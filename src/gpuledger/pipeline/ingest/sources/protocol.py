@@ -166,6 +166,7 @@ class IngestRequest:
     record_options: Callable[[], RecordOptions]
     """Checks and returns the options for scheduler records. Only a source that reads such records calls it."""
     replace: bool
+    kube_context: str | None = None
 
 
 class AddressedSource(Source):
