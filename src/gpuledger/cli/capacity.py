@@ -85,6 +85,8 @@ def _print(terminal: "Console", result: "CapacityReport", details: bool) -> None
     _print_rows(terminal, result, details)
     if result.quotas:
         _print_quotas(terminal, result)
+    if result.queues:
+        _print_queues(terminal, result)
 
 
 def _print_sparklines(terminal: "Console", result: "CapacityReport") -> None:
@@ -147,3 +149,15 @@ def _print_quotas(terminal: "Console", result: "CapacityReport") -> None:
     ]
     terminal.print()
     print_table(terminal, columns, rows)
+
+
+def _print_queues(terminal: "Console", result: "CapacityReport") -> None:
+    from msgspec.structs import asdict
+
+    from gpuledger.cli.capacity_tables import QUEUE_COLUMNS
+    from gpuledger.cli.tables import print_table, text_column
+
+    rows = [asdict(use) for use in result.queues]
+    differing = [key for key in ("cluster", "scheduler", "flavor") if len({row[key] for row in rows}) > 1]
+    terminal.print()
+    print_table(terminal, [*map(text_column, ["queue", *differing]), *QUEUE_COLUMNS], rows)

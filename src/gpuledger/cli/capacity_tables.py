@@ -77,3 +77,12 @@ FORECAST_COLUMNS = [
     _forecast_column("error", "backtest_error_gpus", 1, number),
     _forecast_column("as last week", "last_week_error_gpus", 3, number),
 ]
+QUEUE_COLUMNS = [
+    number_column("quota", "quota_gpus"),
+    number_column("limit", "limit_gpus", drop_rank=3),
+    number_column("mean used", "mean_used_gpus", drop_rank=1),
+    number_column("peak", "peak_used_gpus", drop_rank=2),
+    Column("used", lambda row: percent(row["use_ratio"])),
+    number_column("GPU-h borrowed", "borrowed_gpu_hours"),
+    number_column("GPU-h unused", "unused_gpu_hours", drop_rank=4),
+]

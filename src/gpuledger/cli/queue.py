@@ -71,4 +71,6 @@ def _print(console: "Console", result: "gpuledger.QueueReport", zone: str) -> No
         duration_column("for up to", "longest_waiting_seconds", drop_rank=1),
         number_column("GPU-h waited", "waiting_gpu_hours", drop_rank=2),
     ]
+    if result.totals["preempted"]:
+        columns.append(number_column("GPU-h preempted", "preempted_gpu_hours", drop_rank=2))
     print_table(console, columns, result.rows, result.totals)

@@ -42,6 +42,8 @@ def test_slurm_waits_from_eligible_to_start(slurm):
             "longest_waiting_seconds": 3600,
             "waiting_gpu_hours": (20 + 80 + 320) / 60 + 6 + 4,
             "met_objective_ratio": 0.5,
+            "preempted": 0,
+            "preempted_gpu_hours": 0,
         }
     }
     assert rows(slurm, objective="20m")["a"]["met_objective_ratio"] == 0.75

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from gpuledger.analysis.capacity.forecast import LEAST_DAYS
 from gpuledger.analysis.capacity.groups import GpuGroup, GpuGroups
 from gpuledger.analysis.capacity.reclaim import Balance
+from gpuledger.analysis.usage.queue import fits_no_node
 from gpuledger.core import times
 from gpuledger.core.findings import Finding, some_of
 from gpuledger.core.formatting import number, percent
@@ -84,6 +85,22 @@ def check_groups(groups: GpuGroups, balances: Mapping[GpuGroup, Balance]) -> Ite
     if unpriced := [group for group in balances if balances[group].idle_cost is None]:
         message = f"There is no price for {names(unpriced)}, so its idle time is given in GPU-hours only."
         yield Finding("idle_unpriced", "info", "reclaim", message, "Pass --rate, or add a [[rate]] to the settings.")
+
+
+def check_demand(groups: GpuGroups, whole: Plan) -> Iterator[Finding]:
+    clusters = {group.cluster.name: group.cluster for group in groups.chosen()}
+    if whole.unsized_waiting_hours * HOUR_MS > groups.settings.telemetry.max_gap_ms:
+        names = [name for name, own in clusters.items() if times.within(own.unsized_waiting, [groups.hours.interval])]
+        yield Finding(
+            "waiting_unsized",
+            "warning",
+            "demand",
+            f"For {number(whole.unsized_waiting_hours)} hours, work waited in {some_of(names)} for an unknown number "
+            "of GPUs. It is in no figure of demand.",
+            "For Kueue, read its Workloads from the API server, or set metrics.enableClusterQueueResources.",
+        )
+    if oversized := [pods for cluster in clusters.values() for pods in cluster.oversized_pods]:
+        yield fits_no_node(sum(count for count, _ in oversized), max(gpus for _, gpus in oversized))
 
 
 def check_forecasts(rows: Sequence[PlanRow], history_days: Sequence[float]) -> Iterator[Finding]:

@@ -34,6 +34,10 @@ class Cluster:
     has_holders_without_runs: bool = False
     has_work_without_node: bool = False
     """Some work names no node, so what is free on each node cannot be told."""
+    unsized_waiting: list[Interval] = field(default_factory=list)
+    """The times in which work waited for an unknown number of GPUs."""
+    oversized_pods: list[tuple[int, float]] = field(default_factory=list)
+    """The pods that waited in the period and fit no node, as their number and the GPUs that each asked for."""
 
 
 @dataclass(eq=False)

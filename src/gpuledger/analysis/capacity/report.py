@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from msgspec.structs import asdict, replace
 
 from gpuledger.analysis.capacity import coverage
+from gpuledger.analysis.capacity.demand import add_waits
 from gpuledger.analysis.capacity.groups import GpuGroup, GpuGroups
 from gpuledger.analysis.capacity.holdings import PartialHoldings
 from gpuledger.analysis.capacity.idle import add_idle, discount_readings, read_idle_criteria
+from gpuledger.analysis.capacity.queue_quotas import read_queue_uses
 from gpuledger.analysis.capacity.quotas import Quotas
-from gpuledger.analysis.capacity.reclaim import add_waits, compute_balance
+from gpuledger.analysis.capacity.reclaim import compute_balance
 from gpuledger.analysis.capacity.scan import PlanningQueries
 from gpuledger.analysis.capacity.step_functions import Hours
 from gpuledger.analysis.capacity.supply import Supply, months_of
@@ -65,10 +67,12 @@ def build_capacity_report(
         by=list(by),
         rows=rows,
         quotas=uses,
+        queues=read_queue_uses(groups),
         heatmap=supply.loads.heatmap(),
         findings=[
             *coverage.check_period(groups, whole, pricing.now_ms),
             *coverage.check_groups(groups, balances),
+            *coverage.check_demand(groups, whole),
             *coverage.check_forecasts(rows, history_days),
             *coverage.check_quotas(uses),
         ],

@@ -35,6 +35,15 @@ class GpuIntervals(NamedTuple):
         edges = np.array(intervals, np.int64).reshape(-1, 2)
         return cls(edges[:, 0], edges[:, 1], np.ones(len(edges)))
 
+    @classmethod
+    def of(cls, pieces: Sequence[tuple[int, int, float]]) -> "GpuIntervals":
+        """Returns the intervals of some pieces, each of which has a start, an end and a number of GPUs."""
+        edges = cls.covering([(start, end) for start, end, _ in pieces])
+        return edges._replace(gpus=np.array([gpus for _, _, gpus in pieces], np.float64))
+
+    def intervals(self) -> list[Interval]:
+        return list(zip(self.start_ms.tolist(), self.end_ms.tolist(), strict=True))
+
     def merged(self) -> "GpuIntervals":
         """Returns the same GPUs at every instant, as ordered intervals that do not overlap and so are quicker to work
         on.

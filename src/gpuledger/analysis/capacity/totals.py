@@ -76,6 +76,7 @@ class PlanBuilder:
             hours_at_ceiling=rounded(axis.total(self._is_full())) if sized_length else None,
             peak_trend_gpus_per_week=self._peak_trend(),
             stranded_gpu_hours=self._of_balances("stranded") if placed and self._waits_known else None,
+            unsized_waiting_hours=self._unsized_waiting_hours(),
             reclaim=reclaim,
             forecast=self.demand_outlook.forecast(capacity, idle_gpus, headroom),
             hour_of_week=self._hour_of_week(),
@@ -103,6 +104,10 @@ class PlanBuilder:
         run = np.cumsum(~is_over)
         is_brief = np.bincount(run, axis.lengths * is_over)[run] * HOUR_MS < self._groups.settings.telemetry.max_gap_ms
         return np.where(is_over & is_brief, over, 0.0)
+
+    def _unsized_waiting_hours(self) -> float:
+        waited = [one for own in self._clusters for one in times.within(own.unsized_waiting, own.observed)]
+        return rounded(sum(end - start for start, end in times.within(waited, [self._hours.interval])) / HOUR_MS)
 
     def _sum(self, measure: str) -> Floats:
         return sum((group.gpus[measure] for group in self._members), np.zeros(len(self._hours)))

@@ -12,6 +12,7 @@ from gpuledger.model.results.capacity import ACTIONS, Action, Forecast, Plan, Pl
 # These are parts of the held time. Less waiting is the scheduler's own delay, and less idling is normal.
 _WAITING_THAT_MATTERS = 0.01
 _IDLING_THAT_MATTERS = 0.1
+_UNSIZED = "Work waited, and for how many GPUs is not known. So neither is whether there are enough."
 _STATES: dict[Action, str] = {
     "buy": "short of GPUs",
     "reclaim": "wasting GPUs",
@@ -30,6 +31,9 @@ _ADVICE: dict[Action, str] = {
 
 def decide_verdict(plan: Plan, currency: str, headroom: float) -> Verdict:
     action, headline = _decide(plan)
+    # More demand can overturn any other verdict, but only strengthens the case for buying.
+    if action not in ("buy", "unknown") and _has_unsized_waiting(plan):
+        action, headline = "unknown", _UNSIZED
     return Verdict(action, headline, list(_reasons(plan, currency, headroom)))
 
 
@@ -39,6 +43,8 @@ def decide_overall_verdict(whole: Plan, rows: Sequence[PlanRow], currency: str, 
     if len(rows) <= 1 or not deciding:
         return decide_verdict(whole, currency, headroom)
     action = min((row.verdict.action for row in deciding), key=ACTIONS.index)
+    if action == "keep" and any(map(_has_unsized_waiting, rows)):
+        return Verdict("unknown", _UNSIZED, list(_describe_period(whole, currency)))
     kinds = [row for row in rows if row.capacity_gpus or row.peak_held_gpus or not row.observed_hours]
     counts = Counter(row.verdict.action for row in kinds)
     states = [f"{state} in {counts[own]}" for own, state in _STATES.items() if counts[own]]
@@ -88,6 +94,10 @@ def _decide(plan: Plan) -> tuple[Action, str]:
     if cause:
         return "keep", "Work waited in bursts that the usual week does not have. Nothing to buy yet."
     return ("unknown", doubt) if doubt else ("keep", _enough([plan]))
+
+
+def _has_unsized_waiting(plan: Plan) -> bool:
+    return plan.unsized_waiting_hours > _WAITING_THAT_MATTERS * plan.observed_hours
 
 
 def _doubt(plan: Plan, held_hours: float) -> str | None:
@@ -167,6 +177,8 @@ def _describe_period(plan: Plan, currency: str) -> Iterator[str]:
             if hours and hours >= reclaim.waiting_gpu_hours / 200
         )
         yield f"Work waited for {gpus(reclaim.waiting_gpu_hours)} GPU-hours{': ' if said else ''}{said}."
+    if _has_unsized_waiting(plan):
+        yield f"For {number(plan.unsized_waiting_hours)} hours, work of unknown size waited."
     if reclaim.idle_gpu_hours:
         yield f"{gpus(reclaim.idle_gpu_hours)} GPU-hours were held and idle{worth(reclaim.idle_cost)}."
     elif reclaim.idle_gpu_hours is None and plan.mean_held_gpus:

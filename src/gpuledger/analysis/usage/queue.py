@@ -16,6 +16,7 @@ from gpuledger.billing.rules.departments import Departments
 from gpuledger.billing.rules.rules import Rules
 from gpuledger.core import times
 from gpuledger.core.findings import Finding, counted
+from gpuledger.core.formatting import number
 from gpuledger.core.times import FOREVER_MS, HOUR_MS, SECOND_MS, Interval
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.run_records import ints
@@ -27,7 +28,8 @@ from gpuledger.model.settings.schema import Settings
 
 # Each class of size has the most GPUs that belong to it, and its name.
 _SIZES = ((0.999, "<1"), (1, "1"), (4, "2-4"), (8, "5-8"), (32, "9-32"), (128, "33-128"), (np.inf, ">128"))
-_SIZE_NAMES = [name for _, name in _SIZES]
+# An unknown size sorts last, and has no name.
+_SIZE_NAMES = [*(name for _, name in _SIZES), None]
 
 
 def team_keys(settings: Settings) -> set[str]:
@@ -53,11 +55,15 @@ class Queues:
         stored = {"team", "namespace", "account", *by, *where.keys, *team_keys(settings)}
         keys = sorted(stored - {"size", "day", "month", *BOOKING_KEYS})
         tables = []
-        for cluster_id in snapshot.catalog.clusters():
+        self._of_fleet: list[Finding] = []
+        for cluster_id, cluster in snapshot.catalog.clusters().items():
             waits = Waits(snapshot, cluster_id, settings, period)
             data_end_ms = waits.data_end_ms()
             for table in waits.tables(keys):
                 tables.append(table.append_column("data_end_ms", pa.repeat(data_end_ms, len(table))))
+            # The gauges are of whole queues, so no filter can choose a part of them and no tenant may hear of them.
+            if not where.keys and (backlog := times.within(waits.backlog.time(), [period])):
+                self._of_fleet.append(_waits_missing(cluster, backlog))
         so_far = period[0], min(period[1], now_ms)
         self._queue = _Queue(pa.concat_tables(tables), so_far, objective_ms) if tables else None
         needs_tree = stored & {*BOOKING_KEYS}
@@ -66,15 +72,17 @@ class Queues:
 
     def report(self, groups: Mapping[Key, Ints] | None = None) -> QueueReport:
         """Reports on some of the groups, by default on all."""
+        of_fleet = self._of_fleet if groups is None else []
         by, queue, groups = self._by, self._queue, self.groups if groups is None else groups
         order = sorted(
             in_key_order(groups),
-            key=lambda key: [_SIZE_NAMES.index(v or "") for k, v in zip(by, key, strict=True) if k == "size"],
+            key=lambda key: [_SIZE_NAMES.index(v) for k, v in zip(by, key, strict=True) if k == "size"],
         )
         rows = [
             cast(QueueRow, {**dict(zip(by, key, strict=True)), **queue.measures(groups[key])}) for key in order if queue
         ]
         everyone = concatenate(list(groups.values()))
+        findings = list(queue.findings(everyone, self._settings)) if queue and rows else [_empty_period()]
         return QueueReport(
             start=times.to_datetime(self._period[0]),
             end=times.to_datetime(self._period[1]),
@@ -82,7 +90,7 @@ class Queues:
             objective_seconds=self._objective_ms / SECOND_MS,
             rows=rows,
             totals=queue.measures(everyone) if queue and rows else {},
-            findings=list(queue.findings(everyone, self._settings)) if queue and rows else [_empty_period()],
+            findings=[*of_fleet, *findings],
         )
 
 
@@ -94,6 +102,11 @@ class _Queue:
         self._queued_ms, start_ms, left_ms = (ints(waits, name) for name in ("queued_ms", "start_ms", "left_ms"))
         self._tasks, self._gpus = ints(waits, "tasks"), waits["gpus"].to_numpy()
         self._known = self._queued_ms > 0
+        self._is_whole = self._known & ~waits["is_partial"].to_numpy()
+        self._fits_no_node = waits["fits_no_node"].to_numpy()
+        preempted_ms = ints(waits, "preempted_ms")
+        self._preempted = (preempted_ms >= period[0]) & (preempted_ms < period[1])
+        self._preempted_gpu_ms = (preempted_ms - start_ms) * self._preempted * np.nan_to_num(self._gpus)
         self._started = (start_ms >= period[0]) & (start_ms < period[1])
         self._waiting = self._known & (self._queued_ms < period[1]) & (left_ms >= period[1])
         # Waiting stops where the data does (rule 1). What still waited then is counted, with its wait so far.
@@ -102,7 +115,8 @@ class _Queue:
         self._waiting &= left_ms > period[0]
         self._wait_ms = np.maximum(np.minimum(left_ms, period[1]) - self._queued_ms, 0)
         in_period_ms = np.clip(left_ms, *period) - np.clip(self._queued_ms, *period)
-        self._gpu_ms = np.maximum(in_period_ms, 0) * self._known * self._gpus * self._tasks
+        self._in_period = self._known & (in_period_ms > 0)
+        self._gpu_ms = in_period_ms * self._in_period * np.nan_to_num(self._gpus) * self._tasks
         self._counted_ms = np.minimum(left_ms, period[1] - 1)
 
     def groups(
@@ -112,7 +126,7 @@ class _Queue:
 
         The team rules are applied once to each distinct set of attributes, as of the day that the wait ended.
         """
-        rows = np.flatnonzero(self._started | self._waiting | (self._gpu_ms > 0))
+        rows = np.flatnonzero(self._started | self._waiting | self._in_period | self._preempted)
         if not len(rows):
             return {}
         days = [times.local_date(self._period[0], settings.zone)]
@@ -139,31 +153,46 @@ class _Queue:
         return {key: concatenate(parts) for key, parts in groups.items()}
 
     def measures(self, rows: Ints) -> QueueMeasures:
-        waited = self._wait_ms[rows[self._started[rows] & self._known[rows]]] / SECOND_MS
+        waited = self._wait_ms[rows[self._started[rows] & self._is_whole[rows]]] / SECOND_MS
         waiting = rows[self._waiting[rows]]
         p50, p95, longest = np.percentile(waited, [50, 95, 100]).round(3).tolist() if len(waited) else [None] * 3
         return {
-            "started": int(self._started[rows].sum()),
+            "started": int(self._tasks[rows[self._started[rows]]].sum()),
             "waiting": int(self._tasks[waiting].sum()),
             "wait_p50_seconds": p50,
             "wait_p95_seconds": p95,
             "wait_max_seconds": longest,
             "longest_waiting_seconds": int(self._wait_ms[waiting].max()) / SECOND_MS if len(waiting) else None,
             "waiting_gpu_hours": round(float(self._gpu_ms[rows].sum()) / HOUR_MS, 6)
-            if self._known[rows].any()
+            if (self._known[rows] & ~np.isnan(self._gpus[rows])).any()
             else None,
             "met_objective_ratio": float(np.mean(waited * SECOND_MS <= self._objective_ms)) if len(waited) else None,
+            "preempted": int(self._preempted[rows].sum()),
+            "preempted_gpu_hours": round(float(self._preempted_gpu_ms[rows].sum()) / HOUR_MS, 6),
         }
 
     def findings(self, rows: Ints, settings: Settings) -> Iterator[Finding]:
-        if unknown := int((~self._known[rows]).sum()):
+        started = rows[self._started[rows]]
+        if unknown := int(self._tasks[started[~self._is_whole[started]]].sum()):
             yield Finding(
                 "wait_unknown",
                 "warning",
                 "queue",
                 f"The wait of {counted(unknown, 'started workload')} is not known, and is in no percentile.",
-                "It needs kube_pod_created, sacct's Eligible or Submit column, or a table's `submitted`.",
+                "It needs kube_pod_created, sacct's Eligible or Submit column, or a table's `submitted`. "
+                "For a job that Kueue holds back, it needs the API server.",
             )
+        waited = rows[self._in_period[rows]]
+        if unsized := int(self._tasks[waited[np.isnan(self._gpus[waited])]].sum()):
+            yield Finding(
+                "waiting_unsized",
+                "warning",
+                "queue",
+                f"The GPUs of {counted(unsized, 'waiting workload')} are not known, and are in no GPU-hours.",
+                "A claim's GPUs are known once it is allocated. Name any other resource in telemetry.gpu_resources.",
+            )
+        if len(oversized := waited[self._fits_no_node[waited]]):
+            yield fits_no_node(int(self._tasks[oversized].sum()), float(self._gpus[oversized].max()))
         until_ms = int(self._data_end_ms[rows[self._waiting[rows]]].min(initial=FOREVER_MS))
         if until_ms < self._period[1] - HOUR_MS:
             yield Finding(
@@ -174,6 +203,29 @@ class _Queue:
                 "counted as still waiting, with its wait up to that time.",
                 "Ingest again, or end the period there.",
             )
+
+
+def fits_no_node(pods: int, most_gpus: float) -> Finding:
+    return Finding(
+        "fits_no_node",
+        "warning",
+        "queue",
+        f"{counted(pods, 'pod')} asked for more GPUs than any node has had, up to {most_gpus:g}. "
+        "More nodes would not start such a pod, so `capacity` does not count it as demand.",
+        "Find it with `gpuledger queue --by namespace,workload,size`, and split it or correct its request.",
+    )
+
+
+def _waits_missing(cluster: str, backlog: Sequence[Interval]) -> Finding:
+    hours = sum(end - start for start, end in backlog) / HOUR_MS
+    return Finding(
+        "waits_missing",
+        "warning",
+        cluster,
+        f"For {number(hours)} hours, the scheduler's gauges in {cluster} show more waiting than is reported here. "
+        "A job that is held back has no pods, and no series names it.",
+        "For Kueue, read its Workloads with `gpuledger ingest kubernetes`, or let the service watch them.",
+    )
 
 
 def _empty_period() -> Finding:

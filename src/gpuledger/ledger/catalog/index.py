@@ -165,10 +165,6 @@ class Index:
         """Returns the pods that never had a node, were still there at an instant, and ask for GPUs of unknown size."""
         return self._workloads("end_ms IS NULL AND gpus IS NULL AND known_until_ms >= ?", instant_ms)
 
-    def first_created_ms(self, namespace: str, owner: str) -> int | None:
-        created = (row.created_ms for row in self.workloads_owned_by(namespace, owner))
-        return min(filter(None, created), default=None)
-
     def workloads_called(self, name: str) -> list[WorkloadRow]:
         """Returns the workloads that have this name or uid."""
         return self._workloads("(workload = ? OR uid = ?)", name, name)

@@ -110,6 +110,8 @@ class Plan(Result, frozen=True, kw_only=True):
     hours_at_ceiling: float | None
     peak_trend_gpus_per_week: float | None
     stranded_gpu_hours: float | None
+    unsized_waiting_hours: float
+    """For how long work waited for an unknown number of GPUs, which no other figure counts."""
     reclaim: Reclaim
     forecast: Forecast | None
     hour_of_week: list[list[float | None]]
@@ -149,6 +151,30 @@ class QuotaUse(Struct, frozen=True, kw_only=True):
     over_quota_gpu_hours: float | None
 
 
+class QueueUse(Struct, frozen=True, kw_only=True):
+    """How much of its scheduler's quota a queue used, in one flavor."""
+
+    scheduler: str
+    cluster: str
+    queue: str
+    cohort: str | None
+    flavor: str | None
+    gpu_model: str | None
+    quota_gpus: float | None
+    """The last quota that was seen, or None if it had no bound."""
+    limit_gpus: float | None
+    """The most that the queue could last use, borrowing included. It is None if no such limit is known."""
+    observed_hours: float
+    """For how long both the quota and its use are known. The other figures are of that time."""
+    mean_used_gpus: float | None
+    peak_used_gpus: float | None
+    use_ratio: float | None
+    hours_at_quota: float | None
+    borrowed_gpu_hours: float | None
+    unused_gpu_hours: float | None
+    """The quota that the queue left for others to borrow."""
+
+
 class Heatmap(Struct, frozen=True, kw_only=True):
     measure: Literal["busy", "held"]
     rows: list[str]
@@ -165,6 +191,7 @@ class CapacityReport(Plan, frozen=True, kw_only=True):
     by: list[str]
     rows: list[PlanRow]
     quotas: list[QuotaUse]
+    queues: list[QueueUse]
     heatmap: Heatmap | None
     findings: list[Finding]
 

@@ -45,6 +45,8 @@ class QueueMeasures(TypedDict, total=False):
     longest_waiting_seconds: float | None
     waiting_gpu_hours: float | None
     met_objective_ratio: float | None
+    preempted: int
+    preempted_gpu_hours: float
 
 
 QUEUE_MEASURES = tuple(QueueMeasures.__annotations__)

@@ -3,7 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from gpuledger.model.metrics import AGENT_METRICS, DCGM_METRICS, KUBE_METRICS, PER_HOLDER_METRICS, Signal
+from gpuledger.model.metrics import (
+    AGENT_METRICS,
+    DCGM_METRICS,
+    KUBE_DISRUPTION,
+    KUBE_METRICS,
+    PER_HOLDER_METRICS,
+    Signal,
+)
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.monitoring.doctor.relabelling import Relabelling
 from gpuledger.sources.exporters.normalise import Normaliser
@@ -87,4 +94,5 @@ def needed_among(dropped: set[str], kept: set[str], telemetry: Telemetry) -> set
     exporters = {exporter_of(name, telemetry) for name in kept & Normaliser(telemetry).metrics.keys()} or {"dcgm"}
     covered = {billed[name] for name in kept & billed.keys()}
     gpu = {name for name in dropped & billed.keys() if billed[name][0] in exporters and billed[name] not in covered}
-    return gpu | (dropped & KUBE_METRICS)
+    # No hour depends on why a pod was stopped.
+    return gpu | (dropped & KUBE_METRICS) - {KUBE_DISRUPTION}

@@ -141,8 +141,11 @@ def _workload_facts(workload: Workload, settings: Settings) -> Iterator[Fact]:
         yield Fact(subject, name, detail + uid, since_ms or (ended_ms and ended_ms - 1), ended_ms)
     if ended_ms:
         yield Fact(subject, "ended", pairs(at_ms=str(ended_ms)) + uid, ended_ms - 1, ended_ms)
-    else:
+    elif workload.since_ms("Admitted"):
         yield from (Fact(subject, "using", detail + uid) for detail in _quota_in_use(workload, settings))
+    else:
+        for pods in workload.status.reclaimable_pods:
+            yield Fact(subject, "finished_pods", pairs(name=pods.name, count=str(pods.count)) + uid)
 
 
 def _describe(workload: Workload, settings: Settings) -> Iterator[tuple[str, Pairs]]:
@@ -157,7 +160,7 @@ def _describe(workload: Workload, settings: Settings) -> Iterator[tuple[str, Pai
             continue
         detail = pairs(
             name=pod_set.name,
-            count=str(max(0, pod_set.count - workload.finished_pods(pod_set.name))),
+            count=str(pod_set.count),
             gpus="" if gpus is None else repr(gpus),
             gpu_model=model_named_by(template.spec.node_selector),
             priority_class=template.spec.priority_class_name,
@@ -195,7 +198,7 @@ def _state(workload: Workload, created_ms: int) -> Iterator[tuple[str, Pairs, in
 def _quota_in_use(workload: Workload, settings: Settings) -> Iterator[Pairs]:
     """Yields the GPUs of each flavor that an admitted Workload has of its ClusterQueue."""
     admission, admitted_ms = workload.status.admission, workload.since_ms("Admitted")
-    if not (admission and admitted_ms):
+    if not admission:
         return
     by_flavor: dict[str, float] = {}
     for assignment in admission.pod_set_assignments:

@@ -1,0 +1,82 @@
+"""Finds the waiting that a scheduler's gauges show, beyond the waits that are known one by one."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from math import isfinite
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuledger.analysis.capacity.step_functions import TRACE_GPUS, GpuIntervals
+from gpuledger.analysis.usage.pod_waits import Wait
+from gpuledger.analysis.usage.queue_records import QueueRecords
+from gpuledger.core import times
+from gpuledger.core.times import Interval
+from gpuledger.metering.admissions import AT_ONCE_MS
+from gpuledger.metering.spans import Nearby, Timeline
+from gpuledger.model.queue_gauges import KUEUE, Figure
+
+
+class Backlog(NamedTuple):
+    """The waiting that only the gauges show."""
+
+    gpus: GpuIntervals
+    """The GPUs that were waited for, where a gauge gives their number."""
+    unsized: list[Interval]
+    """The time in which more jobs waited than are known, for an unknown number of GPUs."""
+
+    def time(self) -> list[Interval]:
+        return times.union([*self.unsized, *self.gpus.intervals()])
+
+
+def find_backlog(records: QueueRecords, waits: Sequence[Wait], max_gap_ms: int) -> Backlog:
+    gpus: Timeline[float] = []
+    jobs: Timeline[float] = []
+    knows_quotas = any(queue.flavors for queue in records.queues if queue.scheduler == KUEUE)
+    for queue in records.queues:
+        # Where Kueue's quotas of GPUs are known, the jobs of a queue that has none wait for something else.
+        if queue.scheduler == KUEUE and knows_quotas and not queue.flavors:
+            continue
+        known = records.time_with_workloads if queue.scheduler == KUEUE else []
+        sized = queue.values(Figure.PENDING_GPUS)
+        gpus += _outside(sized, known)
+        jobs += _outside(queue.values(Figure.PENDING_JOBS), [*known, *((start, end) for start, end, _ in sized)])
+    if not gpus and not jobs:
+        return Backlog(GpuIntervals.concat([]), [])
+    waits = [wait for wait in waits if 0 < wait.queued_ms < wait.left_ms]
+    by_job: dict[tuple[str, str], list[Interval]] = {}
+    for wait in waits:
+        by_job.setdefault(wait.job, []).append((wait.queued_ms, wait.left_ms))
+    gpus += [(wait.queued_ms, wait.left_ms, -(wait.row.gpus or 0) * wait.pods) for wait in waits]
+    jobs += [(start, end, -1) for own in by_job.values() for start, end in times.union(own)]
+    return Backlog(_lasting_excess(gpus, max_gap_ms), times.union(_lasting_excess(jobs, max_gap_ms).intervals()))
+
+
+def mark_partial_waits(waits: Iterable[Wait], backlog: Backlog) -> None:
+    """Marks each pod that appeared while its job may have been in the backlog, as its own wait is then only a part."""
+    unexplained = backlog.time()
+    starts_ms = [start for start, _ in unexplained]
+    for wait in waits:
+        before = bisect_right(starts_ms, wait.queued_ms) - 1
+        if wait.may_have_been_held and before >= 0 and wait.queued_ms <= unexplained[before][1] + AT_ONCE_MS:
+            wait.is_partial = True
+
+
+def _outside(values: Timeline[float], intervals: Sequence[Interval]) -> Timeline[float]:
+    """Returns the parts of a figure that are above 0, and lie outside the intervals."""
+    near = Nearby([(*interval, interval) for interval in times.union(intervals)])
+    return [
+        (*part, value)
+        for start, end, value in values
+        if value and isfinite(value)
+        for part in times.without([(start, end)], near(start, end))
+    ]
+
+
+def _lasting_excess(pieces: Timeline[float], max_gap_ms: int) -> GpuIntervals:
+    """Returns the sum of the pieces, wherever it stays above 0 for longer than a gauge can lag behind the records."""
+    total = GpuIntervals.of(pieces).merged()
+    is_over = total.gpus > TRACE_GPUS
+    run = np.cumsum(~is_over)
+    lasted_ms = np.bincount(run, (total.end_ms - total.start_ms) * is_over)[run]
+    return total.take(is_over & (lasted_ms > max_gap_ms))
