@@ -51,6 +51,8 @@ class Changes:
             for _, end, holding in (*before.holdings, *after.holdings):
                 if not (end in ends[0] and end in ends[1]):
                     self.add(holding.node if holding.requests else None, [(end, end + max_gap_ms)])
+        for holding, intervals in _differences(before.tenancies, after.tenancies):
+            self.add(holding.node, intervals)
         for _, intervals in _differences(before.unrecorded, after.unrecorded):
             self.add(None, intervals)
         for pod in {*before.unbroken, *after.unbroken}:

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from gpuledger.metering.holdings import Holding
 from gpuledger.metering.node_state import Card, NodeState
+from gpuledger.metering.pod_parts import Parts
 from gpuledger.metering.timelines import Device
 from gpuledger.model.hardware import SliceCounts, gives_size, slice_share
 from gpuledger.model.usage import Workload
@@ -51,6 +52,8 @@ class NodeSnapshot(NamedTuple):
     """The devices whose label names a workload that, by its record, does not hold them."""
     vacated: frozenset[Device]
     """The mislabelled devices whose workload has only just ended."""
+    tenants: Sequence[tuple[Workload, Parts]] = ()
+    """The pods for which a reservation pod holds a card now, held one a moment ago, or will in a moment."""
 
 
 class DeviceAllocation(Struct, eq=False, gc=False):

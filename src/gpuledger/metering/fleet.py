@@ -15,7 +15,7 @@ from gpuledger.metering.node_state import Card, NodeState, is_listing, is_readin
 from gpuledger.metering.shards import find_shard_outages
 from gpuledger.metering.slow_scrapes import Silences, bridge_slow_scrapes
 from gpuledger.metering.spans import Timeline, align_timelines, by_fact, extend, lasting_timeline, value_at
-from gpuledger.model.evidence import RECORDS, Facts, Kind, Span
+from gpuledger.model.evidence import RECORDS, Facts, Kind, Span, Subject
 from gpuledger.model.hardware import SliceCounts, normalize_model_name, profile_in
 from gpuledger.model.usage import Demand
 
@@ -78,6 +78,8 @@ def build_fleet(
     states, cards = {}, {}
     for node in {*nodes, *groups}:
         spans, own = nodes.get(node, []), groups.get(node, {})
+        memory = (facts.get(Subject(Kind.MEMORY, uuid), ()) for group in own for uuid in group.uuids)
+        spans = [*spans, *(span for of_card in memory for span in of_card)]
         states[node] = [
             (
                 start,

@@ -13,11 +13,14 @@ from msgspec.structs import replace
 
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, Interval, union, within
 from gpuledger.metering.object_labels import by_key, labels_and_annotations, merge_labels
+from gpuledger.metering.pod_parts import Part, Parts, estimate_gpus, find_parts
 from gpuledger.metering.pod_requests import Requests
 from gpuledger.metering.pods import LABEL_FACTS, PodRecord, records_of, same_pod
 from gpuledger.metering.spans import Nearby, Timeline, lasting_timeline
 from gpuledger.model.evidence import Kind, Span, Subject
+from gpuledger.model.fractions import SIDE_FACTS
 from gpuledger.model.hardware import profile_in, slice_share
+from gpuledger.model.reservation_pods import is_reservation_name
 from gpuledger.model.usage import Workload, WorkloadRow
 
 NO_POD = Workload("", "", "")
@@ -38,6 +41,10 @@ class Holding(NamedTuple):
     """Whether the scheduler gave the quantity. Labels give that of a DRA claim, which several pods can share."""
     pod: Workload = NO_POD
     """The pod that a Slurm job runs in."""
+    parts: Parts = ()
+    """The parts of devices that a fraction or a DRA claim gives. They say more than the requests, and replace them."""
+    reserves: Parts = ()
+    """For a reservation pod, one part with what is known of its card."""
 
 
 class Unrecorded(NamedTuple):
@@ -59,6 +66,8 @@ class History:
     on_record: dict[str, list[Interval]] = field(default_factory=dict)
     """By the label's uid, the time in which a record covers the label, which then decides only the cards."""
     unrecorded: Timeline[Unrecorded] = field(default_factory=list)
+    tenancies: Timeline[Holding] = field(default_factory=list)
+    """A tenant's holdings with some time around each, since its reservation pod comes first and goes last."""
     unbroken: dict[tuple[Workload, str], list[Interval]] = field(default_factory=dict)
     """By pod and node, the time in which the pod was alive, cut at each restart."""
     rows: list[WorkloadRow] = field(default_factory=list)
@@ -83,11 +92,15 @@ def build_history(subject: Subject, spans: list[Span], max_gap_ms: int) -> Histo
         if history.on_record[uid] != named:
             history.rows += _label_rows(Workload(namespace, name, uid), own, max_gap_ms)
     labels_near = Nearby([(span.first_ms, span.last_ms, span) for span in labels])
+    beside = Nearby([(span.first_ms, span.last_ms, span) for span in spans if span.fact in SIDE_FACTS])
     for number, record in enumerate(records):
         workload = Workload(namespace, name, record.uid)
         near = labels_near(record.start_ms, record.end_ms)
-        if record.requests or namings:
-            holding = _add_record(history, workload, record, near, max_gap_ms)
+        # A claim can be read a moment after its pod has ended.
+        own = [s for s in beside(record.start_ms, record.end_ms + max_gap_ms) if same_pod(s.get("uid"), record.uid)]
+        parts = find_parts(record.asked, record.requests, own, (record.start_ms, record.end_ms), max_gap_ms)
+        if record.requests or parts or namings:
+            holding = _add_record(history, workload, record, parts, near, max_gap_ms)
             for edge_ms, beyond in _beyond_record(records, number):
                 _add_unrecorded(history, Unrecorded(edge_ms, holding), beyond, record, labels_near, max_gap_ms)
         elif record.unsized:
@@ -100,14 +113,24 @@ def build_history(subject: Subject, spans: list[Span], max_gap_ms: int) -> Histo
 
 
 def _add_record(
-    history: History, workload: Workload, record: PodRecord, labels: list[Span], max_gap_ms: int
+    history: History, workload: Workload, record: PodRecord, parts: Parts, labels: list[Span], max_gap_ms: int
 ) -> Holding:
     """Adds a pod's record to a history, and returns its holding."""
+    if parts and not record.requests:
+        record = replace(record, requests=(("gpu", float(len(parts))),))
     counted = bool(record.requests)
     record = record if counted else replace(record, requests=_infer_dra_requests(record, labels, max_gap_ms))
-    history.rows += _record_rows(workload, record, labels)
-    holding = Holding(workload, record.node, record.requests, record.start_ms, fading=False, counted=counted)
+    rows = _record_rows(workload, record, labels)
+    is_sized_by_parts = parts and not parts[0].is_unconfirmed
+    history.rows += [row._replace(gpus=estimate_gpus(parts) or None) for row in rows] if is_sized_by_parts else rows
+    holding = Holding(
+        workload, record.node, record.requests, record.start_ms, fading=False, counted=counted, parts=parts
+    )
+    if (asked := record.asked).reserves or is_reservation_name(workload.namespace):
+        holding = holding._replace(reserves=(Part(card=asked.reserved_card, group=min(asked.groups, default="")),))
     if record.node:
+        if parts and parts[0].is_tenant:
+            history.tenancies.append((record.start_ms - max_gap_ms, record.end_ms + max_gap_ms, holding))
         history.unbroken.setdefault((workload, record.node), []).extend(record.unbroken)
         if record.start_ms < record.last_seen_ms:
             history.holdings.append((record.start_ms, record.last_seen_ms, holding))

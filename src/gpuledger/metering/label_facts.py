@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from gpuledger.model.evidence import Facts, Kind, Origin, Pairs, Span, Subject, join_spans, pairs
+from gpuledger.model.fractions import WORKS_ON
 from gpuledger.model.metrics import Signal
 from gpuledger.model.readings import Readings, unbroken_runs
 
@@ -36,6 +37,9 @@ def label_facts_in(readings: Readings) -> Facts:
 
 def _facts_of(origin: Origin) -> Iterator[tuple[Subject, str, Pairs]]:
     """Yields the subject, name and detail of each fact that one series' labels state."""
+    if not origin.host:
+        yield Subject(Kind.POD, f"{origin.namespace}/{origin.pod}"), WORKS_ON, pairs(card=origin.card)
+        return
     card = Subject(Kind.CARD, origin.card)
     yield card, "host", _name_detail(origin.host)
     if origin.gpu_model:

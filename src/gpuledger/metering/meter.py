@@ -108,6 +108,10 @@ def meter(evidence: Evidence, interval: Interval, nodes: set[str] | None, settin
     for start, end, holding in holdings:
         if holding.node in events:
             events[holding.node].add("holdings", start, end, holding)
+    for history in evidence.histories.values():
+        for start, end, holding in history.tenancies:
+            if holding.node in events:
+                events[holding.node].add("tenants", start, end, (holding.workload, holding.parts))
     _add_lost_pods(evidence, events)
     if events:
         yield from map(billing.add_to, _meter_on_cards(evidence, events, edges_ms, hours_ms, settings))

@@ -5,15 +5,18 @@ That is its GPUs, how it shares them (rule 11), and whether it was in service (r
 
 import re
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuledger.core.times import Interval, union
+from gpuledger.core.times import Interval, union, within
 from gpuledger.metering.certification import time_failed
+from gpuledger.metering.node_offers import OFFER_FACTS, Offer, build_offer, offer_timelines
 from gpuledger.metering.object_labels import merge_labels
 from gpuledger.metering.spans import Timeline, align_timelines, by_fact, extend, lasting_timeline, observed_timeline
 from gpuledger.model.evidence import Pairs, Span, is_watched
+from gpuledger.model.fractions import DIVIDED
 from gpuledger.model.hardware import SliceCounts, profile_in, slice_share
 
 UNAVAILABLE_FACTS = ("cordoned", "down", "out_of_service")
@@ -21,6 +24,7 @@ UNAVAILABLE_FACTS = ("cordoned", "down", "out_of_service")
 CAPACITY, ALLOCATABLE = "capacity ", "allocatable "
 _REPLICAS_LABEL = re.compile(r"label_nvidia_com_(gpu|mig_.+)_replicas")
 _GKE = "label_cloud_google_com_gke_"
+_NO_OFFER = Offer()
 
 
 class Card(NamedTuple):
@@ -72,6 +76,9 @@ class NodeState(NamedTuple):
     not_ready_since_ms: int | None = None
     ready_again_ms: int | None = None
     """For a node that is not Ready, the instant at which it was next seen Ready, if it was."""
+    is_divided: bool = False
+    """Whether a scheduler such as HAMi divides the cards. A unit is then a whole device, however many there are."""
+    offer: Offer = _NO_OFFER
 
     def given(self, declared_gpus: int | None) -> "NodeState":
         """Returns this state with any guess of time-slicing settled by the number of GPUs that the inventory declares.
@@ -87,6 +94,10 @@ class NodeState(NamedTuple):
 
         `cards` are those that describe the node at the time. They tell what a unit is where no label does.
         """
+        if self.is_divided or (self.offer.devices and not self.units):
+            offered = {card for card, _ in self.offer.offered_memory} | {one.card for one in self.offer.devices}
+            # What was once offered stays known, so a card that has been replaced is still among those.
+            return self.devices or (0 if cards else len(offered - {""})) or None
         sizes = [self.unit_size(units.resource, cards, slice_counts) for units in self.units]
         if None in sizes:
             return None
@@ -121,12 +132,11 @@ class NodeState(NamedTuple):
 
 def states_of(spans: list[Span], max_gap_ms: int) -> Timeline[NodeState]:
     """Returns the node's state at every instant, from the facts about it."""
-    facts = by_fact(
-        [span if span.fact.islower() else replace(span, fact=span.fact.lower()) for span in spans], max_gap_ms
-    )
+    facts = by_fact([_in_lower_case(span) for span in spans], max_gap_ms)
     timelines = {
         fact: lasting_timeline(facts[fact], max_gap_ms) for fact in facts if fact.startswith((CAPACITY, ALLOCATABLE))
     }
+    timelines |= offer_timelines(facts, max_gap_ms)
     timelines["labels"] = merge_labels(facts.get("labels", []), max_gap_ms)
     timelines["cordoned"] = observed_timeline(facts.get("cordoned", []), max_gap_ms)
     timelines["down"] = _add_outage_edges(observed_timeline(facts.get("down", []), max_gap_ms))
@@ -139,7 +149,37 @@ def states_of(spans: list[Span], max_gap_ms: int) -> Timeline[NodeState]:
     for start, end, now in align_timelines(timelines):
         state = _build_state(now)
         extend(states, start, end, _keep_size_of_units(state, states[-1][2]) if states else state)
-    return states
+    return _mark_divided(states, facts[DIVIDED], max_gap_ms) if DIVIDED in facts else states
+
+
+def _in_lower_case(span: Span) -> Span:
+    is_as_wanted = span.fact.islower() or span.fact.startswith(OFFER_FACTS)
+    return span if is_as_wanted else replace(span, fact=span.fact.lower())
+
+
+def _mark_divided(states: Timeline[NodeState], signs: list[Span], max_gap_ms: int) -> Timeline[NodeState]:
+    """Marks the node as divided for as long as it advertises what it did while there was a sign of that.
+
+    So a whole card costs the same whether or not a fraction is beside it, and earlier time-slicing stays what it was.
+    """
+    marked: Timeline[NodeState] = []
+    for (advertised, is_sliced), alike in groupby(states, lambda piece: (piece[2].advertised, _is_sliced(piece[2]))):
+        pieces = list(alike)
+        # A register of cards stays in the node's annotations after its device plugin has been replaced.
+        times = [(s.first_ms, s.last_ms + 1) for s in signs if s.get("units") in ("", str(advertised))]
+        # A sign can come a scrape before the node's new units do, or stay a scrape longer.
+        is_divided = not is_sliced and any(
+            end - start > min(max_gap_ms, (time[1] - time[0]) / 2)
+            for time in times
+            for start, end in within([time], [(pieces[0][0], pieces[-1][1])])
+        )
+        for start, end, state in pieces:
+            marked.append((start, end, state._replace(is_divided=True, replicas=(("", 1),)) if is_divided else state))
+    return marked
+
+
+def _is_sliced(state: NodeState) -> bool:
+    return state.time_sliced or dict(state.replicas).get("", 1) > 1
 
 
 def _keep_size_of_units(state: NodeState, before: NodeState) -> NodeState:
@@ -195,13 +235,14 @@ def _build_state(now: dict[str, dict[str, str]]) -> NodeState:
         units=units,
         not_ready_since_ms=int(since) if since else None,
         ready_again_ms=int(ready_again) if ready_again else None,
+        offer=build_offer(now),
     )
 
 
 def _units(now: dict[str, dict[str, str]]) -> tuple[Units, ...]:
     """Returns what the node advertises. An unhealthy device stays in the capacity, and is no longer allocatable."""
     found = []
-    for resource in sorted({fact.partition(" ")[2] for fact in now} - {""}):
+    for resource in sorted({fact.partition(" ")[2] for fact in now if fact.startswith((CAPACITY, ALLOCATABLE))}):
         counts = [
             _parse_count(now[kind + resource].get("count"))
             for kind in (CAPACITY, ALLOCATABLE)
@@ -227,13 +268,15 @@ def times_not_ready(states: Timeline[NodeState]) -> Timeline[int | None]:
 
 def is_listing(span: Span) -> bool:
     """Returns whether a span comes from a series of the node itself, and so shows that Kubernetes listed the node."""
+    if span.fact.startswith(OFFER_FACTS):
+        return False
     # The API server dates a condition back to its last change, long before the node was read.
     return bool(span.stream) and span.fact != "pods" and not (span.fact == "down" and is_watched(span))
 
 
 def is_reading(span: Span) -> bool:
     """Returns whether a span about a node shows that Kubernetes was being read for all of its time."""
-    return is_listing(span) if is_watched(span) else bool(span.stream)
+    return is_listing(span) if is_watched(span) else bool(span.stream) and not span.fact.startswith(OFFER_FACTS)
 
 
 def time_scraped(spans: Sequence[Span], max_gap_ms: int) -> list[Interval]:

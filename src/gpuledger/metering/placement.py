@@ -23,6 +23,7 @@ from gpuledger.metering.device_allocations import (
 )
 from gpuledger.metering.holdings import Holding
 from gpuledger.metering.nested_jobs import hand_to_jobs, jobs_by_pod
+from gpuledger.metering.part_placement import Amounts, PartPlacer, scale_to_node, to_wants
 from gpuledger.metering.pod_requests import Requests
 from gpuledger.metering.timelines import Device
 from gpuledger.model.hardware import profile_in, slice_share
@@ -64,12 +65,23 @@ class _Placer:
         """The devices whose claims are a scheduler's count, which no label may scale down."""
         self.at_handover: set[Workload] = set()
         """The workloads that overlap on a device which passes from one to another."""
+        self._in_parts = 0.0
+        """The cards' worth that fractions and DRA claims hold."""
+        self._divided: set[DeviceAllocation] = set()
+        """The devices that are known to have such holders."""
 
     def place(self) -> Placement:
         by_label, nested = self._read_labels(), jobs_by_pod(self._snapshot)
         inside = [job for jobs in nested.values() for job in jobs]
         # Of two workloads that are named on one device, the later one has it.
         holdings = sorted((one for one in self._snapshot.holdings if one not in inside), key=lambda one: -one.since_ms)
+        amounts: Amounts = []
+        if self._snapshot.tenants or any(holding.parts for holding in holdings):
+            parts = PartPlacer(self._snapshot, self._placement, self._cards, self._replicas_on, self._busy)
+            amounts, self._in_parts, self._divided = parts.place(), parts.total, parts.divided
+            self._counted_allocations |= parts.divided
+            holdings = [holding for holding in holdings if holding.workload not in parts.settled]
+            by_label = [workload for workload in by_label if workload not in parts.settled]
         unplaced = [(holding, *rest) for holding in holdings for rest in self._place_by_label(holding)]
         wants: dict[tuple[str, str], list[UnplacedHolding]] = {}
         for holding, resource, units in unplaced:
@@ -87,6 +99,7 @@ class _Placer:
                 allocation.overruled = True
         for allocation in self._allocations.values():
             allocation.scale_to_fit()
+        self._add_unplaced_parts(amounts, wants)
         for (profile, resource), alike in sorted(wants.items(), reverse=True):
             self._place_by_node(profile, resource, sorted(alike))
         for pod, jobs in nested.items():
@@ -97,6 +110,23 @@ class _Placer:
         self._mark_unmeasured_at_handover()
         self._mark_unhealthy()
         return self._placement
+
+    def _add_unplaced_parts(self, amounts: Amounts, wants: dict[tuple[str, str], list[UnplacedHolding]]) -> None:
+        """Adds the parts that have no known card to the other holdings that have none, scaled to fit (rule 11)."""
+        by_profile: dict[str, Amounts] = {}
+        for portion, amount in amounts:
+            by_profile.setdefault(portion.profile or self._plain_profile, []).append((portion, amount))
+        for profile, own in by_profile.items():
+            keys = sorted(key for key in wants if key[0] == profile)
+            room = sum(one.room for one in self._allocations.values() if self._suits(one, profile))
+            room += max(0.0, self._whole_gpus - self._known_cards) - sum(self._placement.without_card.values())
+            room -= sum(want.amount for key in keys for want in wants[key])
+            # A DRA device has been scaled by itself, and is there whether or not an exporter shows it.
+            fractions = [(portion, amount) for portion, amount in own if not portion.part.device]
+            scale = scale_to_node(fractions, room, self._snapshot.holdings) if fractions else 1.0
+            devices = [(portion, amount) for portion, amount in own if portion.part.device]
+            alike = wants.setdefault(keys[0] if keys else (profile, ""), [])
+            alike += [*to_wants(fractions, scale), *to_wants(devices, 1.0)]
 
     def fits_on_unseen_cards(self) -> bool:
         """Returns whether all that is on no card would fit on the cards that are listed but that no exporter shows."""
@@ -195,7 +225,7 @@ class _Placer:
         if self._snapshot.state.time_sliced and self._replicas("", "gpu_shared") == 1:
             # A replica's size is not known.
             return False
-        held = sum(self._size_of(holding) for holding in holdings if holding.counted)
+        held = self._in_parts + sum(self._size_of(holding) for holding in holdings if holding.counted)
         return held >= max(self._known_cards, self._whole_gpus) - NEGLIGIBLE_SHARE
 
     def _place_without_record(self, workloads: list[Workload]) -> None:
@@ -220,6 +250,9 @@ class _Placer:
         if len(with_room) > 1 and sum(allocation.room for allocation in with_room) > total + NEGLIGIBLE_SHARE:
             labels_work = all(want.has_label for want in wants)
             with_room.sort(key=lambda allocation: self._preference(allocation, profile, labels_work))
+            # A whole card cannot be one of which others have fractions.
+            if resource:
+                with_room.sort(key=lambda allocation: allocation in self._divided and not allocation.sliced)
         taken = take_in_order([(allocation, allocation.room) for allocation in with_room], total)
         left = total - sum(amount for _, amount in taken)
         # Replicas that exceed their devices are scaled down, unless the node has cards that no exporter shows.
@@ -256,11 +289,12 @@ class _Placer:
         The device plugin says how many are unhealthy, and not which.
         """
         state = self._snapshot.state
-        for resource, _, unhealthy in state.units:
+        for resource, total, unhealthy in state.units:
             if not unhealthy:
                 continue
             # A card that has fallen off the bus may never have been seen.
-            amount = unhealthy * self._unit(resource) - max(0.0, self._whole_gpus - self._known_cards)
+            unit = max(self._whole_gpus, self._known_cards) / total if state.is_divided else self._unit(resource)
+            amount = unhealthy * unit - max(0.0, self._whole_gpus - self._known_cards)
             profile = profile_in(resource) or self._plain_profile
             allocations = [allocation for allocation in self._allocations.values() if self._suits(allocation, profile)]
             allocations.sort(key=lambda allocation: (allocation.seen, bool(allocation.claims)))

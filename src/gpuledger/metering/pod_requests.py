@@ -31,6 +31,16 @@ def requests_in(facts: dict[str, list[Span]]) -> Requests:
     return tuple(requests)
 
 
+def containers_at_once(spans: list[Span]) -> list[list[Span]]:
+    """Returns the spans of each container that a pod had at last, so that a renamed one does not count twice."""
+    by_name: dict[str, list[Span]] = {}
+    for span in spans:
+        by_name.setdefault(span.get("container"), []).append(span)
+    named = [own for name, own in sorted(by_name.items()) if name] or list(by_name.values())
+    at_ms = max(min(span.first_ms for span in own) for own in named)
+    return [own for own in named if max(span.last_ms for span in own) >= at_ms]
+
+
 def _by_resource(spans: list[Span]) -> dict[str, list[_Container]]:
     found: dict[str, dict[str, _Container]] = {}
     for span in sorted(spans, key=lambda span: (span.last_ms, span.detail)):

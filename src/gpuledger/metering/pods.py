@@ -9,9 +9,11 @@ from msgspec.structs import replace
 from gpuledger.core.times import Interval, union
 from gpuledger.metering.object_labels import merge_labels
 from gpuledger.metering.pod_ends import SURVIVAL_MS, end_of_pod, split_at_restarts
+from gpuledger.metering.pod_parts import Asked, read_asked
 from gpuledger.metering.pod_requests import Requests, requests_in
 from gpuledger.metering.spans import Nearby, Timeline, by_fact, end_of, latest
 from gpuledger.model.evidence import Pairs, Span
+from gpuledger.model.fractions import SIDE_FACTS
 
 # These facts come from a GPU exporter's labels. All others come from kube-state-metrics.
 LABEL_FACTS = ("named", "claimed", "exports", "confirmed")
@@ -23,6 +25,8 @@ class PodRecord(Struct, frozen=True):
     uid: str
     node: str
     requests: Requests
+    asked: Asked
+    """What the pod says about fractions of cards."""
     created_ms: int | None
     start_ms: int
     last_seen_ms: int
@@ -50,7 +54,7 @@ def records_of(spans: list[Span], max_gap_ms: int) -> list[PodRecord]:
     """Returns the record of each pod that has had one name, in the order of their starts (rule 8)."""
     by_uid: dict[str, list[Span]] = {}
     for span in spans:
-        if span.fact not in LABEL_FACTS:
+        if span.fact not in LABEL_FACTS and span.fact not in SIDE_FACTS:
             by_uid.setdefault(span.get("uid"), []).append(span)
     nameless = by_uid.pop("", [])
     pods = list(by_uid.items())
@@ -147,10 +151,12 @@ def _build_record(uid: str, spans: list[Span], named: Nearby[Span], max_gap_ms: 
     if not node and scheduled_ms and (last_label := latest([span for span in labels if span.fact == "named"])):
         # The pod was scheduled, so its series have lost their `node` label, and the exporter says where it is.
         node = last_label.get("host")
+    requests = requests_in(facts)
     return PodRecord(
         uid=uid,
         node=node,
-        requests=requests_in(facts),
+        requests=requests,
+        asked=read_asked(facts, requests, start_ms),
         # A wait cannot be told from when the pod happened to be first seen on its node.
         created_ms=instant("created") if scheduled_ms or not bound or start_ms > first_seen_ms else None,
         start_ms=start_ms,

@@ -35,6 +35,7 @@ _PARTS = (
     "expected",
     "inside",
     "lost",
+    "tenants",
 )
 _HELD, _FREE, _UNAVAILABLE, _UNKNOWN = (
     one.value for one in (Status.HELD, Status.FREE, Status.UNAVAILABLE, Status.UNKNOWN)
@@ -155,6 +156,7 @@ class NodeEvents:
             inside=parts["inside"],
             mislabelled=frozenset([*parts["mislabelled"], *elsewhere]),
             vacated=frozenset(parts["vacated"]),
+            tenants=parts["tenants"],
         )
 
     def _changes(self) -> Iterator[tuple[int, int, list[tuple[int, int, str, Any]]]]:

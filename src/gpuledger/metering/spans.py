@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, HOUR_MS, SECOND_MS, Interval
 from gpuledger.model.evidence import SPAN_GAP_MS, Kind, Pairs, Span, Subject, is_watched, join_spans
+from gpuledger.model.fractions import GAUGED_AMOUNT, WORKS_ON
 
 # A reading lasts this long when its series gives no interval.
 DEFAULT_STEP_MS = 30 * SECOND_MS
@@ -213,7 +214,7 @@ def _outlasts_silence(subject: Subject, span: Span) -> bool:
 
     It may not where the gap decides any hours, since those have to follow `max_gap` when it is lowered again.
     """
-    if subject.kind in _FROM_GPU_LABELS or span.fact in ("named", "exports"):
+    if subject.kind in _FROM_GPU_LABELS or span.fact in ("named", "exports", WORKS_ON, GAUGED_AMOUNT):
         return True
     # A span with no stream was not scraped, and has exact ends.
     if not span.stream:

@@ -60,7 +60,9 @@ class Timelines:
         self._has_holder = np.array([holder is not None for holder in self._holders], bool)
         self._metrics = sorted({(series.signal, series.metric) for part in window for series in part.series})
         self._series = SeriesArrays.from_readings(window, _numbered(origins), _numbered(self._metrics), self.zero_ms)
-        self._presence = self._series.with_distinct_times()
+        # A scheduler's gauge of a pod's work shows neither that the card answered, nor how much of it the pod holds.
+        self._is_gauge = np.array([not origin.host for origin in origins], bool)
+        self._presence = self._series.where(~self._is_gauge[self._series.origin]).with_distinct_times()
         self._seen = self._steps(self._presence, self._device_number)
         self._signals = {signal: self._steps_by_process(signal) for signal in _PER_PROCESS_SIGNALS}
 
@@ -168,6 +170,7 @@ class Timelines:
         """
         held, device = self._has_holder[series.origin], self._device_number[series.origin]
         per_holder = np.array([name in PER_HOLDER_METRICS for _, name in self._metrics], bool)[series.metric]
+        per_holder |= self._is_gauge[series.origin]
         may_be_per_process = (
             held & np.array([bool(one.replica or one.pod_uid) for one in self._origins], bool)[series.origin]
         )

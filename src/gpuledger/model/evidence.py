@@ -28,6 +28,7 @@ class Origin(Struct, frozen=True, omit_defaults=True, cache_hash=True):
 
     card: str
     host: str
+    """The card's host. It is empty for a scheduler's gauge of one pod's work, which says nothing of the card itself."""
     labels: Pairs
     """All labels as the source gave them, but for the metric name and the cluster."""
     gpu_model: str = ""
@@ -72,6 +73,8 @@ class Kind(StrEnum):
     SCHEDULER = "scheduler"
     FAULT = "fault"
     """A hardware fault. The subject has the name of its card."""
+    MEMORY = "memory"
+    """The total memory of a card. The subject has the card's name."""
     UNCONFIRMED = "unconfirmed"
     """A job whose account the node agent took from the job's environment. The subject has the job's name."""
     QUEUE = "queue"
@@ -95,6 +98,8 @@ RECORDS = Subject(Kind.SCHEDULER, "records")
 SKIPPED_ROWS = "skipped_rows"
 # This subject's spans are the time in which some pod had a DRA claim, or requested a resource that is not understood.
 UNSIZED = Subject(Kind.SCHEDULER, "unsized")
+# This subject's spans are the time in which some pod had a fraction of a card, or a DRA device that the API named.
+FRACTIONS = Subject(Kind.SCHEDULER, "fractions")
 # This subject's spans name the jobs that certification ran.
 TESTS = Subject(Kind.SCHEDULER, "tests")
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpuledger.model.hardware import GPU_LIKE_PATTERN, GPU_RESOURCE_PATTERN, NOT_A_GPU, label_key
+from gpuledger.model.metrics import Metric, Signal
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.model.settings.sections.fractions import Dialect
 
@@ -54,8 +55,8 @@ REQUESTED_AMOUNT, ANNOTATED_AMOUNT = "requested_amount", "annotated_amount"
 DEVICES, MEMORY_MIB, MEMORY_RATIO, COMPUTE_RATIO = "devices", "memory_mib", "memory_ratio", "compute_ratio"
 # The scheduler's annotation of what it gave the pod on one card.
 ALLOCATED = "allocated"
-# The pod is a reservation pod. The fact may name its card.
-RESERVES = "reserves"
+# The pod is a reservation pod by the settings, and the card that a reservation pod says it has.
+RESERVES, RESERVED_CARD = "reserves", "reserved_card"
 # The pod is a tenant or the reservation pod of the card that the scheduler knows by this id.
 GPU_GROUP = "gpu_group"
 # A scheduler's gauge of an amount that the pod has on a card, and a gauge of the pod's work on a card.
@@ -69,6 +70,34 @@ SIDE_FACTS = (GAUGED_AMOUNT, WORKS_ON, CLAIMED_DEVICE)
 DIVIDED = "divided"
 # These begin the names of facts. A card's UUID follows the first two, and the name of a DRA device follows the third.
 OFFERED_MEMORY, MEASURED_MEMORY, OFFERED_DEVICE = "offered_memory ", "measured_memory ", "offered_device "
+
+_BYTES = 1 / 2**20
+# This quantity is the total of a pod's fractions, in cards.
+GPUS = "gpus"
+# These say what a pod was given, each with its quantity and the factor to that quantity's unit. HAMi renamed its gauges
+# in release 2.9, and its `_ratio` is a percentage.
+ALLOCATION_GAUGES = {
+    "hami_vgpu_memory_allocated_bytes": (MEMORY_MIB, _BYTES),
+    "hami_vgpu_core_allocated_ratio": (COMPUTE_RATIO, 0.01),
+    "vGPUMemoryAllocated": (MEMORY_MIB, _BYTES),
+    "vGPUCoreAllocated": (COMPUTE_RATIO, 0.01),
+    "runai_allocated_gpu_count_per_pod": (GPUS, 1.0),
+}
+# These give the memory that a scheduler divides on each card, each with the factor to MiB.
+CARD_MEMORY_GAUGES = {
+    "hami_gpu_memory_limit_bytes": _BYTES,
+    "GPUDeviceMemoryLimit": _BYTES,
+    "volcano_vgpu_device_memory_limit": 1.0,
+}
+MEASURED_MEMORY_GAUGES = {"DCGM_FI_DEV_FB_TOTAL": 1.0}
+FACT_GAUGES = frozenset((*ALLOCATION_GAUGES, *CARD_MEMORY_GAUGES, *MEASURED_MEMORY_GAUGES))
+# These read one pod's own work on a card. Volcano's node monitor has HAMi's older names.
+POD_METRICS = {
+    "hami_container_device_utilization_ratio": Metric(Signal.UTILIZATION, 0.01),
+    "hami_vgpu_memory_used_bytes": Metric(Signal.MEMORY_USED, _BYTES),
+    "Device_utilization_desc_of_container": Metric(Signal.UTILIZATION, 0.01),
+    "vGPU_device_memory_usage_in_bytes": Metric(Signal.MEMORY_USED, _BYTES),
+}
 
 
 class Meaning(NamedTuple):
@@ -88,7 +117,12 @@ class Vocabulary:
             for dialect in dialects
             for name, says in dialect.resources.items()
         }
-        self.device_resources = [name for name, meaning in self.resources.items() if meaning.says == "devices"]
+        # A dialect may count its devices in a resource that ordinary nodes have too.
+        self.device_resources = [
+            name for name in resources_of(telemetry, devices=True) if not re.fullmatch(GPU_RESOURCE_PATTERN, name)
+        ]
+        """The resources that only a node with divided cards has."""
+        self.amount_resources = resources_of(telemetry, devices=False)
         self.reservation_namespaces = {name for dialect in dialects for name in dialect.reservation_namespaces}
         self._globs = {
             "*".join(map(label_key, f"{prefix}_{name}".split("*"))): Meaning(says, dialect.memory_unit_mib)
@@ -97,6 +131,8 @@ class Vocabulary:
             for name, says in names.items()
         }
         self._whole = {*map(resource_key, telemetry.gpu_resources), *self.resources}
+        self.asking_names = [name for name in self._globs if self._globs[name].says in _ASKING]
+        """The labels and annotations by which a pod asks, as kube-state-metrics writes them. Some have a `*`."""
         self.meaning_of = lru_cache(maxsize=4096)(self._find_meaning)
         """Returns what a name such as `annotation_gpu_fraction` or `label_runai-gpu-group` says, or None."""
 
@@ -119,6 +155,13 @@ class Vocabulary:
             or any(self.asks_for_fraction(f"annotation_{name}") for name in annotations)
             or any(self.asks_for_fraction(f"label_{name}") for name in labels)
         )
+
+
+def resources_of(telemetry: Telemetry, devices: bool) -> list[str]:
+    """Returns the dialects' resources that count devices, or else those that count a device's memory or cores."""
+    dialects = (*DIALECTS, *telemetry.dialect)
+    meanings = {resource_key(name): says for dialect in dialects for name, says in dialect.resources.items()}
+    return [name for name, says in meanings.items() if (says == "devices") == devices]
 
 
 @lru_cache(maxsize=1024)

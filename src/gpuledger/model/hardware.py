@@ -90,6 +90,12 @@ def resource_share(resource: str) -> float:
     return slice_share(profile_in(resource), "") if profile_in(resource) else 1.0
 
 
+def profile_of_device(name: str) -> str:
+    """Returns the profile in the name of a DRA device, such as `gpu-0-mig-3g40gb-9-0`, or "" if it has none."""
+    match = re.search(r"-mig-(\d+g)[.-]?(\d+gb)", name.rpartition("/")[2])
+    return f"{match[1]}.{match[2]}" if match else ""
+
+
 class CardKind(NamedTuple):
     """What the waste checks assume of a family of GPU models."""
 
@@ -131,6 +137,32 @@ def kind_of(gpu_model: str) -> CardKind | None:
             variants = (memory_gb for pattern, memory_gb in _LARGER_VARIANTS_GB if re.search(pattern, name))
             return kind._replace(memory_gb=int(named[1]) if named else next(variants, kind.memory_gb))
     return None
+
+
+# The driver reports these MiB, which are less than the models' nominal sizes.
+_MEMORY_MIB = {
+    "H200": 143_771,
+    "H100.NVL": 95_830,
+    "H100|H800": 81_559,
+    "L40S?|A40": 46_068,
+    "L4": 23_034,
+    "A10G?": 23_028,
+    "A30": 24_576,
+    "T4": 15_360,
+}
+
+
+@lru_cache(maxsize=1024)
+def memory_mib_of(gpu_model: str) -> int | None:
+    """Returns the memory of a model's cards, or None if the model is not known or comes in several sizes."""
+    name = gpu_model.upper().partition("MIG")[0]
+    named = re.search(r"(?<!\d)(\d{1,4}) ?GB(?![A-Z0-9])", name)
+    named_mib = int(named[1]) * 1024 if named else None
+    for pattern, mib in _MEMORY_MIB.items():
+        # A virtual GPU, such as `A10-4Q`, has only some of its card's memory.
+        if re.search(rf"(?<![A-Z0-9])({pattern})(?![A-Z0-9]|-\d+[ABCQ]\b)", name):
+            return named_mib if named_mib and abs(named_mib - mib) > mib / 10 else mib
+    return named_mib
 
 
 def idle_watts_of(gpu_model: str, configured: Mapping[str, float]) -> float | None:

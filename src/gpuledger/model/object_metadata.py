@@ -12,6 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from gpuledger.model.evidence import Pairs, pairs
+from gpuledger.model.fractions import DIALECTS
 from gpuledger.model.hardware import label_key
 from gpuledger.model.pod_attributes import OWNER_LABELS, PROFILE_LABEL, PROFILE_OWNER, QUEUE_SOURCES, USER_SOURCES
 from gpuledger.model.settings.schema import Settings, Telemetry
@@ -50,14 +51,20 @@ BUILT_IN = MetadataNames(
         *(label for row in OWNER_LABELS for label in (row.label, row.kind_label, row.only_with) if label),
         # This names the Workload with which Kueue admits a group of pods.
         "kueue.x-k8s.io/pod-group-name",
+        # These tie the tenants of a card to its reservation pod.
+        *(name for dialect in DIALECTS for name in dialect.labels),
     ),
-    pod_annotations=(*_names_after("annotation:", (*QUEUE_SOURCES, *USER_SOURCES)),),
+    pod_annotations=(
+        *_names_after("annotation:", (*QUEUE_SOURCES, *USER_SOURCES)),
+        # These say which fraction of which card a pod has.
+        *(name for dialect in DIALECTS for name in dialect.annotations),
+    ),
     node_labels=(
         "topology.kubernetes.io/zone",
         "node.kubernetes.io/instance-type",
         *CAPACITY_TYPE_LABELS,
         # These say what the node's GPUs are, and how they are shared.
-        *(f"nvidia.com/gpu.{name}" for name in ("product", "count", "replicas", "sharing-strategy")),
+        *(f"nvidia.com/gpu.{name}" for name in ("product", "count", "memory", "replicas", "sharing-strategy")),
         "nvidia.com/mig.strategy",
         "cloud.google.com/gke-gpu-sharing-strategy",
         "cloud.google.com/gke-max-shared-clients-per-gpu",
@@ -74,6 +81,8 @@ _MANIFEST = label_key("kubectl.kubernetes.io/last-applied-configuration")
 def metadata_names(settings: Settings) -> MetadataNames:
     """Returns the names that the ledger reads by itself, followed by those that the settings name."""
     keys = list(keys_named_in(settings))
+    for dialect in settings.telemetry.dialect:
+        keys += [*(f"label:{name}" for name in dialect.labels), *(f"annotation:{name}" for name in dialect.annotations)]
     labels = _names_after("label:", keys)
     annotations = *settings.telemetry.annotations, *_names_after("annotation:", keys)
     return MetadataNames(

@@ -3,6 +3,11 @@
 from fnmatch import fnmatchcase
 
 _RESERVATION_NAMES = ("runai-reservation*", "kai-resource-reservation", "gpu-reservation-*")
+SHOW_TENANTS = (
+    "Read the API server, or give kube-state-metrics "
+    "--metric-annotations-allowlist=pods=[gpu-fraction,gpu-memory,gpu-fraction-num-devices] and "
+    "--metric-labels-allowlist=pods=[runai-gpu-group]."
+)
 
 
 def is_reservation_name(name: str | None) -> bool:

@@ -83,7 +83,7 @@ def test_a_claim_for_a_network_device_is_no_break(books):
     ("resource", "count", "hours"),
     [
         ("nvidia_com_GA100_A100_PCIE_40GB", 2, 4),
-        ("volcano_sh_vgpu_memory", 8000, 2),
+        ("aliyun_com_gpu_mem", 8000, 2),
         ("nvidia_com_hostdev", 2, None),
         ("networking_gke_io_networks_gpu_0", 2, None),
     ],

@@ -12,7 +12,7 @@ from gpuledger.core.errors import InputError
 from gpuledger.core.findings import Finding, some_of
 from gpuledger.core.times import HOUR_US
 from gpuledger.model.metrics import Signal, counter_for
-from gpuledger.model.reservation_pods import is_reservation_name
+from gpuledger.model.reservation_pods import SHOW_TENANTS, is_reservation_name
 from gpuledger.model.usage import Status
 
 _SIGNAL_NAMES = {Signal.OCCUPANCY: "SM occupancy", Signal.SM_ACTIVITY: "SM activity", Signal.UTILIZATION: "activity"}
@@ -44,7 +44,7 @@ def reservation_pods(pods: Iterable[tuple[str | None, str]]) -> Iterator[Finding
             "warning",
             some_of(hiding),
             f"{some_of(hiding)} reserves GPUs for fractional sharing, and hides the tenants who use them.",
-            "Its hours are billed to its own namespace. Split them with the fractional scheduler's records.",
+            f"Its hours are billed to its own namespace. {SHOW_TENANTS}",
         )
 
 

@@ -14,17 +14,29 @@ import numpy as np
 
 from gpuledger.core.times import MINUTE_MS, local_date
 from gpuledger.metering.fleet import build_fleet
+from gpuledger.metering.holdings import Holding
 from gpuledger.metering.label_facts import label_facts_in
 from gpuledger.metering.node_state import Card, NodeState
+from gpuledger.metering.part_sizes import PartSizer, Portion, holds_parts
+from gpuledger.metering.pod_parts import Parts, find_parts
 from gpuledger.metering.pods import records_of
-from gpuledger.metering.spans import value_at
+from gpuledger.metering.spans import DEFAULT_STEP_MS, value_at
 from gpuledger.model.evidence import DEFAULT_CLUSTER, Facts, Kind, Origin
+from gpuledger.model.fractions import ALLOCATION_GAUGES, CARD_MEMORY_GAUGES, SIDE_FACTS, resources_of
 from gpuledger.model.hardware import GPU_LIKE_PATTERN, SliceCounts
-from gpuledger.model.metrics import KUBE_CLAIMS, KUBE_NODE_CONDITION, KUBE_NODE_UNITS, KUBE_PHASE, KUBE_REQUESTS
+from gpuledger.model.metrics import (
+    KUBE_CLAIMS,
+    KUBE_NODE_CONDITION,
+    KUBE_NODE_UNITS,
+    KUBE_PHASE,
+    KUBE_POD_ANNOTATIONS,
+    KUBE_REQUESTS,
+)
 from gpuledger.model.readings import Batch
+from gpuledger.model.reservation_pods import is_reservation_name
 from gpuledger.model.results.reconciliation import BreakCode
 from gpuledger.model.settings.inventory import Inventory
-from gpuledger.model.usage import Demand
+from gpuledger.model.usage import Demand, Workload
 from gpuledger.monitoring.doctor.server import Row, Server
 from gpuledger.sources.exporters.kube_state import own, resource_pattern
 from gpuledger.sources.exporters.normalise import Normaliser
@@ -44,6 +56,11 @@ class Pod(NamedTuple):
     has_claim: bool
     has_lasted: bool
     """The pod was already running `LASTING_MS` ago."""
+    parts: Parts = ()
+
+    @property
+    def is_reservation(self) -> bool:
+        return is_reservation_name(self.name.partition("/")[0])
 
 
 @dataclass
@@ -58,6 +75,17 @@ class Node:
     declared_gpus: int | None
     slice_counts: SliceCounts
     pods: list[Pod] = field(default_factory=list)
+
+    @property
+    def has_tenants(self) -> bool:
+        """Whether the pods are known for which the node's reservation pods hold cards."""
+        return any(part.is_tenant for pod in self.pods for part in pod.parts)
+
+    def portions_of(self, pod: Pod) -> list[Portion]:
+        """Returns a pod's fractions with their sizes, or none if its requests say what it holds."""
+        holding = Holding(Workload("", pod.name, ""), self.name, pod.requests, 0, fading=False, parts=pod.parts)
+        sizer = PartSizer(self.state, self.cards, self.slice_counts)
+        return sizer.portions([holding]) if holds_parts(holding, self.state) else []
 
     def __str__(self) -> str:
         return self.name if self.cluster == DEFAULT_CLUSTER else f"{self.name} in {self.cluster}"
@@ -78,6 +106,7 @@ def _read_nodes(server: Server) -> list[Node]:
     earlier: set[str] = set()
     if server.kube_examples:
         rows += [*_node_rows(server), *_pod_rows(server, 0)]
+        rows += server.query(server.current([*ALLOCATION_GAUGES, *CARD_MEMORY_GAUGES]))
         earlier = {f"{own(row.labels, 'namespace')}/{own(row.labels, 'pod')}" for row in _pod_rows(server, LASTING_MS)}
     batches = _batches(server, rows, None)
     named = {batch.cluster for batch in batches} - {DEFAULT_CLUSTER}
@@ -100,8 +129,13 @@ def _pod_rows(server: Server, ago_ms: int) -> list[Row]:
     telemetry = server.settings.telemetry
     cluster_labels = filter(str.isidentifier, ("cluster", *telemetry.labels_for("cluster")))
     same_pod = f"on ({', '.join(cluster_labels)}, namespace, pod, exported_namespace, exported_pod)"
-    gpu_like = quoted(f"(?i:{resource_pattern(telemetry)}|{GPU_LIKE_PATTERN})")
-    gpu_requests = server.current(KUBE_REQUESTS[:1], f"resource=~{gpu_like}"), server.current([KUBE_CLAIMS])
+    gpu_like = "|".join([resource_pattern(telemetry), *resources_of(telemetry, devices=False), GPU_LIKE_PATTERN])
+    asking = [name for name in server.normaliser.fractions.vocabulary.asking_names if name.isidentifier()]
+    gpu_requests = [
+        server.current(KUBE_REQUESTS[:1], f"resource=~{quoted(f'(?i:{gpu_like})')}"),
+        server.current([KUBE_CLAIMS]),
+        *(server.current([KUBE_POD_ANNOTATIONS], f'{name}!=""') for name in asking if name.startswith("annotation_")),
+    ]
     running = server.current([KUBE_PHASE], 'phase="Running"')
     info = f"{server.current(['kube_pod_info'])} and {same_pod} ({' or '.join(gpu_requests)})"
     wanted = [info] if ago_ms else [info, *gpu_requests]
@@ -150,6 +184,9 @@ def _pods_by_node(facts: Facts, earlier: set[str], max_gap_ms: int) -> dict[str,
             has_claim = any(span.fact == "claim" for span in spans)
             # Where a pod has just taken another's name, one of the two is enough.
             for record in records_of(spans, max_gap_ms)[:1]:
-                if record.node and (record.requests or unknown or has_claim):
-                    pods[record.node].append(Pod(name, record.requests, unknown, has_claim, name in earlier))
+                beside = [span for span in spans if span.fact in SIDE_FACTS]
+                now = record.start_ms, record.start_ms + DEFAULT_STEP_MS
+                parts = find_parts(record.asked, record.requests, beside, now, max_gap_ms)
+                if record.node and (record.requests or parts or unknown or has_claim):
+                    pods[record.node].append(Pod(name, record.requests, unknown, has_claim, name in earlier, parts))
     return pods

@@ -2,6 +2,7 @@
 
 import re
 
+from gpuledger.model.fractions import FACT_GAUGES, POD_METRICS
 from gpuledger.model.metrics import AGENT_METRICS, AMD_METRICS, AMD_PREFIXES, DCGM_METRICS, KUBE_METRICS, XID_METRICS
 from gpuledger.model.queue_gauges import QUEUE_GAUGES
 from gpuledger.model.settings.schema import Telemetry
@@ -12,7 +13,9 @@ def bill_inputs(telemetry: Telemetry) -> tuple[str, ...]:
     """Returns every metric name that an ingest asks a server for."""
     amd = {prefix + name for prefix in (*AMD_PREFIXES, *telemetry.amd_prefixes) for name in AMD_METRICS}
     own = {metric.name for metric in telemetry.metric}
-    return tuple(sorted({*DCGM_METRICS, *amd, *AGENT_METRICS, *KUBE_METRICS, *XID_METRICS, *own}))
+    return tuple(
+        sorted({*DCGM_METRICS, *amd, *AGENT_METRICS, *KUBE_METRICS, *XID_METRICS, *FACT_GAUGES, *POD_METRICS, *own})
+    )
 
 
 def keep_pattern(telemetry: Telemetry, *more: str) -> str:

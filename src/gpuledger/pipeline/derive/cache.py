@@ -50,7 +50,7 @@ class MeteringCache:
 
     def fleet(self, index: Index) -> Fleet:
         """Returns the cluster's cards and nodes, which are worked out again only if their facts have changed."""
-        facts = index.packed_of_kind(Kind.CARD, Kind.NODE, Kind.EXPORTER) | index.packed_about([RECORDS])
+        facts = index.packed_of_kind(Kind.CARD, Kind.NODE, Kind.EXPORTER, Kind.MEMORY) | index.packed_about([RECORDS])
         votes = index.host_votes()
         basis = hashlib.sha256(pack((list(facts.items()), list(votes.items())))).digest()
         if self._fleet and self._fleet[0] == basis:

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from gpuledger.analysis.usage.findings import missing_signal, reservation_pods
+from gpuledger.analysis.usage.findings import missing_signal
 from gpuledger.core.connection import Connection
 from gpuledger.core.errors import InputError, SourceError
 from gpuledger.core.findings import Finding, some_of
@@ -18,6 +18,7 @@ from gpuledger.metering.labels import holder_named
 from gpuledger.model.evidence import NAMELESS_HOST, Origin
 from gpuledger.model.hardware import slice_share
 from gpuledger.model.metrics import DCGM_BLANKS, PER_HOLDER_METRICS, Signal
+from gpuledger.model.reservation_pods import SHOW_TENANTS, is_reservation_name
 from gpuledger.model.results.usage import Card, Holder, Inspection, Slice
 from gpuledger.model.settings.schema import Settings
 from gpuledger.sources.exporters import amd, dcgm
@@ -177,7 +178,10 @@ def _holders(rows: list[_Row], exporters: ExporterPods) -> list[Holder]:
 
 
 def _findings(cards: list[Card], origins: set[Origin], exporters: ExporterPods, where: str) -> Iterator[Finding]:
-    yield from reservation_pods((holder.namespace, holder.workload) for card in cards for holder in card.holders)
+    holders = {(holder.namespace, holder.workload) for card in cards for holder in card.holders}
+    if reserving := {"/".join(filter(None, holder)) for holder in holders if any(map(is_reservation_name, holder))}:
+        message = f"{some_of(reserving)} reserves GPUs for fractional sharing. An exporter does not show the tenants."
+        yield Finding("reservation_pod", "info", some_of(reserving), message, f"To bill them: {SHOW_TENANTS}")
     if own_pods := {origin.pod for origin in origins if origin.pod and exporters.named_in(origin)}:
         message = f"The `pod` label names the exporter itself ({some_of(own_pods)}), which is never a holder."
         yield Finding("exporter_pod_label", "info", where, message, "Nothing to do.")

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from gpuledger.core.times import EARLIEST_MS, LATEST_MS
 from gpuledger.model.evidence import RECORDS, UNSIZED, Facts, Kind, Pairs, Span, Subject, join_spans, pairs
+from gpuledger.model.fractions import resources_of
 from gpuledger.model.hardware import GPU_LIKE_PATTERN, GPU_RESOURCE_PATTERN, NOT_A_GPU, label_key
 from gpuledger.model.metrics import (
     KUBE_CLAIMS,
@@ -43,7 +44,8 @@ Fact = tuple[Subject, str, Pairs]
 
 
 def resource_pattern(telemetry: Telemetry) -> str:
-    return "|".join([GPU_RESOURCE_PATTERN, *(re.sub(r"\W", "_", name, flags=re.A) for name in telemetry.gpu_resources)])
+    of_site = (re.sub(r"\W", "_", name, flags=re.A) for name in telemetry.gpu_resources)
+    return "|".join([GPU_RESOURCE_PATTERN, *resources_of(telemetry, devices=True), *of_site])
 
 
 def own(labels: Labels, name: str) -> str:
@@ -56,9 +58,12 @@ def facts_of(samples: Samples, telemetry: Telemetry) -> tuple[Facts, int]:
     """Returns the facts that the samples state, and how many runs of impossible values were dropped (rule 3)."""
     is_gpu = re.compile(resource_pattern(telemetry), re.IGNORECASE).fullmatch
     facts: dict[Subject, set[Span]] = defaultdict(set)
-    dropped = 0
+    dropped, amounts = 0, resources_of(telemetry, devices=False)
     for series, index, first_ms, last_ms, step_ms in unbroken_runs(samples.offsets, samples.times_ms, samples.values):
         labels, value = samples.labels[series], samples.values.item(index)
+        # `fractions` reads the resources that count a card's memory or cores.
+        if labels.get("resource", "").lower() in amounts:
+            continue
         is_understood = labels["__name__"] not in _BY_RESOURCE or is_gpu(labels.get("resource", ""))
         if not (is_understood or (labels["__name__"] in KUBE_REQUESTS and looks_like_gpu(labels.get("resource", "")))):
             continue

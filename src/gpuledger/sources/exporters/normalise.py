@@ -9,7 +9,8 @@ import numpy as np
 from gpuledger.core.errors import SourceError
 from gpuledger.core.findings import Finding, counted, some_of
 from gpuledger.core.times import FOREVER_MS, MINUTE_MS
-from gpuledger.model.evidence import DEFAULT_CLUSTER, MOST_CLUSTERS, Origin
+from gpuledger.model.evidence import DEFAULT_CLUSTER, MOST_CLUSTERS, Origin, join_spans
+from gpuledger.model.fractions import FACT_GAUGES, POD_METRICS
 from gpuledger.model.metrics import (
     AGENT_METRICS,
     AMD_METRICS,
@@ -28,7 +29,7 @@ from gpuledger.model.metrics import (
 from gpuledger.model.queue_gauges import QUEUE_GAUGES
 from gpuledger.model.readings import DROPPED, Batch, Floats, Readings, Series, gather_groups
 from gpuledger.model.settings.schema import Telemetry
-from gpuledger.sources.exporters import amd, dcgm, kube_state, queue_gauges, xid
+from gpuledger.sources.exporters import amd, dcgm, fraction_gauges, fractions, kube_state, queue_gauges, xid
 from gpuledger.sources.exporters.cluster_label import ClusterCorrector
 from gpuledger.sources.exporters.gpu_labels import KNOWN_LABELS, origin_of
 from gpuledger.sources.exporters.name_case import NameCase
@@ -120,19 +121,21 @@ class Normaliser:
         prefixes = (*AMD_PREFIXES, *telemetry.amd_prefixes)
         amd_metrics = {prefix + name: metric for prefix in prefixes for name, metric in AMD_METRICS.items()}
         self.metrics = DCGM_METRICS | amd_metrics | AGENT_METRICS | self._site
+        self._readable = POD_METRICS | self.metrics
+        self.fractions = fractions.reader_for(telemetry)
         self._clusters_seen: set[str] = set()
         self._not_of_origin = ("__name__", *self._cluster_labels)
         self._origins: dict[tuple[str, ...], Origin | None] = {}
         site_labels = (name for role in telemetry.labels for name in telemetry.labels_for(role))
         self.name_case = NameCase(
-            (*self.metrics, *KUBE_METRICS, *QUEUE_GAUGES, *XID_METRICS), (*KNOWN_LABELS, *site_labels)
+            (*self._readable, *FACT_GAUGES, *KUBE_METRICS, *QUEUE_GAUGES, *XID_METRICS), (*KNOWN_LABELS, *site_labels)
         )
         self._cluster_corrector = ClusterCorrector(self.origin)
         self._shared_serials: set[str] = set()
 
     def wants(self, name: str) -> bool:
         name = self.name_case.metric(name)
-        return name in self.metrics or name in KUBE_METRICS or name in XID_METRICS or name in QUEUE_GAUGES
+        return any(name in names for names in (self._readable, KUBE_METRICS, XID_METRICS, QUEUE_GAUGES, FACT_GAUGES))
 
     def no_gpu_series(self, where: str, found: set[str] | None = None) -> SourceError:
         if self.tally.from_the_future:
@@ -173,11 +176,14 @@ class Normaliser:
             facts, dropped = kube_state.facts_of(records, self.telemetry)
             if dropped:
                 self.tally.dropped["kube-state-metrics"] += dropped
+            gauges = part.only_series([name in FACT_GAUGES for name in names])
+            for more in (self.fractions.read_series(records), fraction_gauges.facts_of(gauges)):
+                facts |= {subject: join_spans([*facts.get(subject, ()), *spans]) for subject, spans in more.items()}
             errors = part.only_series([name in XID_METRICS for name in names])
             facts |= xid.facts_of(errors, self.origin)
             facts |= queue_gauges.facts_of(part.only_series([name in QUEUE_GAUGES for name in names]), self.telemetry)
             dropped_before = self.tally.dropped.total() - dropped
-            readings = self._readings(part.only_series([name in self.metrics for name in names]))
+            readings = self._readings(part.only_series([name in self._readable for name in names]))
             if facts or len(readings):
                 impossible = self.tally.dropped.total() - dropped_before + from_the_future
                 batches.append(Batch(cluster, readings, facts, impossible))
@@ -213,6 +219,9 @@ class Normaliser:
             origin = self._origins[key] = origin_of(rest, device, self.telemetry) if device else None
         return origin
 
+    def _origin_of_pod(self, labels: Labels) -> Origin | None:
+        return fraction_gauges.origin_of({name: labels[name] for name in labels if name not in self._not_of_origin})
+
     def gpu_series(self, samples: Samples) -> tuple[dict[int, Series], Floats]:
         """Returns the GPU series by their index, and all values: in the signal's unit, and NaN where impossible."""
         in_percent = self._streams_in_percent(samples)
@@ -221,9 +230,12 @@ class Normaliser:
         scale_of = [0.0] * len(lengths)
         for index, labels in enumerate(samples.labels):
             name = labels["__name__"]
-            if (metric := self.metrics.get(name)) is None:
+            if (metric := self._readable.get(name)) is None:
                 continue
-            if (origin := self.origin(labels)) is None:
+            if name not in self.metrics:
+                if (origin := self._origin_of_pod(labels)) is None:
+                    continue
+            elif (origin := self.origin(labels)) is None:
                 self.tally.without_card[name] += int(lengths[index])
                 continue
             found[index], scale_of[index] = Series(origin, name, metric.signal), metric.scale
@@ -277,7 +289,7 @@ class Normaliser:
         found, values = self.gpu_series(samples)
         # A fixed order gives the same data the same file, and puts like values side by side for compression.
         origins = sorted({series.origin for series in found.values()}, key=lambda origin: origin.labels)
-        ranks = [{key: n for n, key in enumerate(keys)} for keys in (origins, sorted(self.metrics))]
+        ranks = [{key: n for n, key in enumerate(keys)} for keys in (origins, sorted(self._readable))]
         chosen = np.array(list(found), np.int64)
         origin_rank = np.array([ranks[0][series.origin] for series in found.values()], np.int64)
         metric_rank = np.array([ranks[1][series.metric] for series in found.values()], np.int64)

@@ -46,6 +46,9 @@ def node_facts(node: Node, settings: Settings) -> Iterator[Fact]:
         for name, quantity in quantities.items():
             if names.is_gpu_resource(resource := resource_key(name)):
                 yield Fact(subject, f"{fact} {resource}", pairs(count=str(round(parse_quantity(quantity) or 0))))
+                divided = names.fractions.read_capacity(subject.name, name, parse_quantity(quantity) or 0)
+                yield from (Fact(*one) for one in divided if fact == "capacity")
+    yield from (Fact(*one) for one in names.fractions.read_register(subject.name, node.metadata.annotations))
 
 
 NODES = Resource("", ("v1",), "nodes", Node, node_facts)

@@ -9,6 +9,7 @@ from gpuledger.model.evidence import UNSIZED, Kind, Pairs, Subject, pairs
 from gpuledger.model.hardware import NOT_A_GPU
 from gpuledger.model.object_metadata import annotation_detail
 from gpuledger.model.settings.schema import Settings
+from gpuledger.sources.exporters.fractions import FractionReader
 from gpuledger.sources.exporters.kube_state import FINISHED_PHASES, looks_like_gpu
 from gpuledger.sources.kubernetes.objects import (
     Condition,
@@ -85,7 +86,8 @@ def is_gpu_pod(pod: Pod, settings: Settings) -> bool:
     containers = (*pod.spec.containers, *pod.spec.init_containers)
     resources = [name for container in containers for name in container.resources.requests]
     vocabulary, metadata = names_in(settings).vocabulary, pod.metadata
-    return _may_claim_gpus(pod) or vocabulary.is_gpu_pod(resources, metadata.labels, metadata.annotations)
+    # Only the claim itself can tell what it is for.
+    return bool(pod.spec.resource_claims) or vocabulary.is_gpu_pod(resources, metadata.labels, metadata.annotations)
 
 
 def pod_facts(pod: Pod, settings: Settings) -> Iterator[Fact]:
@@ -97,6 +99,7 @@ def pod_facts(pod: Pod, settings: Settings) -> Iterator[Fact]:
         yield Fact(subject, name, detail + uid, created_ms if name == "created" else None, ended_ms)
         if name in ("claim", "unknown_request"):
             yield Fact(UNSIZED, name, until_ms=ended_ms)
+    yield from _fraction_facts(pod, names_in(settings).fractions, ended_ms)
     if pod.spec.node_name:
         yield Fact(Subject(Kind.NODE, pod.spec.node_name), "pods", until_ms=ended_ms)
 
@@ -105,6 +108,19 @@ def facts_of_deleted_pod(pod: Pod, at_ms: int) -> Iterator[Fact]:
     """Yields the end of a pod that was deleted unfinished, as by force. The scheduler then gives its GPUs to others."""
     if pod.status.phase not in FINISHED_PHASES and not _find_end(pod):
         yield Fact(_subject_of(pod), "ended", pairs(at_ms=str(at_ms), uid=pod.metadata.uid), until_ms=at_ms)
+
+
+def _fraction_facts(pod: Pod, reader: FractionReader, ended_ms: int | None) -> Iterator[Fact]:
+    subject, metadata, spec = _subject_of(pod), pod.metadata, pod.spec
+    named = {f"label_{name}": text for name, text in metadata.labels.items()}
+    named |= {f"annotation_{name}": text for name, text in metadata.annotations.items()}
+    found = list(reader.read_metadata(subject, metadata.uid, named))
+    for is_init, containers in ((False, spec.containers), (True, spec.init_containers)):
+        for container in containers:
+            place = subject, metadata.uid, spec.node_name, container.name
+            for name, quantity in container.resources.requests.items():
+                found += reader.read_request(*place, name, parse_quantity(quantity), is_init)
+    return (Fact(*fact, until_ms=ended_ms) for fact in dict.fromkeys(found))
 
 
 def _subject_of(pod: Pod) -> Subject:
@@ -145,6 +161,8 @@ def _describe_requests(spec: PodSpec, names: SiteNames) -> Iterator[tuple[str, P
         for container in containers:
             for name, quantity in container.resources.requests.items():
                 resource = resource_key(name)
+                if resource.lower() in names.vocabulary.amount_resources:
+                    continue
                 is_understood = names.is_gpu_resource(resource)
                 if (is_understood or looks_like_gpu(resource)) and (count := parse_quantity(quantity)):
                     detail = pairs(container=container.name, resource=resource, count=repr(count), node=spec.node_name)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gpuledger.sources.kubernetes.claims import CLAIMS, SLICES
 from gpuledger.sources.kubernetes.kueue_queues import CLUSTER_QUEUES, LOCAL_QUEUES, RESOURCE_FLAVORS
 from gpuledger.sources.kubernetes.kueue_workloads import WORKLOADS
 from gpuledger.sources.kubernetes.namespaces import NAMESPACES
@@ -16,6 +17,8 @@ RESOURCES: tuple[Resource[Any], ...] = (
     NAMESPACES,
     REPLICA_SETS,
     JOBS,
+    CLAIMS,
+    SLICES,
     WORKLOADS,
     CLUSTER_QUEUES,
     LOCAL_QUEUES,

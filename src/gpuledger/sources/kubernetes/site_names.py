@@ -6,9 +6,9 @@ from threading import Lock
 
 from cachetools import LRUCache, cached
 
-from gpuledger.model.fractions import Vocabulary
 from gpuledger.model.object_metadata import telemetry_for_ingest
 from gpuledger.model.settings.schema import Settings
+from gpuledger.sources.exporters.fractions import reader_for
 from gpuledger.sources.exporters.kube_state import resource_pattern
 
 
@@ -17,7 +17,8 @@ class SiteNames:
         # The cache goes by the id of the settings, which no others can get while these are kept.
         self._settings = settings
         self.telemetry = telemetry_for_ingest(settings)
-        self.vocabulary = Vocabulary(self.telemetry)
+        self.fractions = reader_for(self.telemetry)
+        self.vocabulary = self.fractions.vocabulary
         self.is_gpu_resource = lru_cache(maxsize=1024)(re.compile(resource_pattern(self.telemetry), re.I).fullmatch)
         """Tells whether a resource, as `resource_key` spells it, is billed."""
 

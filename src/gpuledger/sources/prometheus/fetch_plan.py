@@ -7,6 +7,12 @@ from math import ceil
 from typing import NamedTuple
 
 from gpuledger.core.times import DAY_MS, HOUR_MS, Interval, cut_at_multiples
+from gpuledger.model.fractions import (
+    ALLOCATION_GAUGES,
+    CARD_MEMORY_GAUGES,
+    MEASURED_MEMORY_GAUGES,
+    POD_METRICS,
+)
 from gpuledger.model.hardware import GPU_LIKE_PATTERN
 from gpuledger.model.metrics import (
     DCGM_METRICS,
@@ -19,13 +25,14 @@ from gpuledger.model.metrics import (
     KUBE_NODE_UNITS,
     KUBE_OWNERS,
     KUBE_PHASE,
+    KUBE_POD_ANNOTATIONS,
     KUBE_POD_DETAILS,
     KUBE_REQUESTS,
     XID_METRICS,
     Signal,
 )
 from gpuledger.model.queue_gauges import QUEUE_GAUGES
-from gpuledger.sources.exporters import kube_state, queue_gauges
+from gpuledger.sources.exporters import fraction_gauges, kube_state, queue_gauges
 from gpuledger.sources.exporters.cluster_label import may_have_pods_cluster
 from gpuledger.sources.exporters.gpu_labels import short_hash
 from gpuledger.sources.exporters.normalise import Normaliser
@@ -53,6 +60,11 @@ _NODE_LABELS = ("node", "exported_node")
 # One metric that every card and slice has is enough to learn who was named.
 _DRA_SERIES = Selector(
     tuple(name for name, metric in DCGM_METRICS.items() if metric.signal == Signal.MEMORY_USED), ('dra_claim_name!=""',)
+)
+_FRACTION_GAUGES = Selector(
+    (*ALLOCATION_GAUGES, *CARD_MEMORY_GAUGES, *POD_METRICS),
+    split_labels=("device_uuid", "deviceuuid", "pod_uuid"),
+    any_case=True,
 )
 
 # A label and its value.
@@ -106,7 +118,9 @@ class LiveSource:
             any_case=True,
         )
         self._gpu_resources = "resource=~" + quoted(f"(?i:{kube_state.resource_pattern(normaliser.telemetry)})")
-        gpu_like = quoted(f"(?i:{kube_state.resource_pattern(normaliser.telemetry)}|{GPU_LIKE_PATTERN})")
+        self._amounts = normaliser.fractions.vocabulary.amount_resources
+        known = "|".join([kube_state.resource_pattern(normaliser.telemetry), *self._amounts])
+        gpu_like = quoted(f"(?i:{known}|{GPU_LIKE_PATTERN})")
         self._requests = Selector(KUBE_REQUESTS, (f"resource=~{gpu_like}",), _POD_LABELS)
 
     def windows(self, start_ms: int, end_ms: int) -> Iterator[Window]:
@@ -147,11 +161,13 @@ class LiveSource:
         gpus, names = self._read_gpus_and_names(window)
         requests, asking = self._read_requests(window)
         names.asking = set(map(_name_of, asking))
+        gauges, gauged = self._share_of_fraction_gauges(window)
+        names.add(gauged)
         pods = self._read_pods(names, set(map(_key_of, asking)), window)
         if not (len(gpus) or len(pods) or len(requests)):
             return gpus
         rest = [*self._read_owners(pods, window), self._read_namespaces(window), *self._read_nodes(window)]
-        return Samples.concatenate([gpus, requests, pods, *rest, self._read_queues(window)])
+        return Samples.concatenate([gpus, gauges, requests, pods, *rest, self._read_queues(window)])
 
     def gpu_shares(self, window: Window) -> list[Share]:
         """Returns the shares for the GPU series, split by target if possible, and for the pods that ask for GPUs."""
@@ -163,6 +179,7 @@ class LiveSource:
         return [
             *(partial(LiveSource._share_of_gpus, matchers=matchers) for matchers in gpus),
             *(partial(LiveSource._share_of_asking, matchers=matchers) for matchers in asking),
+            LiveSource._share_of_fraction_gauges,
         ]
 
     def named_shares(self, names: PodNames) -> list[Share]:
@@ -202,6 +219,11 @@ class LiveSource:
         samples = Samples.concatenate([requests, pods, *self._read_owners(pods, window)])
         return samples, PodNames(asking=set(map(_name_of, asking)))
 
+    def _share_of_fraction_gauges(self, window: Interval) -> tuple[Samples, PodNames]:
+        gauges = self._read(_FRACTION_GAUGES, window)
+        pods = {fraction_gauges.pod_named(one) for one in gauges.labels if one["__name__"] in ALLOCATION_GAUGES}
+        return gauges, PodNames(named={pod for pod in pods if pod[1]})
+
     def _share_of_named(self, window: Interval, names: PodNames) -> tuple[Samples, PodNames]:
         pods = self._read_pods(names, set(), window)
         return Samples.concatenate([pods, *self._read_owners(pods, window)]), PodNames()
@@ -228,7 +250,29 @@ class LiveSource:
         claims = self._read(Selector((KUBE_CLAIMS,), matchers, _POD_LABELS), window)
         with_init = {_key_of(labels) for labels in requests.labels if labels["__name__"] == KUBE_REQUESTS[1]}
         init_containers = self._read_by_key((KUBE_INIT_CONTAINERS,), with_init, window)
-        return Samples.concatenate([requests, claims, init_containers]), [*requests.labels, *claims.labels]
+        tenants = self._read_tenants(window, matchers)
+        parts = [requests, claims, init_containers]
+        # Only a fraction needs a card's total memory, so no other site pays for reading it.
+        if len(tenants) or any(labels.get("resource", "").lower() in self._amounts for labels in requests.labels):
+            parts.append(self._read(replace(self._gpu, names=tuple(MEASURED_MEMORY_GAUGES)), window))
+        return Samples.concatenate(parts), [*requests.labels, *claims.labels, *tenants.labels]
+
+    def _read_tenants(self, window: Interval, matchers: _Matchers) -> Samples:
+        """Reads the labels or annotations of the pods that ask for a fraction by those alone, with no request."""
+        vocabulary, parts = self._normaliser.fractions.vocabulary, []
+        for metric, prefix in ((KUBE_POD_ANNOTATIONS, "annotation_"), ("kube_pod_labels", "label_")):
+            selector = Selector((metric,), matchers, _POD_LABELS)
+            if not (globs := [name for name in vocabulary.asking_names if name.startswith(prefix)]):
+                continue
+            # A selector cannot match a label's name by a pattern. Some servers will not list the names, however.
+            listed = self._server.label_names(selector.with_label_names(self._label_names), *window)
+            names = filter(vocabulary.asks_for_fraction, listed) if listed else filter(str.isidentifier, globs)
+            parts += [
+                self._read(selector.narrowed(f'{name}!=""'), window)
+                for name in names
+                if name.lower().startswith(prefix)
+            ]
+        return Samples.concatenate(parts)
 
     def _read_pods(self, names: PodNames, keys: set[_Key], window: Interval) -> Samples:
         """Reads the details of the pods with these keys and of those that labels name, and the exporters' own pods."""

@@ -10,6 +10,7 @@ from gpuledger.books.reconciliation.checks import (
     busy_without_holder,
     doubtful_records,
     expired_labels,
+    fractions,
     guessed_shares,
     lulls,
     outlived_label,
@@ -50,6 +51,7 @@ CHECKS: tuple[Callable[[Scope], Iterable[Doubt]], ...] = (
     untracked_gpus.check,
     slurm_shares.check,
     guessed_shares.check,
+    fractions.check,
     unsized_pods.check,
     repeated_runs.check,
 )

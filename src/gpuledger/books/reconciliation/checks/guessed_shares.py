@@ -21,7 +21,8 @@ REPLICAS_GUESSED = Cause(
     "unknown_share",
     "replicas_guessed",
     "the node advertised a multiple of the cards that were seen, and only that says it is time-sliced",
-    f"Declare the node's cards under [[inventory]], which also settles the past. Or add {_ALLOW_LABELS}.",
+    f"Declare the node's cards under [[inventory]], which also settles the past. Or add {_ALLOW_LABELS}. "
+    "If the node runs HAMi, scrape HAMi's scheduler instead, or read the API server.",
 )
 REPLICAS_UNKNOWN = Cause(
     "unknown_share",

@@ -14,20 +14,22 @@ from gpuledger.metering.node_state import states_of
 from gpuledger.metering.pods import same_pod
 from gpuledger.metering.spans import value_at
 from gpuledger.model.evidence import UNSIZED, Kind, Span, Subject
+from gpuledger.model.fractions import CLAIMED_DEVICE, REQUESTED_AMOUNT
 from gpuledger.model.usage import Workload
 
 UNKNOWN_RESOURCE = Cause(
     "unowned_work",
     "unknown_gpu_resource",
     "pods requested a resource that looks like a GPU and is not understood, so it is not billed",
-    "If one unit of it is a whole GPU, add it to `gpu_resources` under [telemetry] and ingest that time again. "
-    "Otherwise accept this break.",
+    "If one unit of it is a whole GPU, add it to `gpu_resources` under [telemetry]. If it counts a part of one, "
+    "describe it under [[telemetry.dialect]]. Then ingest that time again. Otherwise accept this break.",
 )
 CLAIM_NOT_SIZED = Cause(
     "unknown_share",
     "claim_not_sized",
     "pods had DRA claims, and no label says which GPUs those were, so they are not billed",
-    "Run dcgm-exporter with --kubernetes-enable-dra. If the claims are not for GPUs, accept this break.",
+    "Read the claims from the API server, or run dcgm-exporter with --kubernetes-enable-dra. "
+    "If the claims are not for GPUs, accept this break.",
 )
 # These count a part of a card, such as its MiB or its percent.
 _PART_OF_A_CARD = re.compile(r"mem|core|percent|ratio|milli|fraction", re.IGNORECASE)
@@ -72,7 +74,9 @@ def _find_pods(scope: Scope, cluster_id: int, without_requests: bool) -> list[_P
 def _check_resources(scope: Scope, cluster_id: int, pod: _Pod) -> Iterator[Doubt]:
     # An ingest after the resource was added to the settings has read the same series as a request.
     understood = {span.get("resource") for span in pod.spans if span.fact in ("request", "init_request")}
+    amounts = {span.get("name") for span in pod.spans if span.fact == REQUESTED_AMOUNT}
     unknown = [span for span in pod.spans if span.fact == "unknown_request" and span.get("resource") not in understood]
+    unknown = [span for span in unknown if span.get("resource").lower() not in amounts]
     if unknown:
         # A device, its memory and its cores are one request, so the pod has one doubt.
         gpus, resource = max((_count_gpus(span), span.get("resource")) for span in unknown)
@@ -91,7 +95,7 @@ def _has_only_a_claim(pod: _Pod) -> bool:
     Beside a request for GPUs, a claim is for something else, such as a network device.
     """
     facts = {span.fact for span in pod.spans}
-    return "claim" in facts and facts.isdisjoint(("named", "request", "init_request"))
+    return "claim" in facts and facts.isdisjoint(("named", "request", "init_request", CLAIMED_DEVICE))
 
 
 def _check_claims(scope: Scope, cluster_id: int, pods: list[_Pod]) -> Iterator[Doubt]:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from gpuledger.core.findings import Finding, counted, some_of
+from gpuledger.metering.part_placement import FITS_RATIO
+from gpuledger.metering.part_sizes import load_of
 from gpuledger.monitoring.doctor.check import Check
 from gpuledger.monitoring.doctor.current_nodes import Node, break_note, nodes_of
 from gpuledger.monitoring.doctor.remedies import with_command
@@ -36,9 +38,12 @@ def _held_on(node: Node) -> float:
 
     A replica of unknown size counts as 0; the check `shares` reports it.
     """
-    requests = (request for pod in node.pods if pod.has_lasted for request in pod.requests)
+    pods = [pod for pod in node.pods if pod.has_lasted and not (pod.is_reservation and node.has_tenants)]
+    requests = (request for pod in pods if not node.portions_of(pod) for request in pod.requests)
     sizes = (units * (node.state.unit_size(name, node.cards, node.slice_counts) or 0) for name, units in requests)
-    return round(sum(sizes), 6)
+    # A load that is only a little too much comes from rounding memory.
+    in_fractions = load_of(portion for pod in pods for portion in node.portions_of(pod)) / FITS_RATIO
+    return round(sum(sizes) + in_fractions, 6)
 
 
 CHECK = Check("overbooking", (check_server,))

@@ -9,7 +9,7 @@ from gpuledger.core.findings import Finding, counted, some_of
 from gpuledger.core.times import MINUTE_MS, SECOND_MS
 from gpuledger.metering.labels import holder_named
 from gpuledger.model.metrics import KUBE_PHASE, KUBE_REQUESTS, PER_HOLDER_METRICS, Signal
-from gpuledger.model.reservation_pods import is_reservation_name
+from gpuledger.model.reservation_pods import SHOW_TENANTS, is_reservation_name
 from gpuledger.monitoring.doctor.check import Check
 from gpuledger.monitoring.doctor.checks.holders import BUSY_RATIO
 from gpuledger.monitoring.doctor.current_nodes import LASTING_MS, Node, break_note, nodes_of
@@ -61,12 +61,15 @@ def check_unknown_resources(server: Server) -> Iterator[Finding]:
 def check_reservation_pods(server: Server) -> Iterator[Finding]:
     names = {pod.name for node in nodes_of(server) for pod in node.pods}
     names.update(f"{device.origin.namespace}/{device.origin.pod}" for device in server.held if device.origin)
+    for node in nodes_of(server):
+        if node.has_tenants:
+            names -= {*(pod.name for pod in node.pods), *(f"{one.namespace}/{one.pod}" for one in node.origins)}
     if hiding := [name for name in names if is_reservation_name(name.partition("/")[0])]:
         message = (
             f"{some_of(hiding)} holds GPUs for fractional sharing, and hides the tenants who use them. "
             f"{break_note('unowned_work')}"
         )
-        remedy = advice("Its hours are billed to its own namespace. Split them by the fractional scheduler's records.")
+        remedy = advice(f"Its hours are billed to its own namespace. {SHOW_TENANTS}")
         yield Finding("reservation_pod", "warning", some_of(hiding), message, remedy)
 
 
@@ -96,6 +99,8 @@ def _count_unowned(server: Server, node: Node, busy: set[_Device]) -> int:
     unnamed -= {(origin.card, origin.slice_id) for origin in named}
     placed = Counter(pod for pod, *_ in {(f"{one.namespace}/{one.pod}", one.card, one.slice_id) for one in named})
     unplaced = sum(max(0, sum(units for _, units in pod.requests) - placed[pod.name]) for pod in node.pods)
+    if not any(pod.is_reservation for pod in node.pods):
+        unplaced += sum(len(pod.parts) for pod in node.pods if not pod.requests)
     return max(0, len(unnamed & busy) - ceil(unplaced))
 
 
