@@ -53,7 +53,7 @@ def test_wrong_kinds_and_contradictions_come_together_in_the_order_of_the_file(b
         (5, "rate[1]"),
         (7, "team[1].nme"),
         (8, "team[1].match"),
-        (9, "rate[2].per_gpu_hour"),
+        (9, "rate[2]"),
     ]
 
 

@@ -241,7 +241,18 @@ def _metering_settings(settings: Settings, bill: Bill) -> object:
 
 def _pricing_settings(settings: Settings) -> object:
     """Returns the settings that decide teams and prices, in a form that can be compared."""
-    names = "books_start", "billing", "rate", "pool", "team", "department", "cost_centre", "reservation", "inventory"
+    names = (
+        "books_start",
+        "billing",
+        "rate",
+        "usage_factor",
+        "pool",
+        "team",
+        "department",
+        "cost_centre",
+        "reservation",
+        "inventory",
+    )
     return [getattr(settings, name) for name in names]
 
 

@@ -26,6 +26,7 @@ from gpuledger.billing.pricing.splits import split_by_cost_centre
 from gpuledger.billing.rules import models
 from gpuledger.billing.rules.apportion import apportion, as_money, as_rate
 from gpuledger.billing.rules.bookings import Booking
+from gpuledger.books.service_unit_lines import with_service_units
 from gpuledger.books.shares import Share, divide_cost, divide_in_proportion, group_by_booking
 from gpuledger.core import times
 from gpuledger.core.findings import Finding
@@ -106,7 +107,7 @@ class Bill:
 
     def _make_hourly_parts(self, charge: Charge, usages: Iterable[PricedUsage], units: int) -> Iterator[Part]:
         what = f"{self.terms.model.capitalize()} GPU-hours" if charge == "gpus" else "Reserved and unused GPU-hours"
-        priced = (usage for usage in usages if usage.price is not None and usage.in_books and usage.has_signal)
+        priced = (usage for usage in usages if usage.unit_price is not None and usage.in_books and usage.has_signal)
         for team, own, team_units in _apportion_by(priced, lambda usage: usage.team or "", units):
             for (cluster, model, *_), sources, line_units in _apportion_by(own, hardware_and_rate, team_units):
                 description = f"{what} of {model or 'an unknown model'} in {cluster}"
@@ -212,7 +213,7 @@ class Bill:
         """Returns the line for one share of a part. Its hours are `ratio` of those of `counted`."""
         held_us, billed_us = (measures.total(counted, column) for column in ("time_us", "billed_us"))
         key = part.charge, part.team, share.cost_centre, part.cluster, part.gpu_model, part.variant
-        return StatementLine(
+        line = StatementLine(
             id=line_id(self.month, *key, department_path=share.department_path),
             kind="usage",
             charge=part.charge,
@@ -229,6 +230,9 @@ class Bill:
             list_rate=self._list_rate(part.sources),
             amount=as_money(share.units, self._digits),
         )
+        if part.sources and part.sources[0].in_service_units:
+            return with_service_units(line, counted, ratio, self.settings.currency)
+        return line
 
     def _sum_days(self, sources: Sequence[PricedUsage]) -> _Days:
         by_day = _group_by(sources, lambda usage: usage.day)

@@ -99,8 +99,8 @@ def _check_priced(bill: Bill, accepted_us: int) -> Iterator[Finding]:
         )
         yield Finding("unpriced_usage", "error", gpu_models, message, "Ingest their telemetry, or leave them unbilled.")
     for finding in findings.unpriced_usage(bill.chargeable):
-        message, remedy = f"In {bill.month}, {finding.message}", "Add a [[rate]] for them; it may be 0."
-        yield replace(finding, severity="error", message=message, remedy=remedy)
+        remedy = "Add a [[rate]] for them; it may be 0." if finding.code == "unpriced_usage" else finding.remedy
+        yield replace(finding, severity="error", message=f"In {bill.month}, {finding.message}", remedy=remedy)
 
 
 def _check_teams(bill: Bill, usages: Iterable[PricedUsage]) -> Iterator[Finding]:

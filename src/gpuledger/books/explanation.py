@@ -119,16 +119,21 @@ def _largest_first(rows: list[ReportRow]) -> list[ReportRow]:
 
 def _describe_steps(usages: Sequence[PricedUsage], currency: str) -> Iterator[str]:
     digits = minor_digits(currency)
-    for terms in {usage.terms.model: usage.terms for usage in usages if usage.time_us}.values():
+    by_the_hour = (usage for usage in usages if usage.time_us and not usage.in_service_units)
+    for terms in {usage.terms.model: usage.terms for usage in by_the_hour}.values():
         yield _BASES[terms.model].format(signal=terms.signal, calibration=terms.calibration, floor=terms.floor)
-    by_price: dict[tuple[str, Fraction], list[PricedUsage]] = {}
+    if any(usage.in_service_units for usage in usages):
+        yield "Service units are Slurm's billing count x the hours held x the usage factor of the job's QOS."
+    by_price: dict[tuple[str, Fraction, bool], list[PricedUsage]] = {}
     for usage in usages:
-        if usage.price is not None and usage.in_books:
-            by_price.setdefault((usage.gpu_model or "an unknown model", usage.price), []).append(usage)
-    for (gpu_model, price), own in sorted(by_price.items(), key=lambda item: item[0]):
-        hours = number(as_hours(measures.total(own, "billed_us")), 4)
+        if usage.unit_price is not None and usage.in_books:
+            key = usage.gpu_model or "an unknown model", usage.unit_price, usage.in_service_units
+            by_price.setdefault(key, []).append(usage)
+    for (gpu_model, price, in_service_units), own in sorted(by_price.items(), key=lambda item: item[0]):
+        amount = number(as_hours(measures.total(own, "priced_us")), 4)
+        what = "service units" if in_service_units else "billed GPU-hours"
         cost = money(as_money(costs.rounded_cost(own), digits), currency)
-        yield f"{hours} billed GPU-hours of {gpu_model} x {money(as_rate(price, digits), currency)} = {cost}."
+        yield f"{amount} {what} of {gpu_model} x {money(as_rate(price, digits), currency)} = {cost}."
 
 
 def _list_rules(biller: Biller, usages: Iterable[PricedUsage]) -> Iterator[RuleRow]:

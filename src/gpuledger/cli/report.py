@@ -12,6 +12,9 @@ from gpuledger.core import formatting
 from gpuledger.model.keys import REPORT_KEYS, list_for_help
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from decimal import Decimal
+
     from rich.console import Console
 
 _BY = f"Group by {list_for_help(REPORT_KEYS)}. Separate several with commas. [default: team]"
@@ -69,13 +72,21 @@ def _print_report(console: "Console", result: "gpuledger.Report", zone: str, tit
     from gpuledger.cli import tables
 
     totals: Row = result.totals
-    prices = [formatting.rate(rate, result.currency) for rate in result.rates]
-    price = f" at {' to '.join(dict.fromkeys([prices[0], prices[-1]]))} an hour" if prices else ""
+
+    def at_prices(rates: "Sequence[Decimal]", unit: str) -> str:
+        prices = [formatting.rate(rate, result.currency) for rate in rates]
+        return f" at {' to '.join(dict.fromkeys([prices[0], prices[-1]]))} {unit}" if prices else ""
+
+    bases = []
+    if result.rates or not result.service_unit_rates:
+        bases.append(f"{result.model} hours{at_prices(result.rates, 'an hour')}")
+    if result.service_unit_rates:
+        bases.append(f"service units{at_prices(result.service_unit_rates, 'each')}")
     console.print(
         f"{title}, {formatting.moment(result.start, zone)} to {formatting.moment(result.end, zone)} {zone}",
         style="bold",
     )
-    console.print(f"In GPU-hours. Billed by {result.model} hours{price}.\n", style="dim")
+    console.print(f"In GPU-hours. Billed by {', and by '.join(bases)}.\n", style="dim")
     if result.rows:
         columns = [*map(tables.text_column, result.by), *tables.usage_columns(result.model, result.currency, totals)]
         tables.print_table(console, columns, result.rows, totals)

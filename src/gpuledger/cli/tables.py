@@ -63,6 +63,8 @@ def usage_columns(model: str, currency: str, totals: Row) -> list[Column]:
         columns += [number_column("billed", "billed_gpu_hours")]
     if totals["estimated_gpu_hours"]:
         columns += [number_column("estimated", "estimated_gpu_hours", drop_rank=1)]
+    if totals.get("service_units") is not None:
+        columns += [number_column("service units", "service_units", drop_rank=1)]
     if totals["cost"] is not None:
         columns += [money_column("cost", "cost", currency, style="bold")]
     return columns

@@ -70,6 +70,7 @@ class Kind(StrEnum):
     EXPORTER = "exporter"
     ACCOUNT = "account"
     RESERVATION = "reservation"
+    QOS = "qos"
     SCHEDULER = "scheduler"
     FAULT = "fault"
     """A hardware fault. The subject has the name of its card."""

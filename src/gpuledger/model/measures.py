@@ -25,6 +25,11 @@ def _hours_if_measured(microseconds: float, measured_us: int) -> float | None:
     return as_hours(microseconds) if measured_us else None
 
 
+def _service_units(microseconds: int, known_us: int) -> float | None:
+    # Service units reach the billions, where nine decimals would be noise.
+    return round(as_hours(microseconds), 6) if known_us else None
+
+
 def _kwh_if_measured(joules: int, measured_us: int) -> float | None:
     return round(joules / _JOULES_PER_KWH, _DECIMALS) if measured_us else None
 
@@ -88,6 +93,12 @@ HOLDER_MEASURES = (
     ),
     Measure("billed_gpu_hours", "The time that the billing model charges for.", ("billed_us",), as_hours),
     Measure("estimated_gpu_hours", "The part of the billed time that is an estimate.", ("estimated_us",), as_hours),
+    Measure(
+        "service_units",
+        "Slurm's billing count x hours x the usage factor.",
+        ("service_unit_us", "service_unit_known_us"),
+        _service_units,
+    ),
 )
 
 # A workload's report adds these. Their sums are read only on request, because the rollups by workload lack them.
@@ -151,6 +162,7 @@ class HolderMeasures(TypedDict):
     coverage: float | None
     billed_gpu_hours: float
     estimated_gpu_hours: float
+    service_units: float | None
 
 
 class PricedMeasures(HolderMeasures):
@@ -202,5 +214,5 @@ def utilization_of_row(row: Mapping[str, Any]) -> float | None:
 
 HOLDER_SUMS = sums_for(HOLDER_MEASURES)
 HEALTH_SUMS = sums_for(HEALTH_MEASURES)
-# A report's columns, after its keys.
-REPORT_COLUMNS = (*(measure.name for measure in HOLDER_MEASURES), "cost")
+# A report's columns, after its keys. Programs may read them by position, so a new one goes last.
+REPORT_COLUMNS = (*(one.name for one in HOLDER_MEASURES if one.name != "service_units"), "cost", "service_units")

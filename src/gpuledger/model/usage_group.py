@@ -46,6 +46,10 @@ class UsageGroup:
     billed_us: int
     estimated_us: int
     """The part of the billed time that rests on a mean or on pooled readings, and not on the holder's own readings."""
+    service_unit_us: int
+    """Service units, in the same parts as time: one service unit is as many as one hour has microseconds."""
+    service_unit_known_us: int
+    """The held time whose service units are known. It is all of a group's time, or none of it."""
 
     def column(self, name: str) -> Any:
         """Returns a column or a sum whose name is only known at run time."""

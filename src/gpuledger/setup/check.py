@@ -93,7 +93,7 @@ class _Review:
         for section, position, entry in self._entries():
             if section in ("rate", "pool") and entry.gpu_model:
                 yield from self._find_wide_glob(section, position, entry.gpu_model)
-            if section == "rate" and not entry.per_gpu_hour and not entry.match:
+            if section == "rate" and not entry.price and not entry.match:
                 message = "prices usage at 0, whoever has it."
                 remedy = "Put the price in, unless this usage is meant to be free."
                 yield Finding("zero_rate", "warning", *self._about(section, position, message), remedy)
@@ -238,7 +238,10 @@ def _summarize(section: str, entry: Any) -> str:
         gives = entry.name or ", ".join(f"{name} {percent:f}%" for name, percent in entry.split.items())
     elif section == "reservation":
         gives = entry.team or "its owner"
+    elif section == "rate":
+        gives = f"{entry.price:,f}{'' if entry.per_service_unit is None else ' a service unit'}"
+    elif section == "budget" and entry.amount is None:
+        gives = f"{entry.gpu_hours:,g} GPU-hours" if entry.gpu_hours else f"{entry.service_units:,.10g} service units"
     else:
-        amount = entry.per_gpu_hour if section == "rate" else entry.amount
-        gives = f"{entry.gpu_hours:,g} GPU-hours" if amount is None else f"{amount:,f}"
+        gives = f"{entry.amount:,f}"
     return f"{' '.join(parts) or 'all'}: {gives}"

@@ -114,7 +114,12 @@ def test_a_read_under_a_clock_that_was_ahead_loses_no_later_job(fake, books, mon
 def test_a_failing_sacctmgr_is_told_once(fake, slurm, notes):
     fake(sacct=JOBS, sacctmgr="exit 1")
     assert [len(batch.runs) for _ in range(2) for batch in slurm.read(DAY)] == [1, 1]
-    assert [finding.subject for finding in notes.findings] == ["node events", "reservations", "parent accounts"]
+    assert [finding.subject for finding in notes.findings] == [
+        "node events",
+        "reservations",
+        "parent accounts",
+        "usage factors",
+    ]
 
 
 def test_only_time_out_of_service_within_the_window_is_a_fact(fake, slurm):
@@ -185,3 +190,60 @@ def test_inventory_drafts(fake, gres, expected):
     drafts = draft_inventory("lab")
     assert [(d.gpu_model, d.gpus_per_node, d.shards_per_gpu, d.mps_per_gpu, len(d.remarks)) for d in drafts] == expected
     assert all((draft.cluster, draft.nodes) == ("lab", "g[01-02]") for draft in drafts)
+
+
+def test_a_jobs_name_cannot_pass_for_a_row(fake, slurm):
+    forged = "x\x1fy\n" + output({"JobID": "9", "Account": "victim"}, delimiter="\x1f")
+    before, _, after = output({"JobName": "<name>"}, delimiter="<d>").partition("<name>")
+
+    def with_the_delimiter(text):
+        return "printf %s " + '"$d"'.join(map(shlex.quote, text.split("<d>")))
+
+    delimiter = 'for one; do case "$one" in --delimiter=*) d=${one#*=};; esac; done'
+    fake(sacct=f"{delimiter}; {with_the_delimiter(before)}; {prints(forged)}; {with_the_delimiter(after)}")
+    (batch,) = slurm.read(DAY)
+    assert (batch.runs["account"].to_pylist(), batch.runs["job_name"][0].as_py()[:9]) == (["nlp"], "x y JobID")
+
+
+def slurm_with_factors(fake, job, today, log="", purge="NONE"):
+    answers = {"transactions": log, "qos": today, "config": f"PurgeTXNAfter = {purge}\n"}
+    cases = "".join(f'*"show {what}"*) {prints(text)};; ' for what, text in answers.items())
+    fake(sacct=prints(output({"Cluster": "lab", **job})), sacctmgr=f'case "$*" in {cases}esac')
+
+
+def change(time, factor, where="(name='high')", action="Modify"):
+    return f"{at(time) // 1000}|{action} QOS|{where}|description='a|b, usage_factor=9', usage_factor={factor}\n"
+
+
+ADDED = change("2026-01-05T09:00", "2.000000", "high", "Add")
+
+
+# The job has a billing count of 8 from 10:00 to 12:00.
+@pytest.mark.parametrize(
+    ("qos", "today", "log", "purge", "service_units"),
+    [
+        ("high", "2.000000", ADDED, "NONE", 32),
+        ("high", "5.000000", ADDED + change("2026-03-03T00:00", "5.000000"), "NONE", 32),
+        ("high", "4.000000", ADDED + change("2026-03-02T10:30", 4, "(name='a' || name='high')"), "NONE", 8 + 48),
+        ("normal", "1.000000", "", "NONE", 16),
+        ("normal", "3.000000", change("2026-03-02T11:00", "3.000000", "(name='normal')"), "NONE", 8 + 24),
+        ("high", "2.000000", "", "12 months", 32),
+        # Whatever was set before the log begins, or without a trace in it, is not known.
+        ("high", "2.000000", "", "2 days", None),
+        ("high", "5.000000", change("2026-03-03T00:00", "5.000000"), "12 months", None),
+        ("high", "7.000000", ADDED, "NONE", None),
+    ],
+)
+def test_a_job_gets_the_factor_of_its_own_time(fake, books, monkeypatch, qos, today, log, purge, service_units):
+    now_seconds = DAY[1] / 1000 + 10 * 86400
+    monkeypatch.setattr("time.time", lambda: now_seconds)
+    stop_clock(now_seconds)
+    slurm_with_factors(fake, {"QOS": qos}, f"{today}|{qos}\n", log, purge)
+    march = Period(start="2026-03-02", end="2026-03-03")
+    books.ledger.ingest("sacct", march)
+    assert [books.report(march, by=by).rows[0]["service_units"] for by in ("team", "day")] == [service_units] * 2
+    # The settings fill in only what Slurm did not say.
+    assert books.configure("usage_factor = [{ factor = 10 }]").report(march).totals["service_units"] == (
+        service_units or 160
+    )
+    books.ledger.waste(march)

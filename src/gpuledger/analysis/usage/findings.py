@@ -9,7 +9,7 @@ from gpuledger.billing.pricing.measures import total, with_status
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.rules import models
 from gpuledger.core.errors import InputError
-from gpuledger.core.findings import Finding, some_of
+from gpuledger.core.findings import Finding, Severity, some_of
 from gpuledger.core.times import HOUR_US
 from gpuledger.model.metrics import Signal, counter_for
 from gpuledger.model.reservation_pods import SHOW_TENANTS, is_reservation_name
@@ -70,6 +70,9 @@ def holder_findings(held: Sequence[PricedUsage]) -> Iterator[Finding]:
     if not held_us:
         return
     yield from unpriced_usage(held)
+    # A total that leaves some jobs out could mislead, and one that is null cannot.
+    severity: Severity = "warning" if any(line.service_unit_known_us for line in held) else "info"
+    yield from unknown_service_units([line for line in held if not line.lacks_service_units], severity)
     if early_us := total((line for line in held if not line.in_books), "time_us"):
         message = f"{hours_text(early_us)} were held before books_start, and are not billed."
         yield Finding("before_books_start", "info", "books_start", message, "To bill them, move books_start back.")
@@ -158,7 +161,8 @@ def fleet_findings(lines: Sequence[PricedUsage], declared: bool) -> Iterator[Fin
 
 
 def unpriced_usage(held: Sequence[PricedUsage]) -> Iterator[Finding]:
-    if unpriced := [line for line in held if line.lacks_rate]:
+    yield from unknown_service_units([line for line in held if line.lacks_rate and line.lacks_service_units], "warning")
+    if unpriced := [line for line in held if line.lacks_rate and not line.lacks_service_units]:
         gpu_models = _format_models({line.gpu_model for line in unpriced})
         yield Finding(
             "unpriced_usage",
@@ -166,6 +170,30 @@ def unpriced_usage(held: Sequence[PricedUsage]) -> Iterator[Finding]:
             gpu_models,
             f"{hours_text(total(unpriced, 'billed_us'))} on {gpu_models} have no rate, and are in no cost.",
             "Pass --rate 3.50 for one price, or add a [[rate]] to the settings.",
+        )
+
+
+def unknown_service_units(held: Sequence[PricedUsage], severity: Severity) -> Iterator[Finding]:
+    """Yields what keeps the service units of Slurm's jobs from being known, if the ledger counts service units."""
+    counted = (line for line in held if line.has_column("has_billing") and line.scheduler == "slurm")
+    unknown = [line for line in counted if not line.service_unit_known_us]
+    outcome = "no cost" if any(line.lacks_service_units for line in unknown) else "no service units"
+    if no_factor := [line for line in unknown if line.column("has_billing")]:
+        names = some_of(line.column("qos") or "(none)" for line in no_factor)
+        yield Finding(
+            "usage_factor_unknown",
+            severity,
+            names,
+            f"{hours_text(total(no_factor, 'time_us'))} have {outcome}: the usage factor of QOS {names} is not known.",
+            "Add a [[usage_factor]] to the settings. `sacctmgr show qos format=Name,UsageFactor` lists today's.",
+        )
+    if no_billing := [line for line in unknown if not line.column("has_billing")]:
+        yield Finding(
+            "billing_unknown",
+            severity,
+            some_of(line.cluster for line in no_billing),
+            f"{hours_text(total(no_billing, 'time_us'))} have {outcome}: their records have no billing count.",
+            "Ingest that time again, from sacct or from a file with the whole of AllocTRES.",
         )
 
 

@@ -93,7 +93,8 @@ def build_report(biller: Biller, period: Interval, layout: ReportLayout) -> Repo
         model=used.pop() if len(used) == 1 else "mixed",
         currency=settings.currency,
         provisional=any(one.is_running for _, one in charges.divisions),
-        rates=_distinct_rates(held, settings.currency),
+        rates=_distinct_rates([line for line in held if not line.in_service_units], settings.currency),
+        service_unit_rates=_distinct_rates([line for line in held if line.in_service_units], settings.currency),
         by=list(layout.by),
         rows=rows[: layout.limit],
         omitted_rows=len(rows) - len(rows[: layout.limit]),
@@ -121,7 +122,7 @@ def _apply_filter(lines: list[PricedUsage], where: Filter) -> list[PricedUsage]:
 
 
 def _distinct_rates(held: Sequence[PricedUsage], currency: str) -> list[Decimal]:
-    prices = {id(line.price): line.price for line in held if line.in_books}
+    prices = {id(line.unit_price): line.unit_price for line in held if line.in_books}
     return sorted({as_rate(price, minor_digits(currency)) for price in prices.values() if price is not None})
 
 

@@ -13,15 +13,17 @@ from gpuledger.core.times import HOUR_US
 
 
 def unit_costs(lines: Iterable[PricedUsage]) -> tuple[dict[int, int], int]:
-    """Returns the cost of a billed microsecond, in minor units, at each price that the usage has.
+    """Returns the cost of one of `priced_us`, in minor units, at each price that the usage has.
 
     The costs are numerators over one denominator, because adding integers is far quicker than adding fractions. They
     are filed under the `id` of their price, because a fraction is slow to hash.
     """
-    examples = {id(line.price): line for line in lines}
-    common = math.lcm(*(line.price.denominator for line in examples.values() if line.price))
+    examples = {id(line.unit_price): line for line in lines}
+    common = math.lcm(*(line.unit_price.denominator for line in examples.values() if line.unit_price))
     numerators = {
-        key: line.price.numerator * (common // line.price.denominator) * line.minor_units if line.price else 0
+        key: line.unit_price.numerator * (common // line.unit_price.denominator) * line.minor_units
+        if line.unit_price
+        else 0
         for key, line in examples.items()
     }
     return numerators, common * HOUR_US
@@ -34,7 +36,7 @@ def exact_costs(groups: Collection[Sequence[PricedUsage]]) -> tuple[list[int], i
     for lines in groups:
         cost = 0
         for line in lines:
-            cost += line.billed_us * unit_cost_at[id(line.price)]
+            cost += line.priced_us * unit_cost_at[id(line.unit_price)]
         numerators.append(cost)
     return numerators, denominator
 
@@ -58,6 +60,6 @@ def shares_of_cost(groups: Collection[Sequence[PricedUsage]], cost: int | None =
 
 def money_if_priced(minor_units: int, lines: Iterable[PricedUsage], currency: str) -> Decimal | None:
     """Returns the amount as money, or None if none of the usage has a price: such usage never costs 0."""
-    if any(line.price is not None for line in lines):
+    if any(line.unit_price is not None for line in lines):
         return as_money(minor_units, minor_digits(currency))
     return None

@@ -125,16 +125,17 @@ def priced_rows(
     whole = [line for line in held if not line.daily]
     entry_keys = [line.values_of(keys) for line in whole]
     entry_sums = {name: list(map(attrgetter(name), whole)) for name in HOLDER_SUMS}
-    entry_costs = [line.billed_us * unit_cost_at[id(line.price)] for line in whole]
-    priced_keys = {key for key, line in zip(entry_keys, whole, strict=True) if line.price is not None}
+    entry_costs = [line.priced_us * unit_cost_at[id(line.unit_price)] for line in whole]
+    priced_keys = {key for key, line in zip(entry_keys, whole, strict=True) if line.unit_price is not None}
     for line in held:
         if line.daily:
-            own_keys, unit_cost = _keys_by_day(line, keys, line.daily.days), unit_cost_at[id(line.price)]
+            own_keys, unit_cost = _keys_by_day(line, keys, line.daily.days), unit_cost_at[id(line.unit_price)]
             entry_keys += own_keys
             for name, values in entry_sums.items():
                 values += line.daily.sums[name]
-            entry_costs += [billed_us * unit_cost for billed_us in line.daily.sums["billed_us"]]
-            if line.price is not None:
+            priced = line.daily.sums["service_unit_us" if line.in_service_units else "billed_us"]
+            entry_costs += [priced_us * unit_cost for priced_us in priced]
+            if line.unit_price is not None:
                 priced_keys.update(own_keys)
 
     # Most rows have one entry. So each row starts from one of its entries, and only the others have to be added.

@@ -30,11 +30,13 @@ class Payers:
     def booking(self, team: str, day: date, value_of: ValueOf) -> Booking:
         return Booking(self.departments.path_of(team, day), self._cost_centres.of_usage(team, day, value_of))
 
-    def rule(self, team: str, team_rule: TeamRule | None, day: date, value_of: ValueOf) -> Ruling:
+    def rule(
+        self, team: str, team_rule: TeamRule | None, day: date, value_of: ValueOf, is_slurm_run: bool = False
+    ) -> Ruling:
         """Returns the ruling on some usage that a team pays for."""
         booking = self.booking(team, day, value_of)
         known = booking.key_values() | {"team": team}
-        rate = self._rules.rate(day, lambda key: known[key] if key in known else value_of(key))
+        rate = self._rules.rate(day, lambda key: known[key] if key in known else value_of(key), is_slurm_run)
         return Ruling.at_rate(team, team_rule, rate)._replace(booking=booking)
 
 

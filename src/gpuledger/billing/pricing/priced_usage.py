@@ -32,7 +32,7 @@ class Ruling(NamedTuple):
     rate_rule: Rate | None = None
     rate: Decimal | None = None
     price: Fraction | None = None
-    """The price of a billed GPU-hour. It is the rate, until `Biller` puts the pools' price in its place."""
+    """This becomes the usage's `unit_price`."""
     lacks_rate: bool = False
     booking: Booking = Booking()
 
@@ -40,7 +40,7 @@ class Ruling(NamedTuple):
     def at_rate(cls, team: str, team_rule: TeamRule | None, rate: Rate | None) -> Self:
         if rate is None:
             return cls(team, team_rule, lacks_rate=True)
-        return cls(team, team_rule, rate, rate.per_gpu_hour, _as_fraction(rate.per_gpu_hour))
+        return cls(team, team_rule, rate, rate.price, _as_fraction(rate.price))
 
 
 class Reassigned(NamedTuple):
@@ -80,6 +80,8 @@ class PricedUsage(UsageGroup):
     """For refunded usage, whose `price` is 0, the price that it would have had."""
     daily: DailySums | None = None
     """Held time has this if the key `DAYS` was asked for."""
+    in_service_units = False
+    """Whether the rate is for a service unit, and not for a billed GPU-hour."""
 
     def __init__(
         self,
@@ -102,16 +104,45 @@ class PricedUsage(UsageGroup):
         self.terms = terms
         self.minor_units = minor_units
         """How many minor units, such as cents, make one unit of the currency."""
-        self.team, self.team_rule, self.rate_rule, self.rate, self.price, self.lacks_rate, self.booking = ruling
+        self.team, self.team_rule, self.rate_rule, self.rate, price, self.lacks_rate, self.booking = ruling
+        self.unit_price = price
+        """The price of what the rate is for. It is the rate, until `Biller` puts the pools' price in its place."""
         self.has_signal = has_signal
         """False if the billing model needs a signal that this GPU model never gave."""
         self.in_books = in_books
         """False before `books_start`, when nothing is charged."""
+        if ruling.rate_rule is not None and ruling.rate_rule.per_service_unit is not None:
+            # Slurm charges for all that it allocates, so the billing model plays no part.
+            self.in_service_units = self.has_signal = True
+            self.billed_us, self.estimated_us = self.time_us, 0
+            self.set_price(price, lacks_rate=False)
+
+    @property
+    def priced_us(self) -> int:
+        """The amount of what the rate is for: billed time, or service units."""
+        return self.service_unit_us if self.in_service_units else self.billed_us
+
+    @property
+    def price(self) -> Fraction | None:
+        """The price of a billed GPU-hour. Under a rate for service units, it is this group's own mean."""
+        if self.in_service_units and self.unit_price:
+            return self.unit_price * Fraction(self.service_unit_us, self.billed_us or 1)
+        return self.unit_price
+
+    @property
+    def lacks_service_units(self) -> bool:
+        """Whether the usage has no price because its service units are not known. At a rate of 0 that is no matter."""
+        return self.in_service_units and not self.service_unit_known_us and bool(self.rate)
+
+    def set_price(self, unit_price: Fraction | None, lacks_rate: bool) -> None:
+        self.unit_price, self.lacks_rate = (None, True) if self.lacks_service_units else (unit_price, lacks_rate)
 
     @property
     def cost(self) -> Fraction | None:
         """The exact cost, in the currency's minor unit."""
-        return None if self.price is None else self.price * Fraction(self.billed_us * self.minor_units, HOUR_US)
+        return (
+            None if self.unit_price is None else self.unit_price * Fraction(self.priced_us * self.minor_units, HOUR_US)
+        )
 
     @property
     def is_refunded(self) -> bool:
@@ -119,7 +150,7 @@ class PricedUsage(UsageGroup):
         return self.reassigned is not None and self.reassigned.refund
 
     def waive_price(self) -> None:
-        self.refunded_price, self.price, self.lacks_rate = self.price, _as_fraction(Decimal()), False
+        self.refunded_price, self.unit_price, self.lacks_rate = self.price, _as_fraction(Decimal()), False
 
     @property
     def price_name(self) -> str:
@@ -131,7 +162,7 @@ class PricedUsage(UsageGroup):
     @property
     def price_key(self) -> str:
         """What tells this price from another on the same hardware and at the same rate."""
-        return self.price_name
+        return f"{self.price_name} service units" if self.in_service_units else self.price_name
 
     def values_of(self, keys: Sequence[str]) -> tuple[str | None, ...]:
         return tuple([self.values[key] for key in keys])
@@ -143,8 +174,9 @@ class PricedUsage(UsageGroup):
         return other
 
     def cut_to(self, part: int, whole: int) -> Self:
-        """Returns a copy with `part / whole` of the held and the billed time. The other sums are not cut."""
+        """Returns a copy with `part / whole` of the held time, billed time and service units, and no other sum cut."""
         smaller = copy(self)
         smaller.time_us = self.time_us * part // whole
         smaller.billed_us = self.billed_us * part // whole
+        smaller.service_unit_us = self.service_unit_us * part // whole
         return smaller

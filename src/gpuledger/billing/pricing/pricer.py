@@ -219,7 +219,7 @@ class Biller:
         for line in lines:
             chargeable = has_pools and line.team is not None and line.in_books
             if chargeable and (pooled := self._pooled_price(*_pricing_facts(line))):
-                line.price, line.lacks_rate = pooled
+                line.set_price(*pooled)
                 if line.is_refunded:
                     line.waive_price()
             yield line
@@ -250,7 +250,7 @@ class Biller:
         for line in lines:
             if line.in_books:
                 key = self._kind_of_line(line), line.team is not None
-                billed_us[key] += line.billed_us
+                billed_us[key] += line.priced_us
                 capacity_us[key] += line.time_us
         return [
             Use(kind, billed_us[kind, is_paid] if is_paid else None, time_us)

@@ -23,6 +23,7 @@ from gpuledger.billing.pricing.key_lookup import KeyLookup, format_time_key
 from gpuledger.billing.pricing.payers import Payers
 from gpuledger.billing.pricing.priced_usage import DailySums, PricedUsage, Reassigned, Ruling
 from gpuledger.billing.pricing.reassigned import ReassignedWorkloads
+from gpuledger.billing.pricing.service_units import SERVICE_UNIT_SUMS, ServiceUnits
 from gpuledger.billing.pricing.splits import split_by_cost_centre
 from gpuledger.billing.rules import models
 from gpuledger.billing.rules.cost_centres import CostCentres
@@ -42,7 +43,7 @@ from gpuledger.model.settings.schema import Billing, BillingModel, Rate, Setting
 from gpuledger.model.usage import KEY_COLUMNS, Status, Weighting
 
 # These are worked out under the billing terms. Every other sum is a stored column.
-_WORKED_OUT = ("billed_us", "estimated_us", "effective_us", "effective_measured_us")
+_WORKED_OUT = ("billed_us", "estimated_us", "effective_us", "effective_measured_us", *SERVICE_UNIT_SUMS)
 # Every query reads the sums of a holder's measures, and those that the findings about a report need.
 _SUMS = (*(name for name in HOLDER_SUMS if name not in _WORKED_OUT), "pooled_us", "shared_us", "disowned_us")
 # As a key, this asks for `PricedUsage.daily`, which takes a fraction of the time that a group for each day would.
@@ -102,6 +103,7 @@ class UsageReader:
             reassignments_in_force(snapshot) if given is None else given, during, self._lookup.attributes
         )
         self._payers = pricing.payers(snapshot)
+        self._service_units = ServiceUnits(snapshot, settings)
         self._splits_by_day = DAYS in keys
         self._needed = {*self._keys, *self._payers.keys}
         self._booking_keys = [key for key in self._keys if key in BOOKING_KEYS]
@@ -117,7 +119,8 @@ class UsageReader:
         self._moment = cache(self._moment_at)
         self._rulings: dict[object, Ruling] = {}
         # A case is all that the rules can ask about a group: these columns, and the values of their other keys.
-        columns = ["cluster_id", "gpu_model", *HOLDER_COLUMNS, *sorted(self._payers.keys & {*KEY_COLUMNS} - {"user"})]
+        columns = ["cluster_id", "gpu_model", "scheduler", *HOLDER_COLUMNS]
+        columns += sorted(self._payers.keys & {*KEY_COLUMNS} - {"user"})
         self._case_columns = itemgetter(*columns)
         self._case_getters = [self._lookup.getter(key) for key in self._payers.keys - {*columns, "team", "cluster"}]
 
@@ -132,7 +135,7 @@ class UsageReader:
             effective, means = models.effective(terms), query.fleet_means
             calibration = Fraction(repr(terms.calibration)) if terms.calibration != 1 else None
             needs_signal = models.weighting_of(terms) is not None
-            for group in files.groups(query):
+            for group in self._service_units.groups(files, query):
                 group.setdefault(BUCKET, query.during[0])
                 group["cluster"] = self._clusters[group["cluster_id"]]
                 signal_us = group[effective.column]
@@ -143,7 +146,7 @@ class UsageReader:
                 days = group.pop(DAYS, None)
                 line = self._price_group(group, terms, not needs_signal or group["gpu_model"] in means)
                 if days and line.team is not None:
-                    line.daily = self._daily_sums(days, calibration, line.has_signal and line.in_books)
+                    line.daily = self._daily_sums(days, calibration, line)
                 if "cost_centre" in self._booking_keys and len(line.booking.centres) > 1:
                     yield from split_by_cost_centre(line)
                 else:
@@ -152,8 +155,11 @@ class UsageReader:
     def costliest_workloads(self, count: int) -> RowFilter:
         """Returns a filter that passes at least each team's `count` costliest workloads of a month.
 
-        If the rules ask about single workloads, any of them could be the costliest, and the filter passes all.
+        If the rules ask about single workloads, or price service units, any workload could be the costliest, and the
+        filter passes all.
         """
+        if any(rate.per_service_unit is not None for rate in self._settings.rate):
+            return {}
         names: set[str] = set()
         for _, files, query in self._monthly_queries():
             if "workload" in query.by and not query.named:
@@ -190,6 +196,7 @@ class UsageReader:
             if not means:
                 weighting = None
             read_from = {"effective_us": effective.column, "effective_measured_us": effective.measured_column}
+            read_from |= self._service_units.daily_sources
             if not weighting:
                 read_from |= {"billed_us": "time_us", "estimated_us": "0"}
             query = UsageQuery(
@@ -266,14 +273,18 @@ class UsageReader:
         first_hours: dict[date, int] = {}
         return {hour_ms: first_hours.setdefault(self._local_date(hour_ms), hour_ms) for hour_ms in hours}
 
-    def _daily_sums(self, rows: list[list[int]], calibration: Fraction | None, is_billed: bool) -> DailySums:
+    def _daily_sums(self, rows: list[list[int]], calibration: Fraction | None, line: PricedUsage) -> DailySums:
         """Turns the query's rows, each the start of a day followed by its `HOLDER_SUMS`, into named columns."""
         starts_ms, *columns = zip(*rows, strict=True)
         sums: dict[str, Sequence[Any]] = dict(zip(HOLDER_SUMS, columns, strict=True))
         if calibration:
             sums["effective_us"] = [signal_us / calibration for signal_us in sums["effective_us"]]
-        if not is_billed:
+        if line.in_service_units:
+            sums["billed_us"], sums["estimated_us"] = sums["time_us"], [0] * len(rows)
+        elif not (line.has_signal and line.in_books):
             sums["billed_us"] = sums["estimated_us"] = [0] * len(rows)
+        if self._service_units.are_wanted:
+            sums |= self._service_units.by_day(line, sums)
         return DailySums([self._day_name(start_ms) for start_ms in starts_ms], sums)
 
     def _price_group(self, group: dict[str, Any], terms: Billing, has_signal: bool) -> PricedUsage:
@@ -325,5 +336,6 @@ class UsageReader:
         return self._ask_rates(group, day, in_books, team, rule)
 
     def _ask_rates(self, group: dict[str, Any], day: date, in_books: bool, team: str, rule: TeamRule | None) -> Ruling:
-        ruling = self._payers.rule(team, rule, day, lambda key: self._lookup.getter(key)(group))
+        is_slurm_run = group["scheduler"] == "slurm"
+        ruling = self._payers.rule(team, rule, day, lambda key: self._lookup.getter(key)(group), is_slurm_run)
         return ruling if in_books else Ruling(team, rule, price=_FREE_OF_CHARGE, booking=ruling.booking)

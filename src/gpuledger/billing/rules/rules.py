@@ -38,7 +38,7 @@ class Rules:
         self._rates = [settings.rate[position] for position in rate_order(settings.rate)]
         self._team_index = _MatchIndex([rule.match for rule in settings.team])
         self._rate_index = _MatchIndex([rule.match for rule in self._rates])
-        self._rate_found: dict[tuple[tuple[int, ...], str | None, date], Rate | None] = {}
+        self._rate_found: dict[tuple[tuple[int, ...], str | None, date, bool], Rate | None] = {}
         names_from = (rule.name_from for rule in settings.team if rule.name_from)
         self.keys = {*self._team_index.keys, *self._rate_index.keys, *names_from}
         """The keys that the rules ask about."""
@@ -58,12 +58,13 @@ class Rules:
         """Returns the first rule that names a team on a day, which says whether the team's cost is spread."""
         return next((rule for rule in self._settings.team if rule.name == team and rule.in_force(day)), None)
 
-    def rate(self, day: date, value_of: ValueOf) -> Rate | None:
-        """Returns the rate that applies to some usage on a day, or None if there is none."""
+    def rate(self, day: date, value_of: ValueOf, is_slurm_run: bool = False) -> Rate | None:
+        """Returns the rate that applies to some usage on a day, or None. Only Slurm's runs have service units."""
         positions, model = self._rate_index.matching(value_of), value_of("gpu_model")
-        case = positions, model, day
+        case = positions, model, day, is_slurm_run
         if case not in self._rate_found:
             rates = (self._rates[position] for position in positions)
+            rates = (rate for rate in rates if is_slurm_run or rate.per_service_unit is None)
             applying = (rate for rate in rates if rate.in_force(day) and model_matches(rate.gpu_model, model))
             self._rate_found[case] = next(applying, None)
         return self._rate_found[case]

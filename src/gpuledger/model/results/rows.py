@@ -27,6 +27,7 @@ class ReportTotals(FleetMeasures):
     coverage: float | None
     billed_gpu_hours: float | None
     estimated_gpu_hours: float | None
+    service_units: float | None
     cost: Decimal | None
     unused_cost: Decimal | None
     """What statements add for reserved GPUs that were not used."""

@@ -44,6 +44,9 @@ class StatementLine(Struct, frozen=True, kw_only=True):
     cause: Cause | None = None
     department_path: str | UnsetType = UNSET
     """The department that the team was in at the time of use, with those above it, such as `science > physics`."""
+    service_units: float | UnsetType = UNSET
+    service_unit_rate: Decimal | UnsetType = UNSET
+    """A line that is priced in service units has these. Its `rate` is then what a GPU-hour came to, on average."""
 
 
 class LineDay(Struct, frozen=True, kw_only=True):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from gpuledger.core.findings import Finding
-from gpuledger.model.measures import HOLDER_MEASURES, PricedMeasures
+from gpuledger.model.measures import REPORT_COLUMNS, PricedMeasures
 from gpuledger.model.results.base import Result
 from gpuledger.model.results.reconciliation import ReconciledPart
 from gpuledger.model.results.rows import (
@@ -130,6 +130,8 @@ class Report(Result, frozen=True, kw_only=True):
     provisional: bool
     """Whether the costs include part of a pool whose month is still running."""
     rates: list[Decimal]
+    """The prices of a billed GPU-hour."""
+    service_unit_rates: list[Decimal]
     by: list[str]
     rows: list[ReportRow]
     omitted_rows: int
@@ -143,9 +145,9 @@ class Report(Result, frozen=True, kw_only=True):
 
         from gpuledger.core.money import minor_digits
 
-        columns = [(key, pa.string()) for key in self.by] + [(one.name, pa.float64()) for one in HOLDER_MEASURES]
-        schema = pa.schema([*columns, ("cost", pa.decimal128(38, minor_digits(self.currency)))])
-        return pa.Table.from_pylist(self.rows, schema)
+        types = dict.fromkeys(self.by, pa.string()) | dict.fromkeys(REPORT_COLUMNS, pa.float64())
+        types["cost"] = pa.decimal128(38, minor_digits(self.currency))
+        return pa.Table.from_pylist(self.rows, pa.schema(types))
 
 
 class QueueReport(Result, frozen=True, kw_only=True):

@@ -41,6 +41,7 @@ def find_inconsistencies(validator: SettingsValidator) -> Errors:
     for table in (*validator.tables.get(settings.Pool, ()), *validator.tables.get(settings.Budget, ())):
         if currency in CURRENCY_CODES and "amount" in table.values:
             yield from _check_decimals(table, currency)
+    yield from _check_platform_idle(validator)
     yield from _check_inventory_overlaps(validator.tables.get(settings.InventoryEntry, ()))
 
 
@@ -90,6 +91,21 @@ def _check_team(table: Table) -> Errors:
             yield table.error("spread", f"names {name!r}, the rule's own team", "Name the other teams only.")
 
 
+def _check_rate(table: Table) -> Errors:
+    yield from _require_exactly_one(table, "per_gpu_hour", "per_service_unit")
+    yield from _check_match(table, settings.RATE_MATCH_KEYS)
+
+
+def _check_platform_idle(validator: SettingsValidator) -> Errors:
+    """Yields an error if pools are to be divided by capacity, which has hours, and weighted by service units."""
+    tables = [table for own in validator.tables.values() for table in own]
+    by_capacity = next((table for table in tables if table.values.get("idle") == "platform"), None)
+    for table in validator.tables.get(settings.Rate, ()) if by_capacity else ():
+        if "per_service_unit" in table.values:
+            problem = 'cannot go with idle = "platform", since idle capacity has no service units'
+            yield table.error("per_service_unit", problem, "Price GPU-hours, or let the teams share the idle cost.")
+
+
 def _check_cost_centre(table: Table) -> Errors:
     yield from _require_exactly_one(table, "name", "split")
     yield from _check_match(table, settings.COST_CENTRE_MATCH_KEYS)
@@ -126,7 +142,7 @@ _CHECKS: dict[Any, Callable[[Table], Errors]] = {
     settings.Retention: _check_retention,
     settings.Queue: lambda table: _check_duration(table, "objective", "0s", "1y"),
     settings.BillingChange: lambda table: _require_whole_months(table, "billing changes with the month"),
-    settings.Rate: lambda table: _check_match(table, settings.RATE_MATCH_KEYS),
+    settings.Rate: _check_rate,
     settings.InventoryEntry: lambda table: _check_host_list(table),
     settings.TeamRule: _check_team,
     settings.CostCentre: _check_cost_centre,

@@ -73,6 +73,9 @@ def find_beaten(rates: Sequence[Rate]) -> Iterator[tuple[int, list[int]]]:
     order = rate_order(rates)
     tried = [rates[position] for position in order]
     conditions = [(rate, rate.match | {"gpu_model": (rate.gpu_model or "*").lower()}) for rate in tried]
+    for rate, match in conditions:
+        if rate.per_service_unit is not None:
+            match["scheduler"] = "slurm"
     for beaten, winners in find_shadowed(conditions):
         yield order[beaten], sorted(order[winner] for winner in winners)
 

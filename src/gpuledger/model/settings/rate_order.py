@@ -12,13 +12,15 @@ def rate_order(rates: Sequence[Rate]) -> list[int]:
     """Returns the positions of the rates, in the order in which they are tried.
 
     Rates with the same `match` form a group, which stands where its first rate does. So a later price for one group
-    never overtakes another group. Within a group, a rate that names a model comes first, and then the newest.
+    never overtakes another group. Within a group, a rate that names a model comes first, and then the newest. Last,
+    a rate for service units goes ahead of one for hours, which is left for the usage that is not Slurm's.
     """
     groups: dict[object, int] = {}
     ranks = []
     for position, rate in enumerate(rates):
         group = groups.setdefault(comparable(rate.match), position)
-        ranks.append((not rate.match, group, not rate.gpu_model, -(rate.start or date.min).toordinal()))
+        newest = -(rate.start or date.min).toordinal()
+        ranks.append((not rate.match, group, not rate.gpu_model, newest, rate.per_service_unit is None))
     return sorted(range(len(rates)), key=ranks.__getitem__)
 
 

@@ -16,6 +16,7 @@ from gpuledger.model.settings.sections.export import Export
 from gpuledger.model.settings.sections.fractions import Dialect
 from gpuledger.model.settings.sections.schedule import Notify, Schedule, Source
 from gpuledger.model.settings.sections.service import Service
+from gpuledger.model.settings.sections.service_units import UsageFactor
 from gpuledger.model.settings.sections.waste import Waste
 from gpuledger.model.settings.types import Dated, Match, Name, Ratio
 
@@ -121,6 +122,8 @@ class Budget(Dated, frozen=True, kw_only=True):
     """The limit in money."""
     gpu_hours: Annotated[float, Meta(gt=0, le=1e12)] | None = None
     """The limit in billed GPU-hours."""
+    service_units: Annotated[float, Meta(gt=0, le=1e15)] | None = None
+    """The limit in service units."""
     per: Literal["month", "period"] = "month"
     """Whether the limit is for each month, or for the whole period from `from` to `until`."""
     thresholds: tuple[Annotated[float, Meta(gt=0, le=10)], ...] = (0.8, 1.0)
@@ -136,12 +139,19 @@ class Rate(Dated, frozen=True, kw_only=True):
 
     name: Name | None = None
     """What the rate is called on the lines of a statement."""
-    per_gpu_hour: Decimal
+    per_gpu_hour: Decimal | None = None
     """The price of one hour of a whole card, in the settings' currency."""
+    per_service_unit: Decimal | None = None
+    """The price of one service unit, in place of `per_gpu_hour`. Such a rate applies only to Slurm's jobs."""
     gpu_model: Name | None = None
     """A glob of GPU models, in any letter case. Without it, the rate is for every model."""
     match: Match = {}
     """Globs that limit the rate to some usage. The keys are a team rule's, `qos` and `priority_class`."""
+
+    @property
+    def price(self) -> Decimal:
+        """Whichever price the rate has."""
+        return next(price for price in (self.per_gpu_hour, self.per_service_unit) if price is not None)
 
 
 class BillingChange(Struct, frozen=True, kw_only=True):
@@ -292,6 +302,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     """How long the ledger keeps samples."""
     rate: tuple[Rate, ...] = ()
     """The prices of a GPU-hour."""
+    usage_factor: tuple[UsageFactor, ...] = ()
+    """The usage factors of Slurm's QOSs, where they were not read from Slurm."""
     pool: tuple[Pool, ...] = ()
     """The monthly costs that are divided over usage."""
     team: tuple[TeamRule, ...] = ()

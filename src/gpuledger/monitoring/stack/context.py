@@ -113,6 +113,6 @@ class RenderContext:
         cost.
         """
         rates = [rate for rate in self.settings.rate if rate.in_force(self.today)]
-        if not rates or any(rate.gpu_model or rate.match for rate in rates):
+        if not rates or any(rate.gpu_model or rate.match or rate.per_gpu_hour is None for rate in rates):
             return None
         return max(rates, key=lambda rate: rate.start or date.min).per_gpu_hour

@@ -22,7 +22,7 @@ from gpuledger.model.evidence import DEFAULT_CLUSTER, Facts
 from gpuledger.model.readings import Batch
 from gpuledger.model.runs import RUN_SCHEMA
 from gpuledger.sources.run_options import Notes, RecordOptions
-from gpuledger.sources.slurm import saved
+from gpuledger.sources.slurm import saved, usage_factors
 from gpuledger.sources.slurm.commands import TooMuch, configuration, lines_of, listing, output_of, slurm_time
 from gpuledger.sources.slurm.facts import Accounting
 
@@ -143,6 +143,7 @@ class Slurm:
             ("node events", self._accounting.node_events),
             ("reservations", self._accounting.reservations),
             ("parent accounts", self._accounting.parents),
+            ("usage factors", lambda during: usage_factors.as_facts(self._usage_factors, during)),
         ):
             try:
                 for subject, span in [] if what in self._failed else sorted(read(window)):
@@ -167,6 +168,14 @@ class Slurm:
         return Accounting(self._named_by_sacct or self._named_by_slurm or DEFAULT_CLUSTER)
 
     @cached_property
+    def _usage_factors(self) -> dict[str, list[usage_factors.Setting]]:
+        return usage_factors.read_history(self._database, int(time.time()) * SECOND_MS)
+
+    @cached_property
+    def _database(self) -> dict[str, str]:
+        return configuration("sacctmgr")
+
+    @cached_property
     def _controller(self) -> dict[str, str]:
         return configuration("scontrol")
 
@@ -182,9 +191,8 @@ class Slurm:
 
     @cached_property
     def _sees_all_jobs(self) -> bool:
-        database = configuration("sacctmgr")
-        private = (database or self._controller).get("PrivateData", "")
-        if "jobs" not in private.lower() or _is_operator(database):
+        private = (self._database or self._controller).get("PrivateData", "")
+        if "jobs" not in private.lower() or _is_operator(self._database):
             return True
         self._add_finding(
             Finding(

@@ -23,7 +23,7 @@ from gpuledger.sources.tables.header import MAX_COLUMNS
 from gpuledger.sources.tables.workbook import is_workbook
 
 # In a team table, a column with one of these titles usually describes the team, such as who leads it.
-_NOT_MATCHED = ("team", "owner", "state", "node", "queue")
+_NOT_MATCHED = ("team", "owner", "state", "node", "queue", "job_name", "reservation", "wckey")
 MATCH_COLUMNS = tuple(key for key in TEAM_MATCH_KEYS if key not in _NOT_MATCHED)
 _DATE_COLUMNS = ("from", "until")
 # By their titles without case, spaces or punctuation.
