@@ -95,6 +95,19 @@ class Cluster:
         patch = json.dumps({"status": status})
         self.kubectl("patch", kind, name, "--namespace", namespace, "--subresource=status", "--type=merge", "-p", patch)
 
+    def kubeconfig_for(self, token: str, path: Path, address: str | None = None) -> Path:
+        """Writes a kubeconfig with another token, and perhaps another way to the same server."""
+        config = json.loads((self.folder / "kubeconfig").read_text())
+        config["users"][0]["user"]["token"] = token or config["users"][0]["user"]["token"]
+        config["clusters"][0]["cluster"]["server"] = f"https://{address or self.address}"
+        path.write_text(json.dumps(config))
+        return path
+
+    @property
+    def address(self) -> str:
+        server = json.loads((self.folder / "kubeconfig").read_text())["clusters"][0]["cluster"]["server"]
+        return server.removeprefix("https://")
+
     def until(self, condition: Callable[[], object], seconds: float = 120) -> None:
         if not _wait(lambda: bool(condition()), seconds):
             logs = (f"{log.name}:\n{log.read_text(errors='replace')[-800:]}" for log in self.folder.glob("*.log"))
