@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gpuledger.core.period import Period
     from gpuledger.model.results.capacity import CapacityReport
     from gpuledger.model.results.certification import Certification, DryRun, PairDiagnosis
+    from gpuledger.model.results.departments import DepartmentTree
     from gpuledger.model.results.exports import ExportResult
     from gpuledger.model.results.faults import NodeEvent, ProposedCredits
     from gpuledger.model.results.log_reading import LogReading
@@ -55,6 +56,7 @@ __all__ = [
     "Comparison",
     "Connection",
     "Credit",
+    "DepartmentTree",
     "Diagnosis",
     "DryRun",
     "Explanation",
@@ -111,6 +113,7 @@ _HOMES = (
     "model.results.statements",
     "model.results.reconciliation",
     "model.results.reassignments",
+    "model.results.departments",
     "model.results.faults",
     "model.results.capacity",
     "model.results.waste",

@@ -12,6 +12,7 @@ from msgspec import structs
 from gpuledger.api.base import PathLike, settings_in
 from gpuledger.api.capacity import CapacityPlanning
 from gpuledger.api.certification import Certifying
+from gpuledger.api.departments import Departments
 from gpuledger.api.exports import Exports
 from gpuledger.api.faults import Faults
 from gpuledger.api.ingest import Ingests
@@ -40,6 +41,7 @@ class Ledger(
     Maintenance,
     Usage,
     Books,
+    Departments,
     Reassigning,
     Reconciling,
     Exports,

@@ -13,6 +13,7 @@ from gpuledger.analysis.usage.usage import sort_order
 from gpuledger.analysis.waste.checks import CHECKS
 from gpuledger.billing.pricing.keys import Filter, check_key, split_list
 from gpuledger.core.errors import InputError, did_you_mean
+from gpuledger.model.departments import Reach
 from gpuledger.model.keys import CAPACITY_KEYS, REPORT_KEYS
 from gpuledger.model.settings import file as settings_file
 from gpuledger.model.settings.schema import BILLING_MODELS, BillingModel
@@ -31,10 +32,13 @@ class Conditions:
 
     wanted: tuple[tuple[str, tuple[str, ...]], ...] = ()
     unwanted: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    reach: Reach | None = None
 
     def to_filter(self) -> Filter:
         return Filter(
-            {key: list(globs) for key, globs in self.wanted}, {key: list(globs) for key, globs in self.unwanted}
+            {key: list(globs) for key, globs in self.wanted},
+            {key: list(globs) for key, globs in self.unwanted},
+            reach=self.reach,
         )
 
 

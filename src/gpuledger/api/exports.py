@@ -28,11 +28,17 @@ _KINDS = ("journal", "csv", "xlsx", "parquet", "focus", "warehouse")
 class Exports(LedgerBase):
     if TYPE_CHECKING:
         # `Ledger` gets these two methods from `Books`.
-        def statement(self, month: str, *, team: str | None = None) -> Statement: ...
+        def statement(self, month: str, *, team: str | None = None, department: str | None = None) -> Statement: ...
         def months(self) -> list[str]: ...
 
     def write_statement(
-        self, month: str, path: PathLike, *, team: str | None = None, each_team: bool = False
+        self,
+        month: str,
+        path: PathLike,
+        *,
+        team: str | None = None,
+        department: str | None = None,
+        each_team: bool = False,
     ) -> list[Path]:
         """Writes the statement as one HTML file, and returns the paths written.
 
@@ -43,7 +49,7 @@ class Exports(LedgerBase):
         if each_team and team is not None:
             raise InputError("Give --team or --each-team, not both.")
         target = self._check_outside_ledger(path)
-        statement = self.statement(month, team=team)
+        statement = self.statement(month, team=team, department=department)
         return write_pages(statement, target, self._progress) if each_team else [write_page(statement, target)]
 
     def export(

@@ -8,16 +8,19 @@ from gpuledger.api.arguments import Price, Where, check_limit, parse_rate, parse
 from gpuledger.api.base import LedgerBase
 from gpuledger.api.queries.books import BudgetQuery, ExplainLineQuery, ExplainTeamQuery, StatementQuery
 from gpuledger.api.queries.catalog import MonthsQuery
+from gpuledger.api.queries.departments import MembersQuery, month_and_the_one_before
 from gpuledger.api.queries.usage import ComparisonQuery
 from gpuledger.api.queries.workloads import ExplainWorkloadQuery, FindWorkloadQuery
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.books import close as closing
 from gpuledger.books.credits import add_credit, line_amount
+from gpuledger.books.department_statement import department_part
 from gpuledger.books.statement import team_part
 from gpuledger.core import times
 from gpuledger.core.errors import InputError
 from gpuledger.core.period import Period, parse_month
 from gpuledger.ledger.settings_history import own_file
+from gpuledger.model.departments import Reach
 from gpuledger.model.results.statements import Closing, Credit, LogEntry, Statement
 from gpuledger.model.results.usage import BudgetReport, Comparison, Explanation
 from gpuledger.pipeline.derive.remeter import refresh_in
@@ -29,12 +32,16 @@ class Books(LedgerBase):
         """Returns the months that have usage, a credit or a closed statement."""
         return [status.month for status in self._ask(MonthsQuery())]
 
-    def statement(self, month: str, *, team: str | None = None) -> Statement:
+    def statement(self, month: str, *, team: str | None = None, department: str | None = None) -> Statement:
         """Returns a month's statement.
 
         That of a closed month never changes, and that of an open month is what closing it now would give.
         """
         whole = self._ask(StatementQuery(parse_month(month)))
+        if department is not None:
+            during = month_and_the_one_before(whole.month, self._settings)
+            members = self._ask(MembersQuery(Reach(frozenset([department])), during))
+            whole = department_part(whole, department, members.always)
         return whole if team is None else team_part(whole, team)
 
     def close(

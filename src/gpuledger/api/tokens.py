@@ -20,6 +20,7 @@ class Tokens(LedgerBase):
         self,
         *,
         team: str | Iterable[str] = (),
+        department: str | Iterable[str] = (),
         admin: bool = False,
         finance: bool = False,
         name: str | None = None,
@@ -30,17 +31,21 @@ class Tokens(LedgerBase):
         The secret cannot be had again. `expires` is a length such as "90d", or a time.
         """
         teams = [team] if isinstance(team, str) else list(team)
-        if [bool(teams), bool(admin), bool(finance)].count(True) != 1:
-            raise InputError("Say whose token it is, with one of --team TEAM, --admin and --finance.")
-        texts = [("--team", one) for one in teams]
+        departments = [department] if isinstance(department, str) else list(department)
+        if [bool(teams or departments), bool(admin), bool(finance)].count(True) != 1:
+            raise InputError(
+                "Say whose token it is, with one of --team TEAM, --admin and --finance, or with --department NAME."
+            )
+        texts = [*(("--team", one) for one in teams), *(("--department", one) for one in departments)]
         if name is not None:
             texts.append(("--name", name))
         for flag, text in texts:
             if not text.strip() or len(text) > _LONGEST_NAME or not text.isprintable():
                 raise InputError(f"{flag} needs 1 to {_LONGEST_NAME} printable characters.")
-        role: Role = "team" if teams else "admin" if admin else "finance"
+        role: Role = "team" if teams or departments else "admin" if admin else "finance"
         expires_ms = None if expires is None else self._parse_expiry_ms(expires)
-        return tokens.create(self._store, role, teams, name, expires_ms, self._clock.now_ms())
+        self._require_departments(departments)
+        return tokens.create(self._store, role, teams, name, expires_ms, self._clock.now_ms(), departments)
 
     def tokens(self) -> list[Token]:
         """Returns all tokens, oldest first, with those that were revoked or have expired."""
@@ -53,6 +58,17 @@ class Tokens(LedgerBase):
         A running service refuses it from its next request on.
         """
         return tokens.revoke(self._store, token.strip(), self._clock.now_ms())
+
+    def _require_departments(self, departments: Sequence[str]) -> None:
+        if not departments:
+            return
+        today = times.local_date(self._clock.now_ms(), self._settings.zone)
+        with self._store.read() as snapshot:
+            known = self._pricing().payers(snapshot).departments.names_on(today)
+        for name in departments:
+            if name not in known:
+                advice = did_you_mean(name, known) or " Add it to the settings as a [[department]]."
+                raise InputError(f"There is no department {name!r}.{advice}")
 
     def _doubts_about_teams(self, teams: Sequence[str]) -> list[str]:
         """Returns a warning for each team that the ledger does not know.

@@ -20,7 +20,18 @@ if TYPE_CHECKING:
 
     from gpuledger.model.results.service import Token
 
-TOKEN_COLUMNS = ("id", "name", "role", "teams", "status", "created_at", "created_by", "expires_at", "revoked_at")
+TOKEN_COLUMNS = (
+    "id",
+    "name",
+    "role",
+    "teams",
+    "status",
+    "created_at",
+    "created_by",
+    "expires_at",
+    "revoked_at",
+    "departments",
+)
 Listen = Annotated[
     Text, Option("--listen", metavar="HOST:PORT", help="Listen on this address. [default: 127.0.0.1:8080]")
 ]
@@ -75,6 +86,10 @@ def create(
         list[str] | None,
         Option("--team", metavar="TEAM", help="Let the token see this team's rows and no others. Repeatable."),
     ] = None,
+    department: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Let the token see what teams used while under this department. Repeatable."),
+    ] = None,
     admin: Annotated[
         bool, Option("--admin", help="Let the token see everything, close months and give credits.")
     ] = False,
@@ -94,7 +109,9 @@ def create(
     books = gpuledger.Ledger(ledger, config=config)
     # This comes first, so that nothing can fail once there is a token.
     warnings = books._doubts_about_teams(team or ())
-    made, secret = books.create_token(team=team or (), admin=admin, finance=finance, name=name, expires=expires)
+    made, secret = books.create_token(
+        team=team or (), department=department or (), admin=admin, finance=finance, name=name, expires=expires
+    )
     document = made.to_dict() | {"token": secret}
     show(View(document, list(document), [_row(made) | {"token": secret}], lambda _: print(secret)), output)
     print(f"Made token {made.id}. Only its hash is kept, so it cannot be shown again.", file=sys.stderr)
@@ -127,7 +144,7 @@ def revoke(
 
 
 def _row(one: "Token") -> dict[str, object]:
-    return one.to_dict() | {"teams": ", ".join(one.teams) or None}
+    return one.to_dict() | {"teams": ", ".join(one.teams) or None, "departments": ", ".join(one.departments) or None}
 
 
 def _view(listed: "list[Token]", books: "gpuledger.Ledger") -> View:
@@ -138,7 +155,9 @@ def _view(listed: "list[Token]", books: "gpuledger.Ledger") -> View:
         from gpuledger.core.formatting import moment
 
         columns = [
-            *(text_column(key) for key in ("id", "name", "role", "teams", "status")),
+            *(text_column(key) for key in ("id", "name", "role", "teams")),
+            *([text_column("departments")] if any(one.departments for one in listed) else []),
+            text_column("status"),
             Column("created", lambda row: moment(row["created_at"], books.timezone), False, 1),
             Column("expires", lambda row: moment(row["expires_at"], books.timezone) if row["expires_at"] else "never"),
         ]

@@ -32,6 +32,9 @@ _OUTCOMES = {
 def statement(
     month: MonthArgument,
     team: options.Team = None,
+    department: Annotated[
+        str | None, Option(metavar="NAME", help="Show only the lines of this department and of those under it.")
+    ] = None,
     lines: Annotated[
         bool, Option("--lines", help="List every line of the statement, in place of the teams' totals.")
     ] = False,
@@ -53,13 +56,14 @@ def statement(
     with progress_bar() as progress:
         books = gpuledger.Ledger(ledger, config=config, progress=progress)
         if html:
-            rows = [{"file": str(path)} for path in books.write_statement(month, html, team=team, each_team=each_team)]
+            paths = books.write_statement(month, html, team=team, department=department, each_team=each_team)
+            rows = [{"file": str(path)} for path in paths]
             message = printable(f"Wrote {len(rows):,} pages into {html}" if each_team else f"Wrote {html}")
             view = View(
                 {"files": [row["file"] for row in rows]}, ["file"], rows, lambda console: console.print(message)
             )
         else:
-            result = books.statement(month, team=team)
+            result = books.statement(month, team=team, department=department)
             view = _view(result, result, result.findings, lambda console: _print(console, result, lines or bool(team)))
     show(view, output, all_findings)
 

@@ -16,6 +16,8 @@ def print_statement(console: Console, statement: Statement, every_line: bool) ->
     title = (
         f"Statement {own.number if own and own.number else f'for {statement.month}'}{f', {own.team}' if own else ''}"
     )
+    if statement.department:
+        title += f", department {statement.department}"
     console.print(printable(title), style="bold")
     console.print(printable(f"{_status(statement)} Billed by {statement.model} hours.") + "\n", style="dim")
     if not statement.lines:

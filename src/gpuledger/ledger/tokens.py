@@ -23,6 +23,7 @@ class _Stored(Struct, frozen=True, kw_only=True):
     name: str | None
     role: Role
     teams: list[str]
+    departments: list[str] = []
     created_ms: int
     created_by: str
     expires_ms: int | None = None
@@ -35,7 +36,13 @@ def digest(secret: str) -> str:
 
 
 def create(
-    store: Store, role: Role, teams: Sequence[str], name: str | None, expires_ms: int | None, now_ms: int
+    store: Store,
+    role: Role,
+    teams: Sequence[str],
+    name: str | None,
+    expires_ms: int | None,
+    now_ms: int,
+    departments: Sequence[str] = (),
 ) -> tuple[Token, str]:
     """Stores a new token, and returns it with its secret, which cannot be had again."""
     public = secrets.token_hex(6)
@@ -45,6 +52,7 @@ def create(
         name=name,
         role=role,
         teams=sorted({*teams}),
+        departments=sorted({*departments}),
         created_ms=now_ms,
         created_by=user_name(),
         expires_ms=expires_ms,
@@ -103,6 +111,7 @@ def _token(stored: _Stored, now_ms: int) -> Token:
         name=stored.name,
         role=stored.role,
         teams=stored.teams,
+        departments=stored.departments,
         status="revoked" if revoked_at else "expired" if has_expired else "active",
         created_at=to_datetime(stored.created_ms - stored.created_ms % SECOND_MS),
         created_by=stored.created_by,

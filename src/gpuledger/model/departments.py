@@ -1,6 +1,7 @@
 """A department's path, which names it and all the departments above it, such as `science > physics`."""
 
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 # Names such as "AI/ML" are common, so a slash cannot part the levels.
 MARK = ">"
@@ -25,3 +26,15 @@ def department_of(path: str | None) -> str | None:
 def is_under(path: str | None, departments: Collection[str]) -> bool:
     """Tells whether a path leads to one of the departments, or through it."""
     return any(level in departments for level in levels_of(path))
+
+
+class Reach(NamedTuple):
+    """What the head of some departments may see. The names are exact, and never globs."""
+
+    departments: frozenset[str]
+    teams: frozenset[str] = frozenset()
+    """Further teams, which may be seen whatever department they are in."""
+
+    def includes(self, team: str | None, path: str | None) -> bool:
+        """Tells whether a team's usage may be seen, given the department that the team was in at the time of use."""
+        return team in self.teams or is_under(path, self.departments)

@@ -9,6 +9,8 @@ from typing import Literal
 from cachetools import LRUCache
 from starlette.datastructures import Headers
 
+from gpuledger.core.globs import globs_in
+from gpuledger.model.departments import Reach
 from gpuledger.model.results.service import Role, Token
 from gpuledger.model.settings.sections.service import Proxy
 from gpuledger.web import limits
@@ -25,6 +27,12 @@ class Caller:
     role: Role
     teams: tuple[str, ...]
     via: Via
+    departments: tuple[str, ...] = ()
+
+    @property
+    def reach(self) -> Reach | None:
+        """What a caller with departments may see. The scope of any other caller is the same at all times."""
+        return Reach(frozenset(self.departments), frozenset(self.teams)) if self.departments else None
 
     @property
     def sees_fleet(self) -> bool:
@@ -41,7 +49,7 @@ ANYONE = Caller("anyone on this machine", "admin", (), "open")
 
 def caller_of_token(token: Token, via: Via) -> Caller:
     name = f"{token.name} (token {token.id})" if token.name else f"token {token.id}"
-    return Caller(name, token.role, tuple(token.teams), via)
+    return Caller(name, token.role, tuple(token.teams), via, tuple(token.departments))
 
 
 def caller_from_proxy(proxy: Proxy, headers: Headers) -> Caller | None:
@@ -57,8 +65,10 @@ def caller_from_proxy(proxy: Proxy, headers: Headers) -> Caller | None:
         return Caller(users[0], "admin", (), "proxy")
     if groups & {*proxy.finance_groups}:
         return Caller(users[0], "finance", (), "proxy")
-    if teams := sorted({team for group in groups for team in proxy.teams_of(group)}):
-        return Caller(users[0], "team", tuple(teams), "proxy")
+    teams = sorted({team for group in groups for team in proxy.teams_of(group)})
+    departments = sorted({name for group in groups for name in globs_in(proxy.department_groups.get(group, []))})
+    if teams or departments:
+        return Caller(users[0], "team", tuple(teams), "proxy", tuple(departments))
     raise Forbidden(f"{users[0]} is in no group that has access. Ask an administrator to map one to your team.")
 
 

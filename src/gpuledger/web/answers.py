@@ -47,6 +47,14 @@ class Answers:
         value: T = self.cached(query, teams, is_large=is_large).value()
         return value
 
+    def ask_afresh(self, query: Query[T]) -> T:
+        """Answers a query about the whole fleet from the newest data, however long that takes."""
+        policy, self._policy = self._policy, CachePolicy(0)
+        try:
+            return self.ask(query, None)
+        finally:
+            self._policy = policy
+
     def cached(
         self, query: Query[Any], teams: Teams, *, is_large: bool = False, version: Hashable = None
     ) -> CachedResult:

@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from gpuledger.books.department_statement import combine_reconciled, part_within
 from gpuledger.core.findings import Finding, some_of
-from gpuledger.model.results.reconciliation import Break, BreakCode, ReconciledPart, Reconciliation
+from gpuledger.model.departments import Reach
+from gpuledger.model.results.reconciliation import Break, BreakCode, Reconciliation
 from gpuledger.model.results.service import NotFound
-from gpuledger.model.results.statements import Statement
+from gpuledger.model.results.statements import Statement, split_by_team
 from gpuledger.model.results.usage import BudgetReport, Comparison, Explanation, Job, QueueReport, Report
 from gpuledger.model.results.waste import WasteReport
 from gpuledger.model.settings.schema import BILLING_MODELS
@@ -146,25 +148,19 @@ def join_statements(month: str, parts: Sequence[Statement], teams: frozenset[str
         lines=[line for part in parts for line in part.lines],
         teams=[summary for part in parts for summary in part.teams],
         days=[day for part in parts for day in part.days],
-        reconciliation=_combine([part.reconciliation for part in parts if part.reconciliation]) or UNSET,
+        reconciliation=combine_reconciled([part.reconciliation for part in parts if part.reconciliation]) or UNSET,
     )
 
 
-def _combine(parts: Sequence[ReconciledPart]) -> ReconciledPart | None:
-    """Combines several teams' reconciliation figures.
-
-    The ratio is that of the worst team, and a break counts once for each team that it touches.
-    """
-    if not parts:
-        return None
-    return ReconciledPart(
-        reconciled_ratio=min(part.reconciled_ratio for part in parts),
-        within_tolerance=all(part.within_tolerance for part in parts),
-        open_breaks=sum(part.open_breaks for part in parts),
-        accepted_breaks=sum(part.accepted_breaks for part in parts),
-        at_stake_gpu_hours=_sum(part.at_stake_gpu_hours for part in parts),
-        at_stake_cost=_sum(part.at_stake_cost for part in parts),
-    )
+def cut_statement(statement: Statement, reach: Reach, stayed: frozenset[str], team: str | None) -> Statement:
+    """Returns the part of a statement that is within the reach or, with `team`, that team's lines in it."""
+    part = part_within(statement, reach, stayed)
+    if part and team is not None:
+        part = split_by_team(part).get(team)
+    if part is None:
+        names = [team] if team else sorted(reach.departments)
+        raise NotFound(f"The statement of {statement.month} has nothing for {' or '.join(map(repr, names))}.")
+    return part
 
 
 def _sum(values: Iterable[Any]) -> Any:

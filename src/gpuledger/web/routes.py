@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
 from gpuledger.model.results.capacity import CapacityReport
+from gpuledger.model.results.departments import DepartmentTree
 from gpuledger.model.results.reassignments import ReassignResult
 from gpuledger.model.results.reconciliation import Acceptance, Reconciliation
 from gpuledger.model.results.service import DataHealth, MonthStatus, MonthToDate, Role, Timeline
@@ -32,6 +33,7 @@ Texts = list[str] | None
 By = Annotated[Texts, Query(description="Keys to group by, such as team,day.", examples=[["team,day"]])]
 Where = Annotated[Texts, Query(description="KEY=GLOB or KEY!=GLOB. Repeatable.", examples=[["gpu_model=*H100*"]])]
 Team = Annotated[str | None, Query(description="Only this team, by its exact name.")]
+Department = Annotated[str | None, Query(description="Only this department and those under it, by its exact name.")]
 Cluster = Annotated[str | None, Query(description="Where the name is in several clusters.")]
 Workload = Annotated[str, Query(description="[namespace/]name, a uid, a job id or an owner's name.")]
 Month = Annotated[str, Path(examples=["2026-11"])]
@@ -45,6 +47,7 @@ class Me(Struct):
     teams: tuple[str, ...]
     via: Via
     csrf_token: str
+    departments: tuple[str, ...]
 
 
 class TeamList(Struct):
@@ -114,7 +117,7 @@ class UndoRequest(BaseModel):
 def me(request: Request, views: Scoped) -> Response:
     """Who the service takes you for."""
     caller = views.caller
-    return as_json(Me(caller.name, caller.role, caller.teams, caller.via, request.state.csrf_token))
+    return as_json(Me(caller.name, caller.role, caller.teams, caller.via, request.state.csrf_token, caller.departments))
 
 
 @router.get("/teams", responses=describe_responses(TeamList))
@@ -140,6 +143,17 @@ def report(
     chosen: dict[str, Any] = {"by": by or "team", "where": where or (), "sort": sort or (), "model": model or None}
     result = views.report(period or views.whole_period, **chosen, limit=limit, offset=offset, team=team)
     return _respond_with_page(request, result, result.omitted_rows, offset + limit)
+
+
+@router.get("/departments", responses=describe_responses(DepartmentTree))
+def departments(
+    views: Scoped,
+    period: ChosenPeriod,
+    where: Where = None,
+    statement: Annotated[bool, Query(description="Add up the statement of `month`, in place of its usage.")] = False,
+) -> Response:
+    """The tree of departments and teams, with subtotals. A tenant's subtotals have only what it may see."""
+    return as_json(views.departments(period or views.whole_period, where=where or (), statement=statement))
 
 
 @router.get("/reconcile", responses=describe_responses(Reconciliation))
@@ -231,9 +245,9 @@ def statements(views: Scoped) -> Response:
 
 
 @router.get("/statements/{month}", responses=describe_responses(Statement))
-def statement(views: Scoped, month: Month, team: Team = None) -> Response:
+def statement(views: Scoped, month: Month, team: Team = None, department: Department = None) -> Response:
     """A closed month's never changes. An open month's is what closing it now would give."""
-    return as_json(views.statement(month, team=team))
+    return as_json(views.statement(month, team=team, department=department))
 
 
 @router.get(
@@ -246,10 +260,11 @@ def download(
     month: Month,
     kind: Literal["html", "csv", "xlsx", "parquet", "focus", "journal"] = "csv",
     team: Team = None,
+    department: Department = None,
     view: Literal["lines", "days", "teams", "months"] | None = None,
 ) -> Response:
     """The statement as a file. The journal is not for tenants."""
-    file = views.download(month, kind, team=team, view=view)
+    file = views.download(month, kind, team=team, department=department, view=view)
     return Response(file.content, 200, {"Content-Disposition": f'attachment; filename="{file.name}"'}, file.media_type)
 
 

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from gpuledger.analysis.usage.source_health import whole_second
 from gpuledger.analysis.usage.team_scope import Teams
 from gpuledger.api import arguments
-from gpuledger.api.arguments import Names, Where, one_of, parse_by, parse_where
+from gpuledger.api.arguments import Conditions, Names, Where, one_of, parse_by, parse_where
+from gpuledger.api.departments import month_of_statement
 from gpuledger.api.queries.books import (
     BudgetPartsQuery,
     ExplainLineQuery,
@@ -19,6 +20,7 @@ from gpuledger.api.queries.books import (
     StatementPartsQuery,
 )
 from gpuledger.api.queries.catalog import ExtentQuery, MonthsQuery, SourcesQuery
+from gpuledger.api.queries.departments import DepartmentTreeQuery, Members, MembersQuery, month_and_the_one_before
 from gpuledger.api.queries.planning import CapacityQuery, WastePartsQuery, WasteQuery
 from gpuledger.api.queries.timelines import NodeTimelineQuery, TeamTimelineQuery
 from gpuledger.api.queries.usage import (
@@ -32,6 +34,7 @@ from gpuledger.api.queries.usage import (
 )
 from gpuledger.api.queries.workloads import ExplainWorkloadQuery, FindWorkloadQuery, JobQuery, WorkloadTimelineQuery
 from gpuledger.api.served_ledger import RequestState
+from gpuledger.books.department_tree import tree_of_statement
 from gpuledger.books.explanation_lookup import month_of_line
 from gpuledger.books.exports.views import VIEWS
 from gpuledger.core import times
@@ -40,10 +43,13 @@ from gpuledger.core.errors import InputError
 from gpuledger.core.period import AllData, Period, parse_month
 from gpuledger.core.result_cache import CachedResult
 from gpuledger.core.times import Interval
+from gpuledger.model.departments import Reach
 from gpuledger.model.keys import CAPACITY_KEYS, COARSE_KEYS, QUEUE_KEYS, WASTE_KEYS
 from gpuledger.model.results.capacity import CapacityReport
+from gpuledger.model.results.departments import DepartmentTree
 from gpuledger.model.results.reassignments import ReassignResult
 from gpuledger.model.results.reconciliation import Acceptance, ReconciledPart, Reconciliation
+from gpuledger.model.results.rows import BudgetRow
 from gpuledger.model.results.service import DataHealth, DayCoverage, MonthStatus, MonthToDate, NotFound, Timeline
 from gpuledger.model.results.statements import Closing, Credit, LogEntry, Statement
 from gpuledger.model.results.usage import BudgetReport, Comparison, Explanation, Job, QueueReport, Report
@@ -53,6 +59,7 @@ from gpuledger.web.access import Caller
 from gpuledger.web.answers import Answers
 from gpuledger.web.errors import Forbidden
 from gpuledger.web.health import fleet_health, lag_seconds
+from gpuledger.web.scope import Scope
 from gpuledger.web.state import AppState
 
 __all__ = ["Download", "Forbidden", "NotFound", "Views"]
@@ -83,6 +90,7 @@ class Views:
         """With `fresh`, no answer from before the newest ingest will do."""
         self.caller, self._app_state, self._served = caller, app_state, app_state.served
         self._answers = Answers(self._served, app_state.cache, state, caller.name, fresh)
+        self._scopes = Scope(caller, self._answers)
         settings = self._served.settings
         self._zone, self.timezone, self.currency = settings.zone, settings.timezone, settings.currency
         self.this_month = times.month_name(times.local_date(self._served.now_ms(), self._zone))
@@ -125,9 +133,11 @@ class Views:
         For a reader of the whole fleet, it returns those that held a GPU in the default period or in the month before
         it.
         """
-        if not self.caller.sees_fleet:
+        if not self.caller.sees_fleet and not self.caller.reach:
             return list(self.caller.teams)
         newest = self.default_period.month or self.this_month
+        if self.caller.reach:
+            return sorted(self._scopes.members(month_and_the_one_before(newest, self._served.settings)).ever)
         months = [one.month for one in self.months() if one.month in (newest, times.month_after(newest, -1))]
         reports = (self.report(Period(month=month), model="held", with_checks=False) for month in months)
         return sorted({row["team"] for report in reports for row in report.rows})
@@ -146,11 +156,12 @@ class Views:
         with_checks: bool = True,
     ) -> Report:
         """Returns a page of a report. `with_checks` adds the reconciliation, which a page needs only once."""
-        teams, period, keys = self._scope(team), self._period(period), parse_by(by)
+        period, keys = self._period(period), parse_by(by)
+        teams, conditions = self._filtered_scope(team, period, parse_where(where))
         billing = self._served.settings.billing
         chosen = None if model == billing.model and not billing.change else arguments.parse_model(model)
         order = arguments.parse_sort(sort, keys)
-        query = ReportQuery(period, keys, parse_where(where), chosen, sort=order, with_checks=with_checks)
+        query = ReportQuery(period, keys, conditions, chosen, sort=order, with_checks=with_checks)
         # Fine keys make a row for each workload, and the other billing models weigh every usage row.
         is_fine = chosen not in (None, "held") or not {*keys} <= COARSE_KEYS
         whole = self._answers.cached(query, teams, is_large=teams is None and is_fine)
@@ -162,15 +173,25 @@ class Views:
 
         return self._answers.cut(whole, (limit, offset), cut)
 
+    def departments(
+        self, period: Period | None = None, *, where: Where = (), statement: bool = False
+    ) -> DepartmentTree:
+        if statement:
+            return tree_of_statement(self.statement(month_of_statement(period, where)))
+        teams, conditions = self._filtered_scope(None, period := self._period(period), parse_where(where))
+        tree = self._answers.ask(DepartmentTreeQuery(period, conditions), teams)
+        return tree if teams is None else replace(tree, findings=redaction.redact_findings(tree.findings))
+
     def reconcile(self, period: Period | None = None, *, where: Where = (), team: str | None = None) -> Reconciliation:
-        teams = self._scope(team)
-        result = self._answers.ask(ReconciliationQuery(self._period(period), parse_where(where)), teams)
+        teams, conditions = self._filtered_scope(team, period := self._period(period), parse_where(where))
+        result = self._answers.ask(ReconciliationQuery(period, conditions), teams)
         return result if self.caller.sees_fleet else redaction.redact_breaks(result)
 
     def reconciled_part(
         self, period: Period | None = None, *, where: Where = (), team: str | None = None
     ) -> ReconciledPart:
-        return self._answers.ask(ReconciledPartQuery(self._period(period), parse_where(where)), self._scope(team))
+        teams, conditions = self._filtered_scope(team, period := self._period(period), parse_where(where))
+        return self._answers.ask(ReconciledPartQuery(period, conditions), teams)
 
     def accept_breaks(self, ids: list[str], *, reason: str) -> list[Acceptance]:
         self._require_admin()
@@ -183,32 +204,52 @@ class Views:
             return self._served.ledger.withdraw_acceptance(acceptance_id, reason=reason)
 
     def compare(self, period: Period | None = None, *, where: Where = (), team: str | None = None) -> Comparison:
-        teams = self._scope(team)
+        teams = self._scope(team, self.interval(period))
         fleet = self._answers.ask(ComparisonQuery(self._period(period), parse_where(where)), None, is_large=True)
         return fleet if teams is None else redaction.redact_comparison(fleet, teams)
 
     def budget(self, month: str | None = None, *, team: str | None = None) -> BudgetReport:
-        teams, month = self._scope(team), parse_month(month, "`month`") if month else self.this_month
+        month = parse_month(month, "`month`") if month else self.this_month
+        teams = self._scope(team, self._month(month))
         each = self._answers.cached(BudgetPartsQuery(month), None)
+        if teams is not None and self.caller.reach:
+            return self._budgets_within_reach(each, teams, with_departments=team is None)
         if teams is None:
             fleet: BudgetReport = each.value()
             return fleet
         return self._answers.cut(each, teams, lambda fleet: redaction.redact_budgets(fleet, _parts_of(each, teams)))
 
+    def _budgets_within_reach(self, each: CachedResult, teams: frozenset[str], with_departments: bool) -> BudgetReport:
+        """Keeps the budgets of teams and departments that were within the caller's reach for all of a budget's time."""
+        fleet: BudgetReport = each.value()
+
+        def members_for(row: BudgetRow) -> Members:
+            start_ms, end_ms = times.dates_interval(row["from"], row["until"], self._zone)
+            return self._scopes.members((max(start_ms, times.EARLIEST_MS), min(end_ms, self._month(fleet.month)[1])))
+
+        parts = [
+            part for part in _parts_of(each, teams) if all(row["team"] in members_for(row).always for row in part.rows)
+        ]
+        of_departments = [row for row in fleet.rows if with_departments and row.get("department") and not row["team"]]
+        if rows := [row for row in of_departments if row.get("department") in members_for(row).departments]:
+            parts.insert(0, replace(fleet, rows=rows, findings=[]))
+        return redaction.redact_budgets(fleet, parts)
+
     def month_to_date(self, team: str, month: str | None = None) -> MonthToDate:
-        teams, month = self._scope(team), parse_month(month, "`month`") if month else self.this_month
-        return self._answers.ask(MonthToDateQuery(month), teams)
+        month = parse_month(month, "`month`") if month else self.this_month
+        return self._answers.ask(MonthToDateQuery(month), self._scope(team, self._month(month)))
 
     def queue(
         self, period: Period | None = None, *, by: Names = "team", where: Where = (), team: str | None = None
     ) -> QueueReport:
-        teams, period = self._scope(team), self._period(period)
-        query = QueueQuery(period, parse_by(by, QUEUE_KEYS), parse_where(where, QUEUE_KEYS))
-        if teams is not None and len(teams) == 1 and query.by == ("team",) and not where:
+        teams, conditions = self._filtered_scope(team, period := self._period(period), parse_where(where, QUEUE_KEYS))
+        query = QueueQuery(period, parse_by(by, QUEUE_KEYS), conditions)
+        if teams is not None and len(teams) == 1 and query.by == ("team",) and conditions == Conditions():
             each = self._answers.cached(QueuePartsQuery(period), None)
             report: QueueReport = each.value(_part_name(each, teams))
         else:
-            report = self._answers.ask(query, teams)
+            # A team that only waited has no usage to be found by, so a department's waits go by the reach alone.
+            report = self._answers.ask(query, None if conditions.reach and team is None else teams)
         return report if teams is None else redaction.redact_result(report)
 
     def capacity(
@@ -235,8 +276,9 @@ class Views:
         offset: int = 0,
         team: str | None = None,
     ) -> WasteReport:
-        teams, period, codes = self._scope(team), self._period(period), arguments.parse_checks(checks)
-        query = WasteQuery(period, parse_where(where, WASTE_KEYS))
+        period, codes = self._period(period), arguments.parse_checks(checks)
+        teams, conditions = self._filtered_scope(team, period, parse_where(where, WASTE_KEYS))
+        query = WasteQuery(period, conditions)
 
         def cut(report: WasteReport) -> WasteReport:
             report = report if teams is None else redaction.redact_waste(report, teams)
@@ -245,7 +287,7 @@ class Views:
             general = (one for one in report.findings if one.code not in found)
             return replace(report, findings=[*shown, *general], omitted_findings=omitted)
 
-        if teams is not None and len(teams) > 1:
+        if teams is not None and len(teams) != 1:
             result, part = self._answers.cached(query, teams, is_large=True), None
         else:
             result = self._answers.cached(WastePartsQuery(query), None, is_large=True)
@@ -263,17 +305,19 @@ class Views:
     def months(self) -> list[MonthStatus]:
         return self._answers.ask_catalog(MonthsQuery())
 
-    def statement(self, month: str, *, team: str | None = None) -> Statement:
-        statement: Statement = self._statement(month, self._scope(team)).value()
+    def statement(self, month: str, *, team: str | None = None, department: str | None = None) -> Statement:
+        statement: Statement = self._statement(month, team, department).value()
         return statement
 
-    def download(self, month: str, kind: str, *, team: str | None = None, view: str | None = None) -> Download:
+    def download(
+        self, month: str, kind: str, *, team: str | None = None, department: str | None = None, view: str | None = None
+    ) -> Download:
         suffix, media_type = DOWNLOADS[one_of(list(DOWNLOADS), kind, "`kind`") or kind]
         if one_of(list(VIEWS), view, "`view`") and kind not in ("csv", "parquet"):
             raise InputError(f"`view` is for csv and parquet. Leave it out for {kind}.")
         if kind == "journal":
             self.require_fleet("The journal")
-        statement = self._statement(month, self._scope(team))
+        statement = self._statement(month, team, department)
         file = self._answers.derive_in_slot(
             statement,
             (kind, view),
@@ -293,36 +337,37 @@ class Views:
         cluster: str | None = None,
         limit: int | None = None,
     ) -> Explanation:
-        teams, limit = self._scope(team), limit or limits.PAGE_ROWS
+        limit = limit or limits.PAGE_ROWS
         if line is not None:
             if period or workload is not None:
                 raise InputError("A statement line has its own month and workloads. Give `line` without them.")
-            owner = frozenset([self._team_of_line(line, teams)])
+            owner = frozenset([self._team_of_line(line, team)])
             explained = self._answers.ask(ExplainLineQuery(line, limit), owner, is_large=True)
         elif workload is not None:
-            query = ExplainWorkloadQuery(FindWorkloadQuery(workload, cluster), period and self._period(period), limit)
-            explained = self._answers.ask(query, teams)
-        elif teams is not None and len(teams) == 1:
+            query = ExplainWorkloadQuery(self._find(workload, cluster), period and self._period(period), limit)
+            explained = self._answers.ask(query, self._scopes.filtered_teams(team, None))
+        elif (teams := self._scope(team, self.interval(period))) is not None and len(teams) == 1:
             explained = self._answers.ask(ExplainTeamQuery(self._period(period), limit), teams)
         else:
             raise InputError("Say what to explain: a statement's `line`, a `team` or a `workload`.")
         return explained if self.caller.sees_fleet else redaction.redact_explanation(explained)
 
     def job(self, name: str, period: Period | None = None, *, cluster: str | None = None) -> Job:
-        teams = self._scope(None)
-        job = self._answers.ask(JobQuery(FindWorkloadQuery(name, cluster), period and self._period(period)), teams)
+        teams = self._scopes.filtered_teams(None, None)
+        job = self._answers.ask(JobQuery(self._find(name, cluster), period and self._period(period)), teams)
         return job if teams is None else redaction.redact_result(job)
 
     def team_timeline(self, team: str, period: Period | None = None) -> Timeline:
-        teams = self._scope(team)
+        teams = self._scope(team, self.interval(period))
         return self._answers.ask(TeamTimelineQuery(self._period(period)), teams)
 
     def workload_timeline(self, name: str, period: Period | None = None, *, cluster: str | None = None) -> Timeline:
-        query = WorkloadTimelineQuery(FindWorkloadQuery(name, cluster), period and self._period(period))
-        return self._answers.ask(query, self._scope(None))
+        query = WorkloadTimelineQuery(self._find(name, cluster), period and self._period(period))
+        return self._answers.ask(query, self._scopes.filtered_teams(None, None))
 
     def node_timeline(self, node: str, period: Period | None = None, *, cluster: str | None = None) -> Timeline:
-        return self._answers.ask(NodeTimelineQuery(self._period(period), node, cluster), self._scope(None))
+        teams = self._scope(None, self.interval(period))
+        return self._answers.ask(NodeTimelineQuery(self._period(period), node, cluster), teams)
 
     def data_health(self) -> DataHealth:
         data = self._answers.ask_catalog(ExtentQuery()).data
@@ -393,13 +438,19 @@ class Views:
         if self._app_state.settings_error:
             raise InputError("The settings file has mistakes, so the books cannot be changed. Data health lists them.")
 
-    def _scope(self, team: str | None) -> Teams:
-        """Returns the teams whose rows may be shown, or None for the whole fleet."""
-        if team is None:
-            return None if self.caller.sees_fleet else frozenset(self.caller.teams)
-        if not self.caller.sees_fleet and team not in self.caller.teams:
-            raise NotFound("You are in no team of that name.")
-        return frozenset([team])
+    def _scope(self, team: str | None, during: Interval | None = None) -> Teams:
+        """Returns the teams of which all in an interval may be shown, or None for the whole fleet."""
+        return self._scopes.whole_teams(team, during)
+
+    def _filtered_scope(self, team: str | None, period: Period, where: Conditions) -> tuple[Teams, Conditions]:
+        """Returns the teams and the conditions that together hold a query to what the caller may see."""
+        return self._scopes.filtered_teams(team, self._served.interval(period)), self._scopes.limit(where)
+
+    def _find(self, name: str, cluster: str | None) -> FindWorkloadQuery:
+        return FindWorkloadQuery(name, cluster, self.caller.reach)
+
+    def _month(self, month: str) -> Interval:
+        return times.month_interval(times.first_day(month), self._zone)
 
     def _period(self, period: Period | None) -> Period:
         """Returns the period, or the default one, after checking its length."""
@@ -408,26 +459,42 @@ class Views:
             raise InputError(f"The period has {days:,} days. Give one of at most {limits.PERIOD_DAYS:,}.")
         return period
 
-    def _statement(self, month: str, teams: Teams) -> CachedResult:
+    def _statement(self, month: str, team: str | None, department: str | None = None) -> CachedResult:
         month = parse_month(month)
         # A closed month's statement never changes.
         version = "closed" if MonthStatus(month, "closed") in self.months() else None
+        teams = None if self.caller.reach else self._scope(team)
         each = self._answers.cached(StatementPartsQuery(month), None, version=version, is_large=not version)
-        if teams is None:
-            return each
+        own = each
+        if teams is not None:
+            own = self._answers.derive(
+                each, teams, lambda: redaction.join_statements(month, _parts_of(each, teams), teams)
+            )
+        if reach := self.caller.reach:
+            own = self._cut_statement(own, month, reach, team)
+        if department is not None:
+            own = self._cut_statement(own, month, Reach(frozenset([department])), team)
+        return own
+
+    def _cut_statement(self, whole: CachedResult, month: str, reach: Reach, team: str | None) -> CachedResult:
+        during = month_and_the_one_before(month, self._served.settings)
+        stayed = self._answers.ask_afresh(MembersQuery(reach, during)).always
         return self._answers.derive(
-            each, teams, lambda: redaction.join_statements(month, _parts_of(each, teams), teams)
+            whole, (reach, stayed, team), lambda: redaction.cut_statement(whole.value(), reach, stayed, team)
         )
 
-    def _team_of_line(self, line_id: str, teams: Teams) -> str:
-        """Returns the team of a statement line, if the line is on a statement that `teams` may see."""
+    def _team_of_line(self, line_id: str, team: str | None) -> str:
+        """Returns the team of a statement line, if the line is on a statement that the caller may see."""
         try:
-            lines = self._statement(month_of_line(line_id), teams).value().lines
+            lines = self._statement(month_of_line(line_id), team).value().lines
         except NotFound:
             lines = []
-        if team := next((str(line.team) for line in lines if line.id == line_id), None):
-            return team
-        raise NotFound("No statement has that line.")
+        if not (line := next((line for line in lines if line.id == line_id), None)):
+            raise NotFound("No statement has that line.")
+        if line.kind == "adjustment":
+            # An adjustment is explained by all that the team used in the month that it corrects.
+            self._scope(line.team, self._month(line.corrects))
+        return str(line.team)
 
 
 def take_page(rows: list[T], limit: int | None, offset: int) -> tuple[list[T], int]:

@@ -14,6 +14,7 @@ from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.query.planner import HOLDER_COLUMNS, RowFilter
 from gpuledger.ledger.query.usage import UsageFiles
 from gpuledger.ledger.store import Snapshot
+from gpuledger.model.departments import Reach
 from gpuledger.model.keys import columns_for
 from gpuledger.model.results.service import NotFound
 
@@ -40,7 +41,13 @@ class TeamFilter(Filter):
 
 
 def within_teams(where: Filter, teams: Teams) -> Filter:
-    return where if teams is None else TeamFilter(where.wanted, where.unwanted, teams, departments=where.departments)
+    return where if teams is None else TeamFilter(where.wanted, where.unwanted, teams, reach=where.reach)
+
+
+def is_visible(usage: PricedUsage, teams: Teams, reach: Reach | None) -> bool:
+    """Tells whether some usage is of one of the teams, and within the reach if there is one."""
+    is_of_team = teams is None or usage.team in teams
+    return is_of_team and (reach is None or reach.includes(usage.team, usage.booking.department_path))
 
 
 def require_few_groups(snapshot: Snapshot, during: Interval, keys: Iterable[str], rows: RowFilter) -> None:
@@ -60,19 +67,24 @@ def require_few_groups(snapshot: Snapshot, during: Interval, keys: Iterable[str]
 
 
 def find_workload(
-    snapshot: Snapshot, pricing: Pricing, wanted: str, cluster: str | None, teams: Teams
+    snapshot: Snapshot, pricing: Pricing, wanted: str, cluster: str | None, teams: Teams, reach: Reach | None = None
 ) -> FoundWorkload:
     """Finds a workload as `find_job` does, but as if the ledger had only the workloads that these teams paid for."""
     for found in find_candidates(snapshot, wanted, cluster):
         if teams is not None:
-            found = [own for one in found if (own := _own_runs(snapshot, pricing, one, teams)).rows]
+            found = [own for one in found if (own := _own_runs(snapshot, pricing, one, teams, reach)).rows]
         if found:
             return require_one(found, wanted)
     raise NotFound(f"There is no workload {wanted!r}. A report by workload lists them.")
 
 
 def own_period(
-    snapshot: Snapshot, pricing: Pricing, found: FoundWorkload, period: Interval | None, teams: frozenset[str]
+    snapshot: Snapshot,
+    pricing: Pricing,
+    found: FoundWorkload,
+    period: Interval | None,
+    teams: frozenset[str],
+    reach: Reach | None = None,
 ) -> Interval | None:
     """Returns the part of the period in which the workload belonged to these teams.
 
@@ -82,7 +94,7 @@ def own_period(
     hours: dict[int, bool] = {}
     for line in _held_lines(snapshot, pricing, found, period or found.lifetime(), ["hour"]):
         hour_ms = line.bucket_ms
-        hours[hour_ms] = hours.get(hour_ms, True) and line.team in teams
+        hours[hour_ms] = hours.get(hour_ms, True) and is_visible(line, teams, reach)
     if all(hours.values()):
         return period
     last_ms = max((hour_ms for hour_ms, is_own in hours.items() if is_own), default=None)
@@ -92,9 +104,11 @@ def own_period(
     return min(hour_ms for hour_ms in hours if hour_ms > before_ms), times.hour_end_ms(last_ms, pricing.settings.zone)
 
 
-def _own_runs(snapshot: Snapshot, pricing: Pricing, found: FoundWorkload, teams: frozenset[str]) -> FoundWorkload:
+def _own_runs(
+    snapshot: Snapshot, pricing: Pricing, found: FoundWorkload, teams: frozenset[str], reach: Reach | None
+) -> FoundWorkload:
     lines = _held_lines(snapshot, pricing, found, found.lifetime(), ["workload", "uid"])
-    own = {(line.workload, line.uid) for line in lines if line.team in teams}
+    own = {(line.workload, line.uid) for line in lines if is_visible(line, teams, reach)}
     return found._replace(rows=[row for row in found.rows if (row.workload, row.uid) in own])
 
 

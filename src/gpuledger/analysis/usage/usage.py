@@ -9,6 +9,7 @@ from functools import cache
 from operator import itemgetter
 from typing import Any, cast
 
+from gpuledger.analysis.usage.department_costs import cost_of_rows, involves_departments
 from gpuledger.analysis.usage.findings import fleet_findings, holder_findings, require_signal
 from gpuledger.analysis.usage.places import add_places
 from gpuledger.analysis.usage.run_findings import run_findings
@@ -52,7 +53,7 @@ def build_report(biller: Biller, period: Interval, layout: ReportLayout) -> Repo
     settings, where = pricing.settings, layout.where
     order = sort_order(layout.by, layout.sort)
     keys = [*layout.by, *where.keys]
-    if "day" not in where.keys and "hour" not in keys:
+    if "day" not in where.keys and "hour" not in keys and not involves_departments(keys):
         keys = [DAYS if key == "day" else key for key in keys]
     charges, now_ms = biller.charges(period, keys), pricing.now_ms
     everything = charges.fleet
@@ -60,8 +61,8 @@ def build_report(biller: Biller, period: Interval, layout: ReportLayout) -> Repo
     held = measures.with_status(lines, Status.HELD)
     # What one team pays of a pool depends on all the others.
     require_signal(charges.held if charges.divisions else held)
-    cost = part_of_fleet_cost(charges.held, where)
-    rows = _sort_rows(measures.priced_rows(held, layout.by, settings.currency, cost), order)
+    rows, cost = _price_rows(charges.held, held, layout, settings.currency)
+    rows = _sort_rows(rows, order)
     totals: dict[str, Any] = dict.fromkeys(
         (*REPORT_COLUMNS, *FleetMeasures.__annotations__, "unused_cost", "idle_cost")
     )
@@ -101,6 +102,21 @@ def build_report(biller: Biller, period: Interval, layout: ReportLayout) -> Repo
         totals=cast(ReportTotals, totals),
         findings=findings,
     )
+
+
+def _price_rows(
+    fleet_held: Sequence[PricedUsage], held: Sequence[PricedUsage], layout: ReportLayout, currency: str
+) -> tuple[list[Any], int]:
+    """Returns the rows for the usage that the filter lets through, and their cost in minor units."""
+    if not involves_departments([*layout.by, *layout.where.keys]):
+        cost = part_of_fleet_cost(fleet_held, layout.where)
+        return measures.priced_rows(held, layout.by, currency, cost), cost
+    units = cost_of_rows(fleet_held, layout.where, layout.by)
+    rows: list[Any] = measures.priced_rows(held, layout.by, currency)
+    for row in rows:
+        if row["cost"] is not None:
+            row["cost"] = as_money(units[tuple(row[key] for key in layout.by)], minor_digits(currency))
+    return rows, units.total()
 
 
 def part_of_fleet_cost(held: Sequence[PricedUsage], where: Filter) -> int:

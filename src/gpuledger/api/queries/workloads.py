@@ -9,8 +9,9 @@ from msgspec import structs
 
 from gpuledger.analysis.usage import timeline
 from gpuledger.analysis.usage.job import FoundWorkload, build_job_report, find_job
-from gpuledger.analysis.usage.team_scope import find_workload, own_period
+from gpuledger.analysis.usage.team_scope import find_workload, is_visible, own_period
 from gpuledger.api.queries.context import Query, QueryContext, T
+from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import UsageReader
 from gpuledger.books import explanation_lookup
 from gpuledger.books.explanation import build_explanation
@@ -19,6 +20,7 @@ from gpuledger.core import times
 from gpuledger.core.period import Period
 from gpuledger.core.times import Interval
 from gpuledger.ledger.store import Snapshot
+from gpuledger.model.departments import Reach
 from gpuledger.model.results.service import Timeline
 from gpuledger.model.results.usage import Explanation, Job
 from gpuledger.model.settings.schema import BillingModel
@@ -31,6 +33,7 @@ class FindWorkloadQuery(Query[FoundWorkload]):
     honours_teams = True
     name: str
     cluster: str | None
+    reach: Reach | None = None
 
     def usage_needed(self, context: QueryContext) -> Sequence[Interval]:
         return []
@@ -40,7 +43,9 @@ class FindWorkloadQuery(Query[FoundWorkload]):
         if shared is None and context.teams is None:
             # Only this search suggests similar names, which may be any team's.
             return find_job(snapshot, self.name, self.cluster)
-        find = partial(find_workload, snapshot, context.pricing("held"), self.name, self.cluster, context.teams)
+        find = partial(
+            find_workload, snapshot, context.pricing("held"), self.name, self.cluster, context.teams, self.reach
+        )
         return find() if shared is None else shared.get((self, context.teams), find)
 
 
@@ -55,6 +60,9 @@ class _WorkloadQuery(Query[T]):
         if self.period:
             return [context.interval(self.period)]
         return [self._interval(context.ask(self.workload), context)]
+
+    def _is_visible(self, usage: PricedUsage, context: QueryContext) -> bool:
+        return is_visible(usage, context.teams, self.workload.reach)
 
     def _interval(self, found: FoundWorkload, context: QueryContext) -> Interval:
         """Returns the period, or else the whole hours of the workload's life, or else the hour now running."""
@@ -77,7 +85,7 @@ class JobQuery(_WorkloadQuery[Job]):
         found, pricing = self.workload.answer(snapshot, context), context.pricing(self.model, self.rate)
         during = context.interval(self.period) if self.period else None
         if context.teams is not None:
-            during = own_period(snapshot, pricing, found, during, context.teams)
+            during = own_period(snapshot, pricing, found, during, context.teams, self.workload.reach)
         return build_job_report(context.fleet_biller(snapshot, pricing), found, during)
 
 
@@ -94,7 +102,7 @@ class ExplainWorkloadQuery(_WorkloadQuery[Explanation]):
         found, biller = self.workload.answer(snapshot, context), context.fleet_biller(snapshot, context.pricing())
         subject = explanation_lookup.of_workload(biller, found, self._interval(found, context), self.team)
         is_own = subject.is_own
-        subject = replace(subject, is_own=lambda usage: is_own(usage) and context.includes_team(usage.team))
+        subject = replace(subject, is_own=lambda usage: is_own(usage) and self._is_visible(usage, context))
         explained = build_explanation(biller, subject, self.limit)
         if not self.with_samples:
             return explained
@@ -110,5 +118,5 @@ class WorkloadTimelineQuery(_WorkloadQuery[Timeline]):
         during = self._interval(found, context)
         reader = UsageReader(snapshot, pricing, during, [timeline.step_of(during)])
         lines = reader.read(timeline.TIMELINE_SUMS, found.workloads())
-        own = [line for line in lines if line.team is not None and context.includes_team(line.team)]
+        own = [line for line in lines if line.team is not None and self._is_visible(line, context)]
         return timeline.build_timeline(snapshot, pricing, found.name, during, own)

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from gpuledger.core.errors import InputError, did_you_mean
 from gpuledger.core.hostlist import node_fits
-from gpuledger.model.departments import is_under, levels_of
+from gpuledger.model.departments import Reach, levels_of
 from gpuledger.model.keys import REPORT_KEYS, Subject, is_prefixed, key_named, list_for_help, suggest_prefixed
 
 
@@ -35,8 +35,8 @@ class Filter:
 
     wanted: dict[str, list[str]]
     unwanted: dict[str, list[str]]
-    departments: frozenset[str] = field(default=frozenset(), kw_only=True)
-    """If there are any, the usage must also be under one of these. They are exact names, and never globs."""
+    reach: Reach | None = field(default=None, kw_only=True)
+    """If given, the usage must also be within it. No condition can let other usage through."""
 
     @classmethod
     def parse(
@@ -60,8 +60,10 @@ class Filter:
     @property
     def keys(self) -> list[str]:
         keys = {*self.wanted, *self.unwanted}
-        if self.departments or "department" in keys:
+        if "department" in keys:
             keys.add("department_path")
+        if self.reach:
+            keys |= {"team", "department_path"}
         return sorted(keys)
 
     @property
@@ -83,7 +85,7 @@ class Filter:
             fits = node_fits if key == "node" else fnmatchcase
             return any(value == glob or (bool(value) and fits(value, glob)) for glob in globs)
 
-        if self.departments and not is_under(values["department_path"], self.departments):
+        if self.reach and not self.reach.includes(values["team"], values["department_path"]):
             return False
         return all(matches_any(*item) for item in self.wanted.items()) and not any(
             matches_any(*item) for item in self.unwanted.items()

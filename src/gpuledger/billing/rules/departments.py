@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuledger.core.errors import InputError
 from gpuledger.core.globs import globs_in, is_literal
-from gpuledger.model.departments import is_under, join_levels
+from gpuledger.model.departments import join_levels
 from gpuledger.model.settings.schema import Settings
 from gpuledger.model.settings.sections.departments import Department
 
@@ -35,6 +35,7 @@ class Departments:
         """`account_dates` are the days on which `accounts_on` may give another answer than on the day before."""
         entries = settings.department
         self._accounts_on = accounts_on
+        self._names = {entry.name for entry in entries if entry.name}
         self._from_slurm = [entry for entry in entries if entry.from_slurm]
         self._by_glob: dict[str, list[tuple[int, Department]]] = {}
         self._with_parent: dict[str | None, list[Department]] = {}
@@ -58,14 +59,13 @@ class Departments:
         """Returns the departments whose entries list a team. The team is in the first."""
         return list(dict.fromkeys(entry.name or "" for entry in self._entries_for(team) if entry.in_force(day)))
 
-    def days_under(self, team: str, departments: frozenset[str], first: date, last: date) -> list[bool]:
-        """Tells whether a team was under one of the departments, on the first day and after each change."""
-        days = [first, *(day for day in self.dates if first < day <= last)]
-        return [is_under(self.path_of(team, day), departments) for day in days]
+    def days_to_try(self, first: date, last: date) -> list[date]:
+        """Returns a day for each state that the tree is in from the first day to the last."""
+        return [first, *(day for day in self.dates if first < day <= last)]
 
     def names_on(self, day: date) -> set[str]:
-        """Returns the departments that Slurm's accounts make on a day."""
-        return self._accounts_with_children(day) - {_SLURM_ROOT} if self._slurm_entry(day) else set()
+        """Returns the departments of the settings, with those that Slurm's accounts make on a day."""
+        return self._names | (self._accounts_with_children(day) - {_SLURM_ROOT} if self._slurm_entry(day) else set())
 
     def levels_above(self, department: str, day: date) -> list[str]:
         """Returns a department and those above it, from the top down."""

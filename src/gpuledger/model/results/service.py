@@ -29,6 +29,8 @@ class Token(Result, frozen=True, kw_only=True):
     name: str | None
     role: Role
     teams: list[str]
+    departments: list[str]
+    """The token sees a team's usage for the time in which the team was under one of these."""
     status: Literal["active", "expired", "revoked"]
     created_at: datetime
     created_by: str

@@ -100,6 +100,8 @@ class Statement(Result, frozen=True, kw_only=True):
     """Whether the month has not ended yet."""
     team: str | None = None
     """The team, if this is one team's part of the statement."""
+    department: str | UnsetType = UNSET
+    """The department, if this is one department's part of the statement."""
     start: datetime = field(name="from")
     end: datetime = field(name="to")
     timezone: str

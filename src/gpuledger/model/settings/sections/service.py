@@ -31,6 +31,8 @@ class Proxy(Struct, frozen=True, kw_only=True):
     """For each group, the team or teams whose usage its members may see."""
     team_group_prefix: Name | None = None
     """A group whose name starts with this prefix stands for the team that the rest names."""
+    department_groups: dict[Name, Name | list[Name]] = {}
+    """For each group, the department or departments whose usage its members may see."""
 
     def __post_init__(self) -> None:
         for address in self.addresses:
@@ -45,7 +47,8 @@ class Proxy(Struct, frozen=True, kw_only=True):
 
     @property
     def signs_in(self) -> bool:
-        return bool(self.admin_groups or self.finance_groups or self.team_groups or self.team_group_prefix)
+        tenants = self.team_groups or self.team_group_prefix or self.department_groups
+        return bool(self.admin_groups or self.finance_groups or tenants)
 
     def is_at(self, address: str) -> bool:
         """Returns whether a connection from this IP address comes from the proxy."""

@@ -1,0 +1,132 @@
+"""A department's token sees a team only for the time in which the team was under the department."""
+
+import json
+
+import pytest
+from starlette.datastructures import Headers
+
+from gpuledger import InputError
+from gpuledger.model.settings.sections.service import Proxy
+from gpuledger.web.access import caller_from_proxy
+from tests.books.months import jobs
+from tests.scenario import Books, stop_clock, unix
+from tests.web.conftest import Served, serving
+from tests.web.test_access_walk import page_paths, text_of
+
+SETTINGS = """
+rate = [{ per_gpu_hour = 2 }]
+team = [{ name_from = "team" }]
+department = [
+    { name = "science" },
+    { name = "physics", parent = "science", teams = "optics" },
+    { name = "physics", teams = "mover", until = 2026-11-16 },
+    { name = "arts", teams = "poetry" },
+    { name = "arts", teams = "mover", from = 2026-11-16 },
+    { name = "empty" },
+]
+budget = [
+    { team = "*", amount = 500 },
+    { name = "whole-year", team = "mover", amount = 900, per = "period", from = 2026-10-01, until = 2027-10-01 },
+]
+"""
+JOBS = (
+    "laser optics 1 11-02 10",
+    "first mover 1 10-05 1",
+    "early mover 1 11-03 3",
+    "across mover 1 11-15T20 10",
+    "secret-late mover 1 11-20 100",
+    "secret-ode poetry 1 11-04 7",
+)
+TRACES = ("secret", "poetry", "arts", "whole-year")
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    stop_clock(unix(40 * 86400))
+    books = Books(tmp_path_factory.mktemp("tree") / "books", SETTINGS).ingest(jobs(*JOBS))
+    tokens = {name: books.ledger.create_token(department=name)[1] for name in ("science", "arts", "empty")}
+    tokens["both"] = books.ledger.create_token(department="science", team="poetry")[1]
+    tokens["finance"] = books.ledger.create_token(finance=True)[1]
+    with serving(books.ledger) as url:
+        yield Served(books, tokens, url)
+    stop_clock(None)
+
+
+@pytest.fixture(autouse=True)
+def december():
+    stop_clock(unix(40 * 86400))
+
+
+def held(answer):
+    return {row["team"]: row["held_gpu_hours"] for row in answer["rows"] if row["team"]}
+
+
+@pytest.mark.parametrize(
+    ("who", "hours"),
+    [
+        ("science", {"optics": 10, "mover": 7}),
+        ("arts", {"poetry": 7, "mover": 106}),
+        ("both", {"optics": 10, "mover": 7, "poetry": 7}),
+        ("empty", {}),
+    ],
+)
+def test_reports_and_statements_have_only_the_departments_own_time(served, who, hours):
+    assert held(served.get(who, "report", month="2026-11")) == hours
+    assert held(served.get(who, "departments", month="2026-11")) == hours
+    assert served.get(who, "teams")["teams"] == sorted(hours)
+    statement = served.get(who, "statements/2026-11", 200 if hours else 404)
+    assert {one["team"]: one["held_gpu_hours"] for one in statement.get("teams", ())} == hours
+    assert float(statement.get("total", 0)) == 2 * sum(hours.values())
+
+
+def test_a_condition_lets_nothing_more_through(served):
+    assert served.get("science", "report", month="2026-11", where="department=arts")["rows"] == []
+    assert held(served.get("science", "report", month="2026-11", where="department=*")) == {"optics": 10, "mover": 7}
+    served.get("science", "statements/2026-11", 404, department="arts")
+    assert served.get("finance", "statements/2026-11", department="arts")["total"] == "226.00"
+
+
+def test_a_job_that_runs_across_the_move_shows_each_department_its_part(served):
+    for who, hours in (("science", 4), ("arts", 6)):
+        shown = [served.get(who, path, name="across") for path in ("job", "timelines/workload")]
+        shown.append(served.get(who, "explain", workload="across"))
+        assert [one["totals"]["held_gpu_hours"] for one in shown] == [hours] * 3
+        (line,) = (one for one in served.get(who, "statements/2026-11")["lines"] if one["team"] == "mover")
+        assert served.get(who, "explain", line=line["id"])["totals"]["cost"] == line["amount"]
+    real, none = (json.dumps(served.get("science", "job", 404, name=name)) for name in ("secret-late", "no-such"))
+    assert real.replace("secret-late", "no-such") == none
+
+
+def test_what_cannot_be_cut_is_given_only_for_a_time_wholly_inside(served):
+    served.get("science", "timelines/team", 403, name="mover", month="2026-11")
+    assert served.get("science", "timelines/team", name="mover", month="2026-10")["totals"]["held_gpu_hours"] == 1
+    served.get("arts", "timelines/team", 404, name="mover", month="2026-10")
+    assert [row["team"] for row in served.get("science", "budget", month="2026-11")["rows"]] == ["optics"]
+    assert [row["team"] for row in served.get("science", "compare", month="2026-11")["rows"]] == ["optics"]
+
+
+def test_no_route_or_page_has_a_trace_of_another_department(served):
+    values = {"month": "2026-11", "team": "mover", "name": "mover", "by": "team,workload,department_path"}
+    with served.client("science") as client:
+        paths, answered = client.get("/openapi.json").json()["paths"] | page_paths(), 0
+        for path, methods in paths.items():
+            names = {one["name"] for one in methods.get("get", {}).get("parameters", [])}
+            given = {name: value for name, value in values.items() if name in names and f"{{{name}}}" not in path}
+            for query in (given, {name: given[name] for name in given.keys() - {"team"}}) if "get" in methods else ():
+                response = client.get(path.replace("{month}", "2026-11"), params=query)
+                assert response.status_code < 500, (path, query)
+                text = text_of(response).replace("charts", "").replace("parts", "").replace("starts", "")
+                assert [one for one in TRACES if one in text] == [], (path, query)
+                answered += response.status_code == 200
+    assert answered > 30
+
+
+def test_a_token_needs_a_department_that_exists(served):
+    with pytest.raises(InputError, match=r"no department 'phisics'. Did you mean 'physics'"):
+        served.ledger.create_token(department="phisics")
+
+
+def test_a_proxys_group_can_stand_for_a_department():
+    proxy = Proxy(addresses=("127.0.0.1",), department_groups={"deans": "science"}, team_groups={"poets": "poetry"})
+    caller = caller_from_proxy(proxy, Headers({"X-Forwarded-User": "ann", "X-Forwarded-Groups": "deans,poets"}))
+    assert (caller.sees_fleet, caller.departments, caller.teams) == (False, ("science",), ("poetry",))
