@@ -11,6 +11,7 @@ import pytest
 from tests.scenario import START, Recording
 from tests.schedule.helpers import stored_bytes, until
 from tests.sources.kubernetes.site import PASSWORD, around_now, next_second
+from tests.testbed.servers import _free_address
 
 WATCH = '[[source]]\nkubernetes = true\nevery = "1s"\n'
 SCRAPE_SECONDS = 5
@@ -18,8 +19,8 @@ SCRAPE_SECONDS = 5
 
 @contextmanager
 def service(books):
-    """Runs the schedule in a process of its own, from its first round on."""
-    command = ["schedule", "--run", "--ledger", books.path, "--config", books.config]
+    """Runs the service in a process of its own, from its first round on."""
+    command = ["serve", f"--listen={_free_address()}", "--ledger", books.path, "--config", books.config]
     process = subprocess.Popen([sys.executable, "-m", "gpuledger", *map(str, command)])
     try:
         wait_for_round(books)
