@@ -78,3 +78,17 @@ def test_the_command_on_an_empty_ledger_never_overwrites(run, tmp_path):
     path.write_text(uncommented(printed))
     assert "exists" in run("init", expect=2).stderr
     assert read_settings(path).budget
+
+
+def test_the_team_comes_from_the_namespace_and_the_rate_from_how_a_node_is_bought(books):
+    recording = Recording().series("kube_namespace_labels", {"namespace": "a", "label_team": "red"}, 1, 0, HOUR)
+    for node, how in (("n1", "SPOT"), ("n2", None)):
+        recording.node("labels", 1, 0, HOUR, node, label_eks_amazonaws_com_capacity_type=how)
+        recording.gpu(node, 0, HOUR, f"a/{node}", node=node)
+        recording.pod(f"a/{node}", 0, HOUR, node=node, labels={"team": "somebody-else"})
+    text = uncommented(books.ingest(recording).ledger.draft_settings())
+    # The rate for spot nodes comes first.
+    books.configure(text.replace('per_gpu_hour = "0"', 'per_gpu_hour = "2"', 1).replace('hour = "0"', 'hour = "7"'))
+    assert books.held() == {"red": 2}
+    books.configure(re.sub(r"\[\[pool\]\]\n.*\n.*\n", "", books.config.read_text()))
+    assert books.column("cost", "node") == {"n1": "2.00", "n2": "7.00"}

@@ -10,6 +10,7 @@ from gpuledger.core.times import BEGINNING_MS, FOREVER_MS
 from gpuledger.metering.spans import Timeline, end_of, extend, lasting_timeline, value_at
 from gpuledger.model.evidence import Pairs, Span, join_spans
 from gpuledger.model.keys import ANNOTATION_PREFIX
+from gpuledger.model.object_metadata import OMITTED, OMITTED_KEY
 
 _CONFLICT = re.compile(r"(.+)_conflict\d+")
 
@@ -84,9 +85,13 @@ def labels_and_annotations(labels: Timeline[Pairs], annotations: Timeline[Pairs]
     """Returns an object's labels and annotations over all time. An annotation's key begins with `annotation:`."""
     if not annotations:
         return [(start, end, by_key(detail)) for start, end, detail in labels] or [(BEGINNING_MS, FOREVER_MS, {})]
+    # The names are taken over the whole life, or each annotation that a controller adds would cut the timeline.
+    omitted = {name for _, _, detail in annotations for name in dict(detail).get(OMITTED, "").split(",") if name}
     merged: Timeline[dict[str, str]] = []
     for start, end in pairwise(sorted({FOREVER_MS, *(start for start, _, _ in (*labels, *annotations))})):
         noted = by_key(value_at(annotations, start) or (), "annotation_")
         own = by_key(value_at(labels, start) or ()) | {ANNOTATION_PREFIX + key: text for key, text in noted.items()}
+        if unknown := sorted(omitted - noted.keys()):
+            own[OMITTED_KEY] = ",".join(unknown)
         extend(merged, start, end, own)
     return merged

@@ -128,6 +128,7 @@ KUBE_NODE_UNITS = ("kube_node_status_capacity", "kube_node_status_allocatable")
 KUBE_NODE_CONDITION = "kube_node_status_condition"
 KUBE_NODE_DETAILS = ("kube_node_labels", "kube_node_spec_unschedulable")
 KUBE_NAMESPACE_LABELS = "kube_namespace_labels"
+KUBE_NAMESPACE_ANNOTATIONS = "kube_namespace_annotations"
 KUBE_METRICS = frozenset(
     (
         *KUBE_REQUESTS,
@@ -141,6 +142,7 @@ KUBE_METRICS = frozenset(
         KUBE_NODE_CONDITION,
         *KUBE_NODE_DETAILS,
         KUBE_NAMESPACE_LABELS,
+        KUBE_NAMESPACE_ANNOTATIONS,
     )
 )
 

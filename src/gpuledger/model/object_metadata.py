@@ -17,8 +17,10 @@ from gpuledger.model.hardware import label_key
 from gpuledger.model.pod_attributes import OWNER_LABELS, PROFILE_LABEL, PROFILE_OWNER, QUEUE_SOURCES, USER_SOURCES
 from gpuledger.model.settings.schema import Settings, Telemetry
 
-# In the detail of a pod's fact `annotations`, this lists the names of the annotations whose values were not stored.
+# In the detail of a fact `annotations`, this lists the names of the annotations whose values were not stored.
 OMITTED = "omitted"
+# Among an object's labels and annotations, this key has the same list. No label or annotation can have it.
+OMITTED_KEY = "omitted:"
 # These say how a cloud's node is bought, such as on demand or as spot capacity.
 CAPACITY_TYPE_LABELS = (
     "karpenter.sh/capacity-type",
@@ -127,7 +129,8 @@ def annotation_detail(annotations: Mapping[str, str], wanted: tuple[str, ...]) -
 @lru_cache(maxsize=4096)
 def is_stored(annotation: str, wanted: tuple[str, ...]) -> bool:
     """Tells whether an annotation's value is stored, given the names that are wanted besides the built-in ones."""
-    key = label_key(annotation)
+    # kube-state-metrics numbers the names that come out alike.
+    key = re.sub(r"_conflict\d+$", "", label_key(annotation))
     patterns = (".*".join(map(label_key, name.split("*"))) for name in (*BUILT_IN.pod_annotations, *wanted))
     return key != _MANIFEST and any(re.fullmatch(pattern, key) for pattern in patterns)
 

@@ -17,6 +17,7 @@ class OwnerLabel(NamedTuple):
     """A label that the pod must also have."""
 
 
+NOTEBOOK_LABEL = "notebook-name"
 _JOB_SET = "jobset.sigs.k8s.io/jobset-name"
 # An owner comes after those that it is made of. The pods of a PyTorchJob and its like refer to it directly.
 OWNER_LABELS = (
@@ -26,7 +27,7 @@ OWNER_LABELS = (
     OwnerLabel("ray.io/originated-from-cr-name", "", ("RayCluster", "Job"), kind_label="ray.io/originated-from-crd"),
     OwnerLabel("leaderworkerset.sigs.k8s.io/name", "LeaderWorkerSet", ("StatefulSet",)),
     OwnerLabel("serving.kserve.io/inferenceservice", "InferenceService", ("ReplicaSet", "Deployment", "Revision")),
-    OwnerLabel("notebook-name", "Notebook", ("StatefulSet",)),
+    OwnerLabel(NOTEBOOK_LABEL, "Notebook", ("StatefulSet",)),
     OwnerLabel("workflows.argoproj.io/workflow", "Workflow", ()),
 )
 
@@ -46,6 +47,8 @@ USER_SOURCES = (
     "annotation:hub.jupyter.org/username",
     "label:hub.jupyter.org/username",
 )
+# Kubeflow's dashboard puts this annotation on each Notebook that it makes.
+NOTEBOOK_CREATOR = "notebooks.kubeflow.org/creator"
 # Kubeflow gives each user a namespace, called a profile. This label marks one, and the annotation says whose it is.
 PROFILE_LABEL, PROFILE_VALUE, PROFILE_OWNER = "app.kubernetes.io/part-of", "kubeflow-profile", "owner"
 

@@ -3,7 +3,6 @@
 In the draft, `## ` starts a remark, and `# ` starts a line of an example that is valid once the `# ` is removed.
 """
 
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -21,19 +20,15 @@ from gpuledger.core.progress import Progress
 from gpuledger.core.times import HOUR_US, Interval
 from gpuledger.ledger.catalog.books import without_secrets
 from gpuledger.ledger.store import Snapshot, Store
-from gpuledger.metering.holdings import dated_labels
-from gpuledger.model.evidence import Kind
+from gpuledger.model.keys import LABEL_PREFIX, NODE_LABEL_PREFIX
 from gpuledger.model.settings.file import MAX_BYTES
 from gpuledger.model.settings.schema import Settings
 from gpuledger.model.settings.validation import writable_fields
 from gpuledger.pipeline.derive.metered_reading import MeteredReader
+from gpuledger.setup.draft_keys import find_capacity_type_labels, find_team_labels
 from gpuledger.setup.matches import all_hours, default_team_key, read_held_usage
 
 _MOST_LISTED = 300
-_MOST_LABELS = 8
-_OWNING_WORDS = re.compile(r"team|owner|project|group|department|dept|cost|tenant|org|business|squad|billing")
-# Kubernetes and its operators set these, and they name a workload or a part of one.
-_MACHINE_LABELS = re.compile(r"hash|uid|revision|generation|index|(job|pod|metadata)_name|replica|version")
 # A first word that says nothing about who it is.
 _COMMON_WORDS = ("team", "ns", "prj", "proj", "project", "user", "grp", "group", "lab", "gpu", "dev", "prod", "test")
 
@@ -47,6 +42,9 @@ class _UsageSummary:
     teams: Counter[str] = field(default_factory=Counter)
     by_key: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     without_rule_us: int = 0
+    team_labels: list[str] = field(default_factory=list)
+    by_capacity_type: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    """The time that no rate for a node's label prices, by the label's key, its value and the GPU model."""
 
 
 def draft(store: Store, settings: Settings, now_ms: int, progress: Progress) -> str:
@@ -81,12 +79,16 @@ def draft(store: Store, settings: Settings, now_ms: int, progress: Progress) -> 
 
 
 def _summarize_usage(snapshot: Snapshot, pricing: Pricing, during: Interval) -> _UsageSummary:
-    summary, keys = _UsageSummary(), ["parent_account", *_label_keys(snapshot, pricing.settings, during)]
-    for usage in read_held_usage(snapshot, pricing, during, keys):
+    summary = _UsageSummary(team_labels=find_team_labels(snapshot, pricing.settings, during))
+    capacity_types = find_capacity_type_labels(snapshot, pricing.settings)
+    for usage in read_held_usage(snapshot, pricing, during, ["parent_account", *summary.team_labels, *capacity_types]):
         time_us, model = usage.time_us, usage.gpu_model or ""
         summary.models[model] += time_us
         if usage.rate_rule:
             summary.priced_models.add(model)
+        is_priced = usage.rate_rule and any(key.startswith(NODE_LABEL_PREFIX) for key in usage.rate_rule.match)
+        if not is_priced and (key := next((key for key in capacity_types if usage.values[key]), "")):
+            summary.by_capacity_type[key, usage.values[key] or "", model] += time_us
         summary.teams[usage.team or ""] += time_us
         if not usage.team_rule:
             summary.without_rule_us += time_us
@@ -94,19 +96,6 @@ def _summarize_usage(snapshot: Snapshot, pricing: Pricing, during: Interval) -> 
                 if value:
                     summary.by_key[key][value] += time_us
     return summary
-
-
-def _label_keys(snapshot: Snapshot, settings: Settings, during: Interval) -> list[str]:
-    """Returns the match keys of the labels that are most likely to name a team."""
-    counts: Counter[str] = Counter()
-    for index in map(snapshot.index, snapshot.catalog.clusters()):
-        for labels, count in Counter(row.labels for row in index.workloads_during(during)).items():
-            counts.update(dict.fromkeys(json.loads(labels), count))
-        for spans in index.facts_of_kind(Kind.NAMESPACE).values():
-            counts.update({key for _, _, own in dated_labels(spans, settings.telemetry.max_gap_ms) for key in own})
-    keys = (key for key in counts if re.fullmatch(r"\w+", key) and not _MACHINE_LABELS.search(key))
-    ranked = sorted(keys, key=lambda key: ("team" not in key, not _OWNING_WORDS.search(key), -counts[key], key))
-    return [f"label:{key}" for key in ranked[:_MOST_LABELS]]
 
 
 def _draft_current_settings(settings: Settings) -> Iterator[str]:
@@ -180,6 +169,11 @@ def _draft_rates(summary: _UsageSummary, settings: Settings) -> Iterator[str]:
     if summary.priced_models:
         yield "## These models have a rate already:"
         yield from _list_hours({name: summary.models[name] for name in summary.priced_models})
+    for (key, value, name), time_us in sorted(summary.by_capacity_type.items())[:_MOST_LISTED]:
+        scope = {"match": {key: escape(value)}} | ({"gpu_model": escape(name)} if name else {})
+        yield from _example(
+            f"{_hours(time_us)} on nodes that are bought this way", "[[rate]]", **scope, per_gpu_hour="0"
+        )
     for name, time_us in _ranked(summary.models)[:_MOST_LISTED]:
         if name and name not in summary.priced_models:
             yield from _example(_hours(time_us), "[[rate]]", gpu_model=escape(name), per_gpu_hour="0")
@@ -192,10 +186,12 @@ def _draft_teams(summary: _UsageSummary) -> Iterator[str]:
     yield ""
     yield "## Teams. The first rule that matches wins. With no rules, each namespace or account is a team of its own."
     yield "## Once there is a rule, `close` wants all usage to match one."
-    for key in [key for key in summary.by_key if key.startswith("label:")] + ["parent_account"]:
+    for key in [*summary.team_labels, "parent_account"]:
         if values := summary.by_key.get(key):
             share = formatting.percent(values.total() / (summary.without_rule_us or 1))
-            yield from _example(f"{key} is on {share} of the hours without a rule.", "[[team]]", name_from=key)
+            caution = " Any tenant can set it on a pod." if key.startswith(LABEL_PREFIX) else ""
+            remark = f"{key} is on {share} of the hours without a rule.{caution}"
+            yield from _example(remark, "[[team]]", name_from=key)
             yield from _list_hours(values, 10)
     for key in ("namespace", "team", "account"):
         for stem, names in _group_similar_names(summary.by_key.get(key, {}))[:_MOST_LISTED]:

@@ -31,6 +31,8 @@ def test_an_annotation_that_a_rule_names_is_stored_and_no_other(books):
     books.ingest(Recording().pod("a/p", 0, HOUR, annotations=noted, labels={"example_org_payer": "label"}))
     assert books.held() == {"vision": 1}
     assert books.held("annotation:vault/token") == {None: 1}
+    assert "annotation_not_stored" in books.codes(by="annotation:vault/token")
+    assert "annotation_not_stored" not in books.codes(by="annotation:example.org/payer")
 
 
 def test_the_queue_is_the_schedulers_or_the_partition(books):
@@ -67,6 +69,14 @@ def notebooks(tmp_path_factory):
 
 def test_jupyterhub_names_the_user(notebooks):
     assert notebooks.configure("").held("user") == {"ada@x.org": 1, "bob": 2, None: 4}
+
+
+def test_the_owner_of_a_kubeflow_profile_is_the_user_of_its_pods(books):
+    recording = Recording().pod("ada/p", 0, HOUR).pod("plain/p", 0, HOUR, 2, uid="2")
+    namespace(recording, "ada", app_kubernetes_io_part_of="kubeflow-profile")
+    for name in ("ada", "plain"):
+        recording.series("kube_namespace_annotations", {"namespace": name, "annotation_owner": "ada@x.org"}, 1, 0, HOUR)
+    assert books.ingest(recording).held("user") == {"ada@x.org": 1, None: 2}
 
 
 def test_the_label_in_the_settings_names_the_user_first(notebooks):

@@ -27,10 +27,12 @@ from gpuledger.core.money import minor_digits
 from gpuledger.core.source_names import FIRST_INGEST, ingest_command
 from gpuledger.core.times import HOUR_MS, Interval, rfc3339
 from gpuledger.ledger.store import Snapshot
-from gpuledger.model.keys import TIME_KEYS
+from gpuledger.model.keys import ANNOTATION_PREFIX, TIME_KEYS
 from gpuledger.model.measures import REPORT_COLUMNS, FleetMeasures
+from gpuledger.model.object_metadata import is_stored, metadata_names
 from gpuledger.model.results.rows import ReportRow, ReportTotals
 from gpuledger.model.results.usage import Report
+from gpuledger.model.settings.schema import Settings
 from gpuledger.model.settings.sections.schedule import SCRAPED
 from gpuledger.model.usage import Status
 
@@ -77,6 +79,7 @@ def build_report(biller: Biller, period: Interval, layout: ReportLayout) -> Repo
         findings += not_ingested(snapshot, pricing, (period[0], min(period[1], now_ms)))
     else:
         findings.append(_no_match(everything, where) if everything else _empty_period(snapshot, pricing, period))
+    findings += _unstored_annotations(keys, settings)
     if not where.keys:
         if layout.checks_runs:
             findings = list(add_places(findings, snapshot, period, settings.timezone))
@@ -117,6 +120,17 @@ def _price_rows(
         if row["cost"] is not None:
             row["cost"] = as_money(units[tuple(row[key] for key in layout.by)], minor_digits(currency))
     return rows, units.total()
+def _unstored_annotations(keys: Sequence[str], settings: Settings) -> Iterator[Finding]:
+    for key in dict.fromkeys(key for key in keys if key.startswith(ANNOTATION_PREFIX)):
+        name = key.removeprefix(ANNOTATION_PREFIX)
+        if not is_stored(name, metadata_names(settings).pod_annotations):
+            yield Finding(
+                "annotation_not_stored",
+                "warning",
+                key,
+                f"Ingests do not store the annotation {name} of pods, since no setting names it.",
+                "Add it to telemetry.annotations in the settings, and ingest the period again.",
+            )
 
 
 def part_of_fleet_cost(held: Sequence[PricedUsage], where: Filter) -> int:

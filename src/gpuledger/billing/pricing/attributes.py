@@ -15,9 +15,10 @@ from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.holdings import dated_labels
 from gpuledger.metering.run_records import held_intervals, holding_during, uids
 from gpuledger.metering.spans import Timeline, lasting_timeline, latest, value_at
-from gpuledger.model.evidence import RECORDS, Kind, Pairs
+from gpuledger.model.evidence import RECORDS, Kind, Pairs, Span
 from gpuledger.model.hardware import label_key
 from gpuledger.model.keys import NAMESPACE_LABEL_PREFIX, PREFIXES, stored_name
+from gpuledger.model.object_metadata import OMITTED_KEY
 from gpuledger.model.pod_attributes import list_owners
 from gpuledger.model.usage import WorkloadRow
 
@@ -42,9 +43,11 @@ class Attributes:
 
     def of_workload(self, key: str, workload: WorkloadId, at_ms: int) -> str | None:
         """Returns a key's value at an instant, for a pod or for a job that only labels name."""
+        return self.of_row(key, workload, self._row_at(workload, at_ms), at_ms)
+
+    def _row_at(self, workload: WorkloadId, at_ms: int) -> WorkloadRow | None:
         rows = self._workloads.get(workload)
-        row = rows[max(0, bisect_right(rows, at_ms, key=lambda row: row.from_ms) - 1)] if rows else None
-        return self.of_row(key, workload, row, at_ms)
+        return rows[max(0, bisect_right(rows, at_ms, key=lambda row: row.from_ms) - 1)] if rows else None
 
     def of_run(self, key: str, workload: WorkloadId, at_ms: int) -> str | None:
         """Returns a key's value at an instant, for a run that Slurm or a job table recorded."""
@@ -79,6 +82,26 @@ class Attributes:
     def own_label(self, key: str, row: WorkloadRow) -> str | None:
         """Returns a label or an annotation of the pod itself, and never its namespace's."""
         return None if key.startswith(NAMESPACE_LABEL_PREFIX) else self._labels_in(row.labels).get(stored_name(key))
+
+    def namespaces_omitting(self, key: str) -> set[str]:
+        """Returns the namespaces that had an annotation whose value was not stored, or whose pods had."""
+        rows = (row for own in self._workloads.values() for row in own)
+        of_pods = {row.namespace for row in rows if _omits(self._labels_in(row.labels), key)}
+        return of_pods | {
+            name for (_, name), dated in self._namespaces.items() if any(_omits(own, key) for _, _, own in dated)
+        }
+
+    def is_omitted(self, key: str, workload: WorkloadId, at_ms: int) -> bool:
+        """Tells whether a pod's value of an annotation is unknown, because the value was not stored."""
+        row = self._row_at(workload, at_ms)
+        own = self._labels_in(row.labels) if row else {}
+        inherited = value_at(self._namespaces.get(workload[:2], []), at_ms) or {}
+        return _omits(own, key) or (stored_name(key) not in own and _omits(inherited, key))
+
+    def creator(self, cluster_id: int, row: WorkloadRow) -> str | None:
+        """Returns the user who made the pod's owner, where the owner says."""
+        dated = self._creators.get((cluster_id, f"{row.namespace}/{self.owner(cluster_id, row)}"), [])
+        return dict(value_at(dated, row.start_ms or row.created_ms or 0) or ()).get("user")
 
     def some_pod_may_have(self, keys: Iterable[str]) -> bool:
         """Tells, without reading the workloads, whether any may have one of these labels or annotations itself."""
@@ -183,12 +206,27 @@ class Attributes:
         }
 
     @cached_property
-    def _parents(self) -> dict[tuple[int, str], str]:
+    def _owner_facts(self) -> dict[tuple[int, str], list[Span]]:
         return {
-            (cluster_id, subject.name): span.get("owner")
+            (cluster_id, subject.name): spans
             for cluster_id in self._snapshot.catalog.clusters()
             for subject, spans in self._snapshot.index(cluster_id).facts_of_kind(Kind.OWNER).items()
+        }
+
+    @cached_property
+    def _parents(self) -> dict[tuple[int, str], str]:
+        return {
+            owner: span.get("owner")
+            for owner, spans in self._owner_facts.items()
             if (span := latest(span for span in spans if span.fact == "owner"))
+        }
+
+    @cached_property
+    def _creators(self) -> dict[tuple[int, str], Timeline[Pairs]]:
+        return {
+            owner: lasting_timeline(own, self._max_gap_ms)
+            for owner, spans in self._owner_facts.items()
+            if (own := [span for span in spans if span.fact == "creator"])
         }
 
     @cached_property
@@ -207,6 +245,10 @@ class Attributes:
             for cluster_id in self._snapshot.catalog.clusters()
             for subject, spans in self._snapshot.index(cluster_id).facts_of_kind(Kind.NAMESPACE).items()
         }
+
+
+def _omits(labels: dict[str, str], key: str) -> bool:
+    return stored_name(key).partition(":")[2] in labels.get(OMITTED_KEY, "").split(",")
 
 
 def _changes_ms(objects: Iterable[list[tuple[int, dict[str, str]]]], keys: Iterable[str]) -> set[int]:

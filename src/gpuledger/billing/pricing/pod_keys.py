@@ -4,11 +4,19 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from gpuledger.billing.pricing.attributes import Attributes
-from gpuledger.model.keys import ANNOTATION_PREFIX, NAMESPACE_LABEL_PREFIX
-from gpuledger.model.pod_attributes import PROFILE_LABEL, PROFILE_OWNER, PROFILE_VALUE, QUEUE_SOURCES, USER_SOURCES
+from gpuledger.model.keys import ANNOTATION_PREFIX, LABEL_PREFIX, NAMESPACE_LABEL_PREFIX
+from gpuledger.model.pod_attributes import (
+    NOTEBOOK_LABEL,
+    PROFILE_LABEL,
+    PROFILE_OWNER,
+    PROFILE_VALUE,
+    QUEUE_SOURCES,
+    USER_SOURCES,
+)
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.model.usage import WorkloadRow
 
+_NOTEBOOK = LABEL_PREFIX + NOTEBOOK_LABEL
 _PROFILE = NAMESPACE_LABEL_PREFIX + PROFILE_LABEL
 _PROFILE_OWNER = ANNOTATION_PREFIX + PROFILE_OWNER
 
@@ -22,7 +30,7 @@ class PodKeys:
     @cached_property
     def pods_name_users(self) -> bool:
         """Whether the pods of one namespace may have different users."""
-        return self._attributes.some_pod_may_have((*self._user_from, *USER_SOURCES))
+        return self._attributes.some_pod_may_have((*self._user_from, *USER_SOURCES, _NOTEBOOK))
 
     @cached_property
     def pods_name_queues(self) -> bool:
@@ -42,6 +50,8 @@ class PodKeys:
             if user := self._at_start(rows, [key]) or of_namespace(key):
                 return user
         if user := self._at_start(rows, USER_SOURCES):
+            return user
+        if self._at_start(rows, [_NOTEBOOK]) and (user := self._attributes.creator(cluster_id, rows[-1])):
             return user
         return of_namespace(_PROFILE_OWNER) if of_namespace(_PROFILE) == PROFILE_VALUE else None
 

@@ -15,6 +15,7 @@ from gpuledger.model.metrics import (
     KUBE_DISRUPTION,
     KUBE_INIT_CONTAINERS,
     KUBE_JOB_TIMES,
+    KUBE_NAMESPACE_ANNOTATIONS,
     KUBE_NAMESPACE_LABELS,
     KUBE_NODE_UNITS,
     KUBE_OWNERS,
@@ -24,7 +25,7 @@ from gpuledger.model.metrics import (
     KUBE_REQUESTS,
     KUBE_RESTARTS,
 )
-from gpuledger.model.object_metadata import annotation_detail
+from gpuledger.model.object_metadata import BUILT_IN, annotation_detail
 from gpuledger.model.readings import unbroken_runs
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.sources.exporters.gpu_labels import short_hash
@@ -117,6 +118,9 @@ def _facts_of_series(labels: Labels, value: float, telemetry: Telemetry) -> Iter
         yield job, KUBE_JOB_TIMES[name], pairs(at_ms=str(round(value * 1000)))
     elif name == KUBE_NAMESPACE_LABELS:
         yield Subject(Kind.NAMESPACE, namespace), "labels", _object_labels(labels)
+    elif name == KUBE_NAMESPACE_ANNOTATIONS:
+        wanted = *telemetry.annotations, *BUILT_IN.namespace_annotations
+        yield Subject(Kind.NAMESPACE, namespace), "annotations", annotation_detail(_annotations(labels), wanted)
     elif name.startswith("kube_node_"):
         if node := own(labels, "node"):
             yield RECORDS, "complete", ()
@@ -169,8 +173,7 @@ def _pod_facts(labels: Labels, value: float, telemetry: Telemetry) -> Iterator[t
     elif name == "kube_pod_labels":
         yield "labels", _object_labels(labels)
     elif name == KUBE_POD_ANNOTATIONS:
-        given = {key.removeprefix("annotation_"): text for key, text in labels.items() if key.startswith("annotation_")}
-        yield "annotations", annotation_detail(given, telemetry.annotations)
+        yield "annotations", annotation_detail(_annotations(labels), telemetry.annotations)
 
 
 def _node_facts(labels: Labels, value: float) -> Iterator[tuple[str, Pairs]]:
@@ -189,6 +192,10 @@ def _controller(labels: Labels) -> str:
     name = own(labels, "owner_name")
     is_controller = labels.get("owner_is_controller", "").lower() != "false"
     return f"{_in_usual_case(own(labels, 'owner_kind'))}/{name}" if name and is_controller else ""
+
+
+def _annotations(labels: Labels) -> dict[str, str]:
+    return {key.removeprefix("annotation_"): text for key, text in labels.items() if key.startswith("annotation_")}
 
 
 def _object_labels(labels: Labels) -> Pairs:

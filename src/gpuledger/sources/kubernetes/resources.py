@@ -10,6 +10,7 @@ from gpuledger.sources.kubernetes.nodes import NODES
 from gpuledger.sources.kubernetes.objects import Resource
 from gpuledger.sources.kubernetes.owners import JOBS, REPLICA_SETS
 from gpuledger.sources.kubernetes.pods import PODS
+from gpuledger.sources.kubernetes.submitted_objects import JOB_SETS, NOTEBOOKS, RAY_CLUSTERS
 
 RESOURCES: tuple[Resource[Any], ...] = (
     PODS,
@@ -23,4 +24,7 @@ RESOURCES: tuple[Resource[Any], ...] = (
     CLUSTER_QUEUES,
     LOCAL_QUEUES,
     RESOURCE_FLAVORS,
+    JOB_SETS,
+    RAY_CLUSTERS,
+    NOTEBOOKS,
 )

@@ -19,6 +19,7 @@ from gpuledger.model.metrics import (
     KUBE_CLAIMS,
     KUBE_INIT_CONTAINERS,
     KUBE_JOB_TIMES,
+    KUBE_NAMESPACE_ANNOTATIONS,
     KUBE_NAMESPACE_LABELS,
     KUBE_NODE_CONDITION,
     KUBE_NODE_DETAILS,
@@ -305,7 +306,8 @@ class LiveSource:
         )
 
     def _read_namespaces(self, window: Interval) -> Samples:
-        return self._read(Selector((KUBE_NAMESPACE_LABELS,), (), ("namespace", "exported_namespace")), window)
+        names = KUBE_NAMESPACE_LABELS, KUBE_NAMESPACE_ANNOTATIONS
+        return self._read(Selector(names, (), ("namespace", "exported_namespace")), window)
 
     def _read_queues(self, window: Interval) -> Samples:
         resources = quoted(f"(?i:{queue_gauges.gauge_resource_pattern(self._normaliser.telemetry)})")
