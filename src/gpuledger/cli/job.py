@@ -9,7 +9,6 @@ from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import View, progress_bar, show
 from gpuledger.core import formatting
-from gpuledger.core.findings import counted
 from gpuledger.core.formatting import printable
 
 if TYPE_CHECKING:
@@ -51,6 +50,7 @@ def job(
 def _print(console: "Console", result: "gpuledger.Job", zone: str) -> None:
     from gpuledger.cli import tables
     from gpuledger.cli.tables import Column, number_column, text_column
+    from gpuledger.core.findings import counted
 
     owners = sorted({run["owner"] for run in result.runs if run["owner"]})
     parts = [counted(len(result.runs), "pod")] if result.owner else owners[:3]

@@ -212,7 +212,7 @@ KEYS = (
         "The pod's queue in Kueue, KAI, Run:ai or Volcano, or the job's partition.",
         origin=Origin.DERIVED,
         reads=("partition",),
-        rollup=RollupGrain.HOLDERS,
+        rollup=RollupGrain.WORKLOADS,
         rules=_ALL_RULES,
     ),
     Key("qos", "The job's quality of service.", rollup=RollupGrain.HOLDERS, rules=("rate", "budget")),

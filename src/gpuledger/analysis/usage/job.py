@@ -1,6 +1,6 @@
 """Finds one workload by its name, and reports what it held, how well it used that, and what it cost."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import product
 from typing import Any, NamedTuple, cast
@@ -12,6 +12,7 @@ from gpuledger.analysis.usage.findings import holder_findings, require_signal
 from gpuledger.analysis.usage.reassignment_notes import reassignment_findings
 from gpuledger.billing.pricing import costs, measures
 from gpuledger.billing.pricing.attributes import Attributes, WorkloadId
+from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core import times
 from gpuledger.core.errors import InputError, did_you_mean
@@ -171,13 +172,16 @@ def _find_by_owner(snapshot: Snapshot, cluster_id: int, name: str, qualifiers: s
     return [(above.get((row.namespace, owner), owner), row) for owner, row in matches]
 
 
-def build_job_report(biller: Biller, found: FoundWorkload, period: Interval | None) -> Job:
+def build_job_report(
+    biller: Biller, found: FoundWorkload, period: Interval | None, is_own: Callable[[PricedUsage], bool]
+) -> Job:
+    """Returns what a workload held, used and cost. `is_own` tells which of its usage the caller may see."""
     snapshot, pricing = biller.snapshot, biller.pricing
     currency, namespace = pricing.settings.currency, found.rows[0].namespace
     during, keys = period or found.lifetime(), ["team", *_RUN_KEYS, *_CARD_KEYS]
     attributes = Attributes(snapshot, during, pricing.settings.telemetry.max_gap_ms)
     records = {(row.workload, row.uid): row for row in sorted(found.rows, key=lambda row: (row.basis, row.from_ms))}
-    held = list(biller.lines(during, keys, HEALTH_SUMS, found.workloads()))
+    held = list(filter(is_own, biller.lines(during, keys, HEALTH_SUMS, found.workloads())))
     require_signal(held)
     cost = costs.rounded_cost(held)
     used = {(row["workload"], row["uid"] or ""): row for row in measures.priced_rows(held, _RUN_KEYS, currency)}

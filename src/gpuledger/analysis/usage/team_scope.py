@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpuledger.analysis.usage.job import FoundWorkload, find_candidates, require_one
+from gpuledger.billing.pricing.key_lookup import KeyLookup
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import Pricing, UsageReader
@@ -15,8 +16,8 @@ from gpuledger.ledger.query.planner import HOLDER_COLUMNS, RowFilter
 from gpuledger.ledger.query.usage import UsageFiles
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.departments import Reach
-from gpuledger.model.keys import columns_for
 from gpuledger.model.results.service import NotFound
+from gpuledger.model.settings.schema import Settings
 
 # None stands for the whole fleet.
 Teams = frozenset[str] | None
@@ -50,10 +51,12 @@ def is_visible(usage: PricedUsage, teams: Teams, reach: Reach | None) -> bool:
     return is_of_team and (reach is None or reach.includes(usage.team, usage.booking.department_path))
 
 
-def require_few_groups(snapshot: Snapshot, during: Interval, keys: Iterable[str], rows: RowFilter) -> None:
+def require_few_groups(
+    snapshot: Snapshot, settings: Settings, during: Interval, keys: Iterable[str], rows: RowFilter
+) -> None:
     """Refuses keys that would cut the usage in `rows` into more groups than a shared service has memory for."""
     keys = {*keys}
-    columns = columns_for(keys) - {"cluster_id"}
+    columns = KeyLookup(snapshot, settings, during).columns(keys) - {"cluster_id"}
     step_ms = HOUR_MS if "hour" in keys else DAY_MS if "day" in keys else None
     is_coarse = columns <= {*HOLDER_COLUMNS, "gpu_model"} and step_ms != HOUR_MS
     if is_coarse or sum(one.entries for one in snapshot.catalog.files(FileKind.USAGE, during)) <= MOST_GROUPS:
@@ -94,7 +97,8 @@ def own_period(
     hours: dict[int, bool] = {}
     for line in _held_lines(snapshot, pricing, found, period or found.lifetime(), ["hour"]):
         hour_ms = line.bucket_ms
-        hours[hour_ms] = hours.get(hour_ms, True) and is_visible(line, teams, reach)
+        # A rule on nodes can divide one hour of a job between teams.
+        hours[hour_ms] = hours.get(hour_ms, False) or is_visible(line, teams, reach)
     if all(hours.values()):
         return period
     last_ms = max((hour_ms for hour_ms, is_own in hours.items() if is_own), default=None)

@@ -120,6 +120,8 @@ def _price_rows(
         if row["cost"] is not None:
             row["cost"] = as_money(units[tuple(row[key] for key in layout.by)], minor_digits(currency))
     return rows, units.total()
+
+
 def _unstored_annotations(keys: Sequence[str], settings: Settings) -> Iterator[Finding]:
     for key in dict.fromkeys(key for key in keys if key.startswith(ANNOTATION_PREFIX)):
         name = key.removeprefix(ANNOTATION_PREFIX)

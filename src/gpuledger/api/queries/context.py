@@ -132,4 +132,4 @@ class QueryContext:
     ) -> None:
         """Refuses a grouping that is too fine for the service. A command may take all the memory that it likes."""
         if self.service is not None:
-            team_scope.require_few_groups(snapshot, during, keys, rows or {})
+            team_scope.require_few_groups(snapshot, self.settings, during, keys, rows or {})

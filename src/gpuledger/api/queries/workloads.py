@@ -86,7 +86,8 @@ class JobQuery(_WorkloadQuery[Job]):
         during = context.interval(self.period) if self.period else None
         if context.teams is not None:
             during = own_period(snapshot, pricing, found, during, context.teams, self.workload.reach)
-        return build_job_report(context.fleet_biller(snapshot, pricing), found, during)
+        is_own = partial(is_visible, teams=context.teams, reach=self.workload.reach)
+        return build_job_report(context.fleet_biller(snapshot, pricing), found, during, is_own)
 
 
 @dataclass(frozen=True)

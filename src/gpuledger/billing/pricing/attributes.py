@@ -1,6 +1,7 @@
 """Looks up what usage rows do not carry, as it was at the time: a workload's owner, state and labels (rule 13)."""
 
 import json
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
@@ -19,7 +20,7 @@ from gpuledger.model.evidence import RECORDS, Kind, Pairs, Span
 from gpuledger.model.hardware import label_key
 from gpuledger.model.keys import NAMESPACE_LABEL_PREFIX, PREFIXES, stored_name
 from gpuledger.model.object_metadata import OMITTED_KEY
-from gpuledger.model.pod_attributes import list_owners
+from gpuledger.model.pod_attributes import OWNER_LABELS, list_owners
 from gpuledger.model.usage import WorkloadRow
 
 # The cluster's id, and the workload's namespace, name and uid.
@@ -30,6 +31,7 @@ _RUN_KEYS = ("state", "job_name", "reservation", "wckey")
 # These columns give a run's uid and the time of its holding.
 _RUN_IDENTITY = ("table", "raw_id", "submitted_ms", "start_ms", "end_ms", "finished", "time_limit_ms")
 _label_key = cache(label_key)
+_ANY_OWNER_LABEL = re.compile("|".join(f'"{label_key(row.label)}"' for row in OWNER_LABELS))
 
 
 class Attributes:
@@ -115,7 +117,9 @@ class Attributes:
 
     def owners(self, cluster_id: int, row: WorkloadRow) -> list[str]:
         """Returns a pod's known owners, from the nearest to the topmost."""
-        return self._owners(cluster_id, row.namespace, row.owner, row.labels)
+        # Most pods have none of the labels that name an owner, and decoding all of theirs would slow every statement.
+        labels = row.labels if _ANY_OWNER_LABEL.search(row.labels) else "{}"
+        return self._owners(cluster_id, row.namespace, row.owner, labels)
 
     def _list_owners(self, cluster_id: int, namespace: str, direct: str | None, labels: str) -> list[str]:
         own, referenced = self._labels_in(labels), partial(self.referenced_owners, cluster_id, namespace)

@@ -1,13 +1,18 @@
-"""Turns ReplicaSets and Jobs into facts: what owns them in turn, and for how long a Job was suspended."""
+"""Turns the owners of pods into facts: what owns them in turn, who made them, and how long a Job was suspended."""
 
 from collections.abc import Iterator
 from datetime import datetime
+from functools import partial
 
 from msgspec import field
 
 from gpuledger.model.evidence import Facts, Kind, Subject, pairs
+from gpuledger.model.hardware import label_key
+from gpuledger.model.pod_attributes import NOTEBOOK_CREATOR, NOTEBOOK_LABEL
 from gpuledger.model.settings.schema import Settings
 from gpuledger.sources.kubernetes.objects import Fact, Object, Part, Resource, to_ms
+
+_NOTEBOOK_NAME = f"label_{label_key(NOTEBOOK_LABEL)}"
 
 
 class JobStatus(Part):
@@ -18,9 +23,16 @@ class Job(Object):
     status: JobStatus = field(default_factory=JobStatus)
 
 
-def replica_set_facts(replica_set: Object, settings: Settings) -> Iterator[Fact]:
-    if owner := replica_set.metadata.controller:
-        yield Fact(_subject_of(replica_set, "ReplicaSet"), "owner", pairs(owner=owner))
+def owner_facts(kind: str, owned: Object, settings: Settings) -> Iterator[Fact]:
+    if owner := owned.metadata.controller:
+        yield Fact(_subject_of(owned, kind), "owner", pairs(owner=owner))
+
+
+def notebook_facts(notebook: Object, settings: Settings) -> Iterator[Fact]:
+    # Kubeflow copies a Notebook's annotations to its pod, but not this one.
+    if user := notebook.metadata.annotations.get(NOTEBOOK_CREATOR):
+        created_ms = to_ms(notebook.metadata.creation_timestamp)
+        yield Fact(_subject_of(notebook, "Notebook"), "creator", pairs(user=user), since_ms=created_ms)
 
 
 def job_facts(job: Job, settings: Settings) -> Iterator[Fact]:
@@ -38,7 +50,9 @@ def owners_named_in(facts: Facts) -> set[Subject]:
     owned = [subject for subject in facts if subject.kind != Kind.OWNER]
     while owned:
         subject = owned.pop()
-        names = {span.get("owner") for span in facts.get(subject, ())} - {""}
+        spans = facts.get(subject, ())
+        names = {span.get("owner") for span in spans} - {""}
+        names |= {f"Notebook/{name}" for span in spans if span.fact == "labels" and (name := span.get(_NOTEBOOK_NAME))}
         owners = {Subject(Kind.OWNER, f"{subject.name.partition('/')[0]}/{name}") for name in names} - found
         found |= owners
         owned += owners
@@ -49,5 +63,10 @@ def _subject_of(owner: Object, kind: str) -> Subject:
     return Subject(Kind.OWNER, f"{owner.metadata.namespace}/{kind}/{owner.metadata.name}")
 
 
-REPLICA_SETS = Resource("apps", ("v1",), "replicasets", Object, replica_set_facts)
+REPLICA_SETS = Resource("apps", ("v1",), "replicasets", Object, partial(owner_facts, "ReplicaSet"))
 JOBS = Resource("batch", ("v1",), "jobs", Job, job_facts)
+JOB_SETS = Resource(
+    "jobset.x-k8s.io", ("v1alpha2",), "jobsets", Object, partial(owner_facts, "JobSet"), is_optional=True
+)
+RAY_CLUSTERS = Resource("ray.io", ("v1",), "rayclusters", Object, partial(owner_facts, "RayCluster"), is_optional=True)
+NOTEBOOKS = Resource("kubeflow.org", ("v1", "v1beta1"), "notebooks", Object, notebook_facts, is_optional=True)

@@ -8,9 +8,8 @@ from gpuledger.sources.kubernetes.kueue_workloads import WORKLOADS
 from gpuledger.sources.kubernetes.namespaces import NAMESPACES
 from gpuledger.sources.kubernetes.nodes import NODES
 from gpuledger.sources.kubernetes.objects import Resource
-from gpuledger.sources.kubernetes.owners import JOBS, REPLICA_SETS
+from gpuledger.sources.kubernetes.owners import JOB_SETS, JOBS, NOTEBOOKS, RAY_CLUSTERS, REPLICA_SETS
 from gpuledger.sources.kubernetes.pods import PODS
-from gpuledger.sources.kubernetes.submitted_objects import JOB_SETS, NOTEBOOKS, RAY_CLUSTERS
 
 RESOURCES: tuple[Resource[Any], ...] = (
     PODS,

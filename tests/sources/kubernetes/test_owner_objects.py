@@ -1,6 +1,6 @@
 """The objects above a pod say who owns it, and who made it."""
 
-from gpuledger.sources.kubernetes.submitted_objects import JOB_SETS, NOTEBOOKS
+from gpuledger.sources.kubernetes.owners import JOB_SETS, NOTEBOOKS
 from tests.sources.kubernetes.manifests import details_of
 
 
