@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gpuledger.core.period import Period
     from gpuledger.model.results.capacity import CapacityReport
     from gpuledger.model.results.certification import Certification, DryRun, PairDiagnosis
+    from gpuledger.model.results.costs import BreakEvenRates
     from gpuledger.model.results.departments import DepartmentTree
     from gpuledger.model.results.exports import ExportResult
     from gpuledger.model.results.faults import NodeEvent, ProposedCredits
@@ -48,6 +49,7 @@ __all__ = [
     "Acceptance",
     "Backup",
     "Break",
+    "BreakEvenRates",
     "BudgetReport",
     "CapacityReport",
     "Certification",
@@ -115,6 +117,7 @@ _HOMES = (
     "model.results.reassignments",
     "model.results.departments",
     "model.results.faults",
+    "model.results.costs",
     "model.results.capacity",
     "model.results.waste",
     "model.results.exports",

@@ -1,6 +1,7 @@
 from decimal import Decimal
 
 import pytest
+from msgspec import UNSET
 
 import gpuledger
 from tests.scenario import HOUR, Sacct
@@ -55,6 +56,6 @@ def test_rates_of_one_price_keep_their_own_named_lines(books):
     named, plain = sorted(
         books.ingest(Sacct().run("1", 0, 25 * HOUR)).ledger.statement("2026-11").lines, key=lambda line: -line.amount
     )
-    assert (named.rate_name, named.amount, plain.rate_name, plain.amount) == ("Industry", 48, None, 2)
+    assert (named.rate_name, named.amount, plain.rate_name, plain.amount) == ("Industry", 48, UNSET, 2)
     assert named.description.endswith(" (Industry)")
     assert books.ledger.explain(named.id).totals["billed_gpu_hours"] == Decimal(24)

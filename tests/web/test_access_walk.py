@@ -83,7 +83,7 @@ def test_a_tenant_finds_no_trace_of_another(site, part):
             assert not found, (path, query, response.text[:2000])
             asked.add(path)
             answered |= {path} if response.status_code < 400 else set()
-    closed_to_tenants = {"/api/v1/capacity", "/api/v1/log", "/capacity"}
+    closed_to_tenants = {"/api/v1/capacity", "/api/v1/log", "/api/v1/rates", "/capacity"}
     assert {path for path in asked - answered if "2020-01" not in path} <= closed_to_tenants
 
 

@@ -12,6 +12,7 @@ from msgspec import structs
 from gpuledger.api.base import PathLike, settings_in
 from gpuledger.api.capacity import CapacityPlanning
 from gpuledger.api.certification import Certifying
+from gpuledger.api.costs import HardwareCosts
 from gpuledger.api.departments import Departments
 from gpuledger.api.exports import Exports
 from gpuledger.api.faults import Faults
@@ -46,6 +47,7 @@ class Ledger(
     Reconciling,
     Exports,
     CapacityPlanning,
+    HardwareCosts,
     WasteChecks,
     Setup,
     Faults,

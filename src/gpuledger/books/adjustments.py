@@ -169,7 +169,7 @@ def _is_repriced_by_rename(records: Records, last: ClosedMonth, before: Settings
     rules = (*before.rate, *before.pool, *before.team, *before.cost_centre, *before.reservation, *before.inventory)
     since = takewhile(lambda entry: (entry.action, entry.subject) != ("close", last.month), reversed(records.log()))
     return any(entry.action == "rename" for entry in since) and any(
-        "cluster" in format_setting(plain(one)) for one in rules
+        "cluster" in format_setting(plain(one)) for one in (*rules, *before.asset, *before.cloud_node)
     )
 
 
@@ -247,6 +247,9 @@ def _pricing_settings(settings: Settings) -> object:
         "rate",
         "usage_factor",
         "pool",
+        "asset",
+        "energy",
+        "cloud_node",
         "team",
         "department",
         "cost_centre",

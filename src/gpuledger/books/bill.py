@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from datetime import date
 from decimal import Decimal
 from fractions import Fraction
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -51,6 +51,8 @@ class Part(NamedTuple):
     variant: Decimal | str | None = None
     """The rate, or the team whose cost is shared. It tells apart a team's lines for the same hardware."""
     sources: Sequence[PricedUsage] = ()
+    name: str | None = None
+    """What the price is called."""
 
 
 class _Days(NamedTuple):
@@ -83,7 +85,6 @@ class Bill:
         self.parts: dict[str, Part] = {}
         """The part that each line came from, by the line's id."""
         self._digits = minor_digits(self.settings.currency)
-        self._hardware_rate = cache(biller.pricing.rules.hardware_rate)
         held_units, unused_units, idle_units = rounded_totals(self.charges)
         gpus = list(self._make_hourly_parts("gpus", self.held, held_units))
         unused = self._make_hourly_parts("unused", self.charges.unused, unused_units)
@@ -111,10 +112,10 @@ class Bill:
         for team, own, team_units in _apportion_by(priced, lambda usage: usage.team or "", units):
             for (cluster, model, *_), sources, line_units in _apportion_by(own, hardware_and_rate, team_units):
                 description = f"{what} of {model or 'an unknown model'} in {cluster}"
-                if name := sources[0].price_name:
+                if name := sources[0].price_name or None:
                     description += f" ({name})"
                 variant = variant_of(sources[0])
-                yield Part(charge, team, line_units, description, cluster, model or None, variant, sources)
+                yield Part(charge, team, line_units, description, cluster, model or None, variant, sources, name)
 
     def _make_shared_parts(self, gpus: Sequence[Part]) -> Iterator[Part]:
         """Yields the parts that move the cost of teams with a `spread` rule onto other teams. They add up to 0."""
@@ -148,13 +149,16 @@ class Bill:
 
     def _make_idle_parts(self, units: int) -> Iterator[Part]:
         """Yields the platform's parts for the cost of pools that no team pays."""
-        keys = measures.in_key_order(self.charges.idle)
-        shares = apportion([self.charges.idle[cluster, model] for cluster, model in keys], units)
-        for (cluster, model), share in zip(keys, shares, strict=True):
-            hardware = f"{model or 'an unknown model'} in {cluster}"
-            description = f"Capacity of {hardware} that no team pays for" if cluster else "Pools that had no usage"
+        keys = sorted(self.charges.idle, key=lambda key: [(part is None, str(part)) for part in key])
+        for key, share in zip(keys, apportion([self.charges.idle[key] for key in keys], units), strict=True):
+            hardware = f"{key.gpu_model or 'an unknown model'} in {key.cluster}"
+            description = f"Capacity of {hardware} that no team pays for" if key.cluster else "Pools that had no usage"
+            if key.is_write_off:
+                description = "The value that was left of retired hardware"
+            if key.name:
+                description += f" ({key.name})"
             if share:
-                yield Part("idle", PLATFORM, share, description, cluster, model)
+                yield Part("idle", PLATFORM, share, description, key.cluster, key.gpu_model, key.place, name=key.name)
 
     def book(self, team: str, units: int) -> list[Share]:
         """Divides an amount that has no usage of its own, such as a credit, among a team's cost centres.
@@ -225,8 +229,8 @@ class Bill:
             description=part.description,
             held_gpu_hours=as_hours(float(held_us * ratio)) if part.sources else None,
             billed_gpu_hours=as_hours(float(billed_us * ratio)) if part.sources else None,
-            rate=as_rate(part.sources[0].price or Fraction(), self._digits) if part.sources else None,
-            rate_name=(part.sources[0].price_name or None) if part.sources else None,
+            rate=as_rate(costs.mean_price(part.sources), self._digits) if part.sources else None,
+            rate_name=part.name or UNSET,
             list_rate=self._list_rate(part.sources),
             amount=as_money(share.units, self._digits),
         )
@@ -262,9 +266,7 @@ class Bill:
         """Returns the hardware's own rate, or None if a pool sets the price or there was no single rate on all days."""
         if not sources or self.biller.pools_for(sources[0]):
             return None
-        cluster, model, *_ = hardware_and_rate(sources[0])
-        rules = [self._hardware_rate(day, cluster, model) for day in {one.day for one in sources}]
-        rates = {rule.per_gpu_hour if rule else None for rule in rules}
+        rates = {one.supply.hardware_rate for one in sources}
         rate = rates.pop()
         return None if rates or rate is None else as_rate(Fraction(rate), self._digits)
 

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from gpuledger.analysis.usage import findings
 from gpuledger.analysis.usage.findings import hours_text
 from gpuledger.billing.pricing.measures import total, with_status
+from gpuledger.billing.pricing.pool_findings import energy_findings, pool_findings
 from gpuledger.billing.pricing.priced_usage import PricedUsage
-from gpuledger.billing.pricing.pricer import pool_findings
 from gpuledger.billing.rules.models import weighting_of
 from gpuledger.billing.rules.rules import UNMAPPED
 from gpuledger.books.adjustments import check_repricing
@@ -54,6 +54,7 @@ def run_close_checks(month: OpenMonth, accept_repricing: bool) -> Iterator[Findi
     yield from check_month(bill, month.reconciler)
     yield from _check_files_intact(bill)
     yield from (replace(one, severity="error") for one in pool_findings(bill.charges, bool(bill.settings.inventory)))
+    yield from energy_findings(bill.charges.divisions, bill.settings)
     for correction in month.corrections:
         if correction.lines:
             yield from _check_counted_once(correction.bill)

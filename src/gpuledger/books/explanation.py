@@ -124,16 +124,20 @@ def _describe_steps(usages: Sequence[PricedUsage], currency: str) -> Iterator[st
         yield _BASES[terms.model].format(signal=terms.signal, calibration=terms.calibration, floor=terms.floor)
     if any(usage.in_service_units for usage in usages):
         yield "Service units are Slurm's billing count x the hours held x the usage factor of the job's QOS."
-    by_price: dict[tuple[str, Fraction, bool], list[PricedUsage]] = {}
+    if any(usage.supply.is_cloud for usage in usages):
+        yield "A cloud node is paid for while it exists. The price below is the mean over the nodes."
+    by_price: dict[tuple[str, Fraction, str], list[PricedUsage]] = {}
     for usage in usages:
         if usage.unit_price is not None and usage.in_books:
-            key = usage.gpu_model or "an unknown model", usage.unit_price, usage.in_service_units
-            by_price.setdefault(key, []).append(usage)
-    for (gpu_model, price, in_service_units), own in sorted(by_price.items(), key=lambda item: item[0]):
+            # Each cloud node has a price of its own, so they are shown together, as on the statement.
+            price = Fraction(usage.rate or 0) if usage.supply.is_cloud else usage.unit_price
+            by_price.setdefault((usage.gpu_model or "an unknown model", price, usage.price_key), []).append(usage)
+    for (gpu_model, *_), own in sorted(by_price.items(), key=lambda item: item[0]):
         amount = number(as_hours(measures.total(own, "priced_us")), 4)
-        what = "service units" if in_service_units else "billed GPU-hours"
+        what = "service units" if own[0].in_service_units else "billed GPU-hours"
+        hardware = f"{gpu_model} ({own[0].price_name})" if own[0].price_name else gpu_model
         cost = money(as_money(costs.rounded_cost(own), digits), currency)
-        yield f"{amount} {what} of {gpu_model} x {money(as_rate(price, digits), currency)} = {cost}."
+        yield f"{amount} {what} of {hardware} x {money(as_rate(costs.mean_price(own), digits), currency)} = {cost}."
 
 
 def _list_rules(biller: Biller, usages: Iterable[PricedUsage]) -> Iterator[RuleRow]:
@@ -142,7 +146,9 @@ def _list_rules(biller: Biller, usages: Iterable[PricedUsage]) -> Iterator[RuleR
     reservations = {f"reservation[{position}]": one for position, one in enumerate(settings.reservation, 1)}
     applied: dict[tuple[str, str], list[Any]] = {}
     for usage in usages:
-        rules: list[tuple[str, str, Any]] = [("pool", one.place, one.pool) for one in biller.pools_for(usage)]
+        rules: list[tuple[str, str, Any]] = [
+            (one.id.place.partition("[")[0], one.id.place, one.entry) for one in biller.pools_for(usage)
+        ]
         if place := usage.reservation:
             rules.append(("reservation", place, reservations[place]))
         elif not usage.reassigned or usage.team == usage.reassigned.former.team:

@@ -27,7 +27,10 @@ from gpuledger.model.results.statements import StatementLine
 _SHARED = (
     "A shared team's cost is spread over the others as its rule says: by their own cost, evenly, or by percentages."
 )
-_IDLE = "This is the part of the pools that no team pays: the capacity that was not billed, or a pool with no usage."
+_IDLE = (
+    "This is the part of the pools, assets and cloud nodes that no team pays: capacity that was not billed, a cost "
+    "that had no usage, or a write-off."
+)
 
 _CAUSES = {
     "data": "changed data, at the earlier settings",

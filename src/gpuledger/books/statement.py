@@ -16,8 +16,9 @@ from gpuledger.analysis.usage.places import add_places
 from gpuledger.analysis.usage.run_findings import run_findings
 from gpuledger.analysis.usage.usage import not_ingested
 from gpuledger.billing.pricing import costs, measures
+from gpuledger.billing.pricing.pool_findings import energy_findings, pool_findings
 from gpuledger.billing.pricing.priced_usage import PricedUsage
-from gpuledger.billing.pricing.pricer import Biller, pool_findings
+from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.apportion import as_money
 from gpuledger.books.adjustments import Correction, find_corrections
 from gpuledger.books.bill import Bill, line_id
@@ -116,6 +117,7 @@ class OpenMonth:
         yield from findings.fleet_findings(bill.charges.fleet, declared)
         yield from run_findings(biller.snapshot, bill.interval)
         yield from pool_findings(bill.charges, declared)
+        yield from energy_findings(bill.charges.divisions, bill.settings)
         yield from bill.findings
 
 

@@ -29,6 +29,7 @@ from gpuledger.cli import (
     job,
     maintenance,
     queue,
+    rates,
     reassign,
     reconcile,
     report,
@@ -55,7 +56,7 @@ _SECTIONS: dict[str, tuple[Callable[..., None] | typer.Typer, ...]] = {
         slurm.slurm_hooks,
         agent.agent,
     ),
-    "Name teams and prices": (settings.init, settings.check, settings.apply, slurm.inventory),
+    "Name teams and prices": (settings.init, settings.check, settings.apply, rates.rates, slurm.inventory),
     "Ask about usage": (
         report.report,
         departments.departments,

@@ -39,6 +39,8 @@ class UsageGroup:
     activity_us: int
     active_us: int
     pooled_us: int
+    power_measured_us: int
+    energy_joules: int
 
     # These are worked out under the billing terms (rules 13 to 15).
     effective_measured_us: int

@@ -28,7 +28,7 @@ from gpuledger.pipeline.derive.metered_reading import MeteredReader
 from gpuledger.setup.load import LoadedSettings
 from gpuledger.setup.matches import RuleUsage, all_hours
 
-SECTIONS = ("rate", "pool", "team", "cost_centre", "reservation", "budget")
+SECTIONS = ("rate", "pool", "asset", "cloud_node", "team", "cost_centre", "reservation", "budget")
 # Each hint costs a search through all names.
 _MOST_HINTS = 100
 _OWN_SETTINGS = "The ledger's settings"
@@ -91,15 +91,15 @@ class _Review:
     def findings(self, already_reported: set[str]) -> Iterator[Finding]:
         yield from self._find_unused_entries(already_reported)
         for section, position, entry in self._entries():
-            if section in ("rate", "pool") and entry.gpu_model:
+            if section in ("rate", "pool", "asset") and entry.gpu_model:
                 yield from self._find_wide_glob(section, position, entry.gpu_model)
             if section == "rate" and not entry.price and not entry.match:
                 message = "prices usage at 0, whoever has it."
                 remedy = "Put the price in, unless this usage is meant to be free."
                 yield Finding("zero_rate", "warning", *self._about(section, position, message), remedy)
-            if section == "pool" and (months := self._usage.empty_pool_months.get(position)):
+            if months := self._usage.empty_pool_months.get((section, position)):
                 about = self._about(section, position, f"has no usage to be divided over in {some_of(months)}.")
-                yield Finding("pool_without_usage", "warning", *about, "Check its dates, cluster and gpu_model.")
+                yield Finding("pool_without_usage", "warning", *about, "Check its dates and conditions.")
         yield from self._find_unknown_spread_teams()
         yield from self._find_uncovered_usage()
 
@@ -120,7 +120,7 @@ class _Review:
             if taken is not None and (any(taken.values()) or section == "reservation"):
                 continue
             where, place = self._locate(section, position)
-            if where in already_reported or (section == "pool" and position in self._usage.empty_pool_months):
+            if where in already_reported or (section, position) in self._usage.empty_pool_months:
                 continue
             if not place.startswith(f"{section}["):
                 name, _, line = place.rpartition(" line ")
@@ -185,7 +185,7 @@ class _Review:
     def _find_uncovered_usage(self) -> Iterator[Finding]:
         """Yields findings about usage that has no price, no team rule or no cost centre."""
         usage, settings = self._usage, self._settings
-        if usage.unpriced and (settings.rate or settings.pool):
+        if usage.unpriced and (settings.rate or settings.pool or settings.asset or settings.cloud_node):
             remedy = "Add a [[rate]] for each, or check the dates and matches of those that there are."
             yield Finding(
                 "unpriced_usage", "warning", "rate", f"No rate applies to {_format_hours(usage.unpriced)}.", remedy
@@ -242,6 +242,10 @@ def _summarize(section: str, entry: Any) -> str:
         gives = f"{entry.price:,f}{'' if entry.per_service_unit is None else ' a service unit'}"
     elif section == "budget" and entry.amount is None:
         gives = f"{entry.gpu_hours:,g} GPU-hours" if entry.gpu_hours else f"{entry.service_units:,.10g} service units"
+    elif section == "asset":
+        gives = f"{entry.price:,f} over {counted(entry.life_months, 'month')}"
+    elif section == "cloud_node":
+        gives = f"{entry.per_hour:,f} a node-hour"
     else:
         gives = f"{entry.amount:,f}"
     return f"{' '.join(parts) or 'all'}: {gives}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from gpuledger.core.documents.suggestions import suggestion
 from gpuledger.core.documents.toml import KeyPath, format_path
@@ -13,9 +13,12 @@ from gpuledger.core.documents.validation import Table, error_at
 from gpuledger.core.errors import InputError, SourceError
 from gpuledger.core.findings import Finding, some_of
 from gpuledger.core.globs import is_literal
+from gpuledger.model.settings.cost_checks import find_beaten_cloud_prices
 from gpuledger.model.settings.file import SettingsFile, at_line, error_in, limited_content
 from gpuledger.model.settings.overlaps import conditions_of, days_of, find_beaten, find_shadowed
-from gpuledger.model.settings.schema import CostCentre, JobTable, Pool, Rate, Settings, TeamRule
+from gpuledger.model.settings.rate_order import comparable
+from gpuledger.model.settings.schema import CostCentre, JobTable, Rate, Settings, TeamRule
+from gpuledger.model.settings.sections.costs import CloudNode, Pool
 from gpuledger.model.settings.sections.departments import Department
 from gpuledger.setup.departments import Written, find_mistakes
 from gpuledger.setup.team_table import find_disagreements, make_cost_centres, make_departments
@@ -96,20 +99,27 @@ class LoadedSettings:
         for position, takers in find_shadowed(centres):
             yield self._overruled(self._centres[position][1], [self._centres[taker][1] for taker in takers])
         yield from self.find_dead_rates()
-        first_pools: dict[Pool, KeyPath] = {}
+        first_pools: dict[object, KeyPath] = {}
         for table in self._tables(Pool):
-            if table.struct and (first := first_pools.setdefault(table.struct, table.path)) != table.path:
+            if (
+                table.struct
+                and (first := first_pools.setdefault(_comparable_pool(table.struct), table.path)) != table.path
+            ):
                 where = self.where(table.path)
                 message = f"{where}: {_place(table.path)} is the same as {_place(first)}, and pools add up."
                 yield Finding("repeated_pool", "warning", where, message, "Remove one, or make them one pool.")
 
     def find_dead_rates(self) -> Iterator[Finding]:
-        """Yields a finding for each rate that can never apply."""
+        """Yields a finding for each rate, and each price of cloud nodes, that can never apply."""
         rates = [table for table in self._tables(Rate) if table.struct]
         for position, winners in sorted(find_beaten([table.struct for table in rates])):
             cause = f"all that it matches goes to {some_of(_place(rates[winner].path) for winner in winners)} first"
             remedy = "To make an exception, move it up. To change a price, give the new rate a later `from`."
             yield self._never_applies(rates[position].path, cause, remedy)
+        prices = [table for table in self._tables(CloudNode) if table.struct] if not self.errors else []
+        for position, winners in sorted(find_beaten_cloud_prices([table.struct for table in prices])):
+            cause = f"all of its nodes go to {some_of(_place(prices[winner].path) for winner in winners)} first"
+            yield self._never_applies(prices[position].path, cause, "Move it up, or give it a later `from`.")
         for table in rates:
             if "namespace" in table.struct.match and table.struct.match.keys() & {"account", "parent_account"}:
                 yield self._never_applies(table.path, _POD_AND_JOB, "Make it two.")
@@ -190,6 +200,10 @@ class LoadedSettings:
             for column in table.values.get("columns", {}).keys() - set(STANDARD_COLUMNS):
                 remedy = f"{suggestion(column, STANDARD_COLUMNS)}Use {', '.join(STANDARD_COLUMNS)}."
                 self._file.add(error_at((*table.path, "columns", column), "is not a standard column", remedy))
+
+
+def _comparable_pool(pool: Pool) -> object:
+    return comparable(pool.match), *astuple(replace(pool, match=None))
 
 
 def _place(origin: Origin) -> str:

@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
-from typing import NamedTuple
 
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import Pricing, UsageReader
 from gpuledger.billing.pricing.unused import read_unused_usage
-from gpuledger.billing.rules.pools import pools_of
 from gpuledger.billing.rules.rules import matches, model_matches
+from gpuledger.billing.rules.supplies import Supply, monthly_entries
 from gpuledger.core import times
 from gpuledger.core.globs import is_literal
 from gpuledger.core.hostlist import expand, short_name
@@ -21,19 +20,14 @@ from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.query.usage import UsageFiles, UsageQuery
 from gpuledger.ledger.store import Snapshot, Store
 from gpuledger.model.evidence import Kind
-from gpuledger.model.settings.schema import Pool, Reservation, Settings
+from gpuledger.model.settings.schema import Reservation, Settings
+from gpuledger.model.settings.sections.costs import Asset
 from gpuledger.model.settings.types import Dated
 from gpuledger.model.usage import Status
 
 NO_MODEL = "(no model)"
 # A section, and a position in it from 0.
 Entry = tuple[str, int]
-
-
-class _UsageKind(NamedTuple):
-    cluster: str
-    gpu_model: str | None
-    lacks_rate: bool
 
 
 def all_hours(store: Store, settings: Settings) -> list[Interval]:
@@ -70,7 +64,7 @@ class RuleUsage:
         self.without_rule: Counter[tuple[str, str]] = Counter()
         """The time that no team rule matches, by the result of `default_team_key`."""
         self.without_cost_centre: Counter[str] = Counter()
-        self.empty_pool_months: defaultdict[int, list[str]] = defaultdict(list)
+        self.empty_pool_months: defaultdict[Entry, list[str]] = defaultdict(list)
         self._positions = {id(rule): n for own in (settings.team, settings.rate) for n, rule in enumerate(own)}
         self._budgets_of = _ByTeam([entry.team or "*" for entry in settings.budget])
         budget_keys = (key for budget in settings.budget for key in budget.match)
@@ -95,7 +89,7 @@ class RuleUsage:
             if usage.rate_rule:
                 self.taken["rate", self._positions[id(usage.rate_rule)]][model_of(usage)] += _time_us(usage)
             if place := usage.reservation:
-                self.taken["reservation", _position_in(place)][team] += _time_us(usage)
+                self.taken[_entry_at(place)][team] += _time_us(usage)
                 continue
             self.models[model_of(usage)] += _time_us(usage)
             if usage.team_rule:
@@ -122,22 +116,21 @@ class RuleUsage:
                     self.taken["budget", position][team] += _time_us(usage)
 
     def _add_pools(self, month: str, usages: list[PricedUsage]) -> None:
-        kinds: Counter[_UsageKind] = Counter()
+        kinds: Counter[tuple[Supply, str, bool]] = Counter()
         for usage in usages:
-            kinds[_UsageKind(usage.cluster, usage.gpu_model, usage.lacks_rate)] += _time_us(usage)
-        priced_by_a_pool = set()
-        for place, pool in pools_of(self._settings, month):
-            own = [kind for kind in kinds if _fits_pool(kind, pool)]
-            for kind in own:
-                self.taken["pool", _position_in(place)][kind.gpu_model or NO_MODEL] += kinds[kind]
-            if not own:
-                self.empty_pool_months[_position_in(place)].append(month)
+            kinds[usage.supply, model_of(usage), usage.lacks_rate] += _time_us(usage)
+        entries = dict(monthly_entries(self._settings, month))
+        unpooled = {place for place, entry in entries.items() if isinstance(entry, Asset) and not entry.pooled}
+        weighted = {pool for supply, _, lacks_rate in kinds if not lacks_rate for pool in supply.pools}
+        for (supply, model, lacks_rate), time_us in kinds.items():
+            for pool in supply.pools:
+                self.taken[_entry_at(pool.place)][model] += time_us
+                entries.pop(pool.place, None)
             # Where some of a pool's usage has a rate, the rest needs one to be weighed by.
-            if all(kind.lacks_rate for kind in own):
-                priced_by_a_pool.update(own)
-        for kind in kinds.keys() - priced_by_a_pool:
-            if kind.lacks_rate:
-                self.unpriced[kind.gpu_model or NO_MODEL] += kinds[kind]
+            if lacks_rate and all(pool in weighted or pool.place in unpooled for pool in supply.pools):
+                self.unpriced[model] += time_us
+        for place in entries:
+            self.empty_pool_months[_entry_at(place)].append(month)
 
     def _add_outranked_rates(self) -> None:
         """Lists each model that a rate's glob fits, with no time if another rate wins for that model."""
@@ -190,13 +183,10 @@ def _time_us(usage: PricedUsage) -> int:
     return usage.billed_us if usage.reservation else usage.time_us
 
 
-def _position_in(place: str) -> int:
-    """Returns the position, from 0, of an entry with a name such as `pool[2]`."""
-    return int(place.partition("[")[2].rstrip("]")) - 1
-
-
-def _fits_pool(kind: _UsageKind, pool: Pool) -> bool:
-    return fnmatchcase(kind.cluster, pool.cluster or "*") and model_matches(pool.gpu_model, kind.gpu_model)
+def _entry_at(place: str) -> Entry:
+    """Returns the section and the position of an entry with a name such as `pool[2]`."""
+    section, _, number = place.partition("[")
+    return section, int(number.rstrip("]")) - 1
 
 
 def _fits(name: str | None, glob: str | None) -> bool:

@@ -59,6 +59,8 @@ _RULES = {
     "team": "The rule that makes this usage the team's.",
     "rate": "The rate for this hardware and holder.",
     "pool": "A pool, divided over all who used this hardware.",
+    "asset": "The cost of owned hardware, divided over all who used it.",
+    "cloud_node": "The price of a cloud node, which is paid for while it exists.",
     "reservation": "A reservation of the team's.",
 }
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
 from gpuledger.model.results.capacity import CapacityReport
+from gpuledger.model.results.costs import USUAL_OCCUPANCY, BreakEvenRates
 from gpuledger.model.results.departments import DepartmentTree
 from gpuledger.model.results.reassignments import ReassignResult
 from gpuledger.model.results.reconciliation import Acceptance, Reconciliation
@@ -219,6 +220,18 @@ def capacity(
 ) -> Response:
     """Supply, demand and a forecast, by default of the ledger's last 90 days. Not for tenants."""
     return as_json(views.capacity(period or views.last_days(90), by=by or (), where=where or (), headroom=headroom))
+
+
+@router.get("/rates", responses=describe_responses(BreakEvenRates))
+def rates(
+    views: Scoped,
+    period: ChosenPeriod,
+    by: Annotated[Texts, Query(description="Any of gpu_model, cluster and supply.")] = None,
+    where: Where = None,
+    occupancy: float = USUAL_OCCUPANCY,
+) -> Response:
+    """What each GPU model cost, and the rate at which it breaks even. Not for tenants."""
+    return as_json(views.rates(period or views.whole_period, by=by or (), where=where or (), occupancy=occupancy))
 
 
 @router.get("/waste", responses=describe_responses(WasteReport))

@@ -11,6 +11,7 @@ from gpuledger.analysis.usage.source_health import whole_second
 from gpuledger.analysis.usage.team_scope import Teams
 from gpuledger.api import arguments
 from gpuledger.api.arguments import Conditions, Names, Where, one_of, parse_by, parse_where
+from gpuledger.api.costs import make_rates_query
 from gpuledger.api.departments import month_of_statement
 from gpuledger.api.queries.books import (
     BudgetPartsQuery,
@@ -46,6 +47,7 @@ from gpuledger.core.times import Interval
 from gpuledger.model.departments import Reach
 from gpuledger.model.keys import CAPACITY_KEYS, COARSE_KEYS, QUEUE_KEYS, WASTE_KEYS
 from gpuledger.model.results.capacity import CapacityReport
+from gpuledger.model.results.costs import BreakEvenRates
 from gpuledger.model.results.departments import DepartmentTree
 from gpuledger.model.results.reassignments import ReassignResult
 from gpuledger.model.results.reconciliation import Acceptance, ReconciledPart, Reconciliation
@@ -265,6 +267,10 @@ class Views:
         keys = arguments.parse_planning_keys(by, conditions)
         query = CapacityQuery(period, keys, conditions, arguments.check_headroom(headroom))
         return self._answers.ask(query, None, is_large=True)
+
+    def rates(self, period: Period | None, *, by: Names, where: Where, occupancy: float) -> BreakEvenRates:
+        self.require_fleet("The hardware's cost")
+        return self._answers.ask(make_rates_query(self._period(period), by, where, occupancy), None)
 
     def waste(
         self,

@@ -23,7 +23,8 @@ from gpuledger.ledger.query import rollups
 from gpuledger.ledger.query.usage import UsageFiles, UsageQuery
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.store import Store
-from gpuledger.model.settings.schema import BILLING_MODELS, Billing, BillingChange, Pool, Rate, Settings, TeamRule
+from gpuledger.model.settings.schema import BILLING_MODELS, Billing, BillingChange, Rate, Settings, TeamRule
+from gpuledger.model.settings.sections.costs import Pool
 from gpuledger.model.usage import KEY_COLUMNS, PEAK_COLUMNS, SUM_COLUMNS, USAGE_COLUMNS
 from gpuledger.pipeline.derive import rollups as rolling
 from gpuledger.pipeline.maintenance.compact import compact

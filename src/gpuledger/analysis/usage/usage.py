@@ -15,8 +15,9 @@ from gpuledger.analysis.usage.places import add_places
 from gpuledger.analysis.usage.run_findings import run_findings
 from gpuledger.billing.pricing import costs, measures
 from gpuledger.billing.pricing.keys import Filter
+from gpuledger.billing.pricing.pool_findings import energy_findings, pool_findings
 from gpuledger.billing.pricing.priced_usage import PricedUsage
-from gpuledger.billing.pricing.pricer import Biller, pool_findings, rounded_totals
+from gpuledger.billing.pricing.pricer import Biller, rounded_totals
 from gpuledger.billing.pricing.reader import DAYS, Pricing
 from gpuledger.billing.rules import models
 from gpuledger.billing.rules.apportion import as_money, as_rate
@@ -86,6 +87,7 @@ def build_report(biller: Biller, period: Interval, layout: ReportLayout) -> Repo
         findings += [
             *(run_findings(snapshot, period) if layout.checks_runs else ()),
             *pool_findings(charges, bool(settings.inventory)),
+            *energy_findings(charges.divisions, settings),
         ]
         _, unused, idle = (as_money(units, minor_digits(settings.currency)) for units in rounded_totals(charges))
         totals |= {"unused_cost": unused or None, "idle_cost": idle or None}

@@ -16,6 +16,7 @@ from gpuledger.analysis.waste.scan import ASSIGNMENT_COLUMNS, NEVER, is_notable
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
+from gpuledger.billing.rules.supplies import reads_node
 from gpuledger.core.times import MINUTE_MS, Interval, overlap_ms
 from gpuledger.ledger.query.frames import Frame, examples_of
 from gpuledger.ledger.reassignments import reassignments_in_force
@@ -76,6 +77,9 @@ class Payers:
         # Usage is otherwise told apart only for the reassigned workloads, and a payer is found by its exact columns.
         if any(overlap_ms(one.during_ms, self._during) for one in reassignments_in_force(self._biller.snapshot)):
             keys = [*keys, "workload"]
+        # Nodes that are priced alike are otherwise summed as one.
+        if self._biller.pricing.supplies.node_keys or any(map(reads_node, keys)):
+            keys = [*keys, "node"]
         # Pools are divided over the whole fleet's month, which `charges` then reads only once.
         if settings.pool and not (settings.inventory or settings.reservation):
             return self._biller.charges(self._during, keys).fleet
@@ -85,7 +89,7 @@ class Payers:
         price = usage.price
         held = usage.status == Status.HELD
         if not held:
-            price = self._biller.hardware_price(usage.bucket_ms, usage.cluster, usage.gpu_model)
+            price = self._biller.hardware_price(usage.bucket_ms, usage.cluster, usage.gpu_model, usage.supply)
         wanted = self._where.admits(usage.values) and (held or not self._where.picks_holders)
         return Payer(usage.team, price, usage.terms, wanted)
 

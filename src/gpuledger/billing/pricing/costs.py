@@ -47,6 +47,13 @@ def exact_cost(lines: Iterable[PricedUsage]) -> Fraction:
     return Fraction(numerator, denominator)
 
 
+def mean_price(lines: Sequence[PricedUsage]) -> Fraction:
+    """Returns the unit price of the usage on one line. Each cloud node has its own, so theirs is the mean."""
+    if lines[0].supply.is_cloud and (priced_us := sum(line.priced_us for line in lines)):
+        return exact_cost(lines) * HOUR_US / (priced_us * lines[0].minor_units)
+    return lines[0].unit_price or Fraction()
+
+
 def rounded_cost(lines: Iterable[PricedUsage]) -> int:
     """Returns the cost of the usage in whole minor units, rounded half to even."""
     return round(exact_cost(lines))

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 from gpuledger.billing.rules.bookings import Booking
+from gpuledger.billing.rules.supplies import Supply
 from gpuledger.core.times import HOUR_US
 from gpuledger.model.results.reassignments import Reassignment
 from gpuledger.model.settings.schema import Billing, Rate, TeamRule
@@ -73,6 +74,8 @@ def _as_fraction(rate: Decimal) -> Fraction:
 class PricedUsage(UsageGroup):
     """A group of usage rows that all have the same team and the same price."""
 
+    supply: Supply
+    """How the hardware is paid for."""
     reservation: str | None = None
     """For reserved time that went unused, the reservation's place in the settings, such as `reservation[2]`."""
     reassigned: Reassigned | None = None
@@ -157,12 +160,14 @@ class PricedUsage(UsageGroup):
         """What a statement calls the price, or "" if it has no name."""
         if self.is_refunded:
             return "refunded"
-        return (self.rate_rule and self.rate_rule.name) or ""
+        rate_name = self.rate_rule and self.rate_rule.name
+        return f"{self.supply.name}, {rate_name}" if self.supply.name and rate_name else rate_name or self.supply.name
 
     @property
     def price_key(self) -> str:
         """What tells this price from another on the same hardware and at the same rate."""
-        return f"{self.price_name} service units" if self.in_service_units else self.price_name
+        key = self.price_name + self.supply.places
+        return f"{key} service units" if self.in_service_units else key
 
     def values_of(self, keys: Sequence[str]) -> tuple[str | None, ...]:
         return tuple([self.values[key] for key in keys])

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from decimal import Decimal
 from fractions import Fraction
 from functools import cache, cached_property, partial
 from itertools import accumulate
@@ -13,13 +12,15 @@ from typing import Any, NamedTuple
 from gpuledger.billing.pricing.attributes import WorkloadId
 from gpuledger.billing.pricing.costs import exact_cost
 from gpuledger.billing.pricing.measures import with_status
+from gpuledger.billing.pricing.node_lives import read_node_lives
+from gpuledger.billing.pricing.pooling import IdleKey, idle_cost, kind_of, sum_uses
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import Pricing, UsageReader
 from gpuledger.billing.pricing.unused import read_unused_usage
-from gpuledger.billing.rules import models, pools
-from gpuledger.billing.rules.pools import Division, Kind, Use
+from gpuledger.billing.rules import pools
+from gpuledger.billing.rules.pools import Division, Kind, NodeLife
+from gpuledger.billing.rules.supplies import PoolId, Supply, monthly_entries
 from gpuledger.core import times
-from gpuledger.core.findings import Finding
 from gpuledger.core.money import minor_digits
 from gpuledger.core.result_cache import SharedResults
 from gpuledger.core.times import HOUR_US, Interval
@@ -40,10 +41,14 @@ class Charges:
     """The usage of every status: held, free, unavailable and unknown."""
     unused: list[PricedUsage]
     """The reserved time that was not used."""
-    idle: dict[tuple[str | None, str | None], Fraction]
-    """What no team pays of the pools, in minor units, by cluster and GPU model."""
+    idle: dict[IdleKey, Fraction]
+    """What no team pays of the pools, in minor units."""
     divisions: list[tuple[str, Division]]
-    """The pools of the period, each with its month."""
+    """The pools that set the period's prices, each with its month."""
+    unpooled: list[tuple[str, Division]]
+    """The assets that set no price, each with its month."""
+    declared: list[PricedUsage]
+    """In a period with no data, the capacity that the inventory declares."""
 
     @cached_property
     def held(self) -> list[PricedUsage]:
@@ -78,11 +83,10 @@ class Biller:
         self._coarse_keys = sorted({"team", *filter_keys})
         self._coarse_charges: dict[Interval, Charges] = {}
         self.snapshot, self.pricing, self._settings = snapshot, pricing, pricing.settings
-        self._divided: dict[str, list[Division]] = {}
+        self._divided: dict[str, dict[PoolId, Division]] = {}
         self._unused = cache(self._read_unused)
         self._pool_price = cache(self._sum_of_pools)
-        self._pooled_price = cache(self._pooled_price_of)
-        self._kind = cache(self._kind_of)
+        self._capacity_by_supply = cache(self._read_capacity_by_supply)
         # Capacity does not run into the future, though data may, by a moment.
         self._until_ms = times.hour_end_ms(
             max(pricing.now_ms, (snapshot.catalog.all_data() or (0, 0))[1]), self._settings.zone
@@ -144,44 +148,88 @@ class Biller:
         for month in times.months_over(*bounded, zone):
             name = times.month_name(times.local_date(month[0], zone))
             unused += self._unused((max(month[0], during[0]), min(month[1], during[1])))
-            divisions += ((name, one) for one in self.divisions(name, fleet if month == during else None))
+            divisions += ((name, one) for one in self._divisions(name, fleet if month == during else None).values())
         fleet, unused = list(self._apply_pools(fleet)), list(self._apply_pools(unused))
         # A period with no data has no capacity to show, and still has its part of the month's idle cost.
-        declared = (
-            ()
-            if fleet or not divisions
-            else UsageReader(self.snapshot, self.pricing, during, ()).read_declared(self._until_ms)
-        )
-        return Charges(fleet, unused, self._idle([*fleet, *declared, *unused], divisions, during), divisions)
+        declared = []
+        if divisions and not fleet:
+            declared = list(UsageReader(self.snapshot, self.pricing, during, ()).read_declared(self._until_ms))
+        charged = [(month, one) for month, one in divisions if one.is_charged]
+        unpooled = [(month, one) for month, one in divisions if not one.is_charged]
+        minor_units = 10 ** minor_digits(self._settings.currency)
+        idle = idle_cost([*fleet, *declared, *unused], charged, during)
+        # A refund comes out of the platform's pocket, and not out of the other teams'.
+        for line in fleet if charged else ():
+            if line.refunded_price and self.pools_for(line):
+                key = IdleKey(line.cluster, line.gpu_model, None, None)
+                idle[key] = idle.get(key, Fraction()) + line.refunded_price * line.billed_us / HOUR_US
+        in_minor_units = {key: amount * minor_units for key, amount in idle.items()}
+        return Charges(fleet, unused, in_minor_units, charged, unpooled, declared)
 
-    def hardware_price(self, at_ms: int, cluster: str, gpu_model: str | None) -> Fraction | None:
-        """Returns what a billed GPU-hour would cost a holder that no rate's `match` picks out."""
-        day = times.local_date(at_ms, self._settings.zone)
+    def hardware_price(
+        self, at_ms: int, cluster: str, gpu_model: str | None, supply: Supply | None = None
+    ) -> Fraction | None:
+        """Returns what a billed GPU-hour would cost a holder that no rate's `match` picks out.
+
+        A caller that knows the node passes its `supply`. Without one, where the price differs from node to node, it is
+        the mean over that month's capacity of the model.
+        """
+        day, supplies = times.local_date(at_ms, self._settings.zone), self.pricing.supplies
         if day < (self._settings.books_start or day):
             return Fraction()
-        kind = self._kind(day, cluster, gpu_model, None)
-        pooled = self._pool_price(times.month_name(day), kind._replace(rate=kind.hardware_rate))
-        if pooled:
-            return pooled.price
-        return None if kind.hardware_rate is None else Fraction(kind.hardware_rate)
-
-    def divisions(self, month: str, fleet: Sequence[PricedUsage] | None = None) -> list[Division]:
-        """Returns a month's pools, divided. A caller that has the whole month's usage passes it as `fleet`."""
-        if month not in self._divided:
-            self._divided[month] = []
-            if self.pricing.rate is None and pools.pools_of(self._settings, month):
-                day, zone = times.first_day(month), self._settings.zone
-                whole = times.month_interval(day, zone)
-                lines = [*(self._read_fleet(whole, ()) if fleet is None else fleet), *self._unused(whole)]
-                idle = models.terms_on(self._settings.billing, day, None).idle
-                until_ms = times.hour_end_ms(self.pricing.now_ms, zone)
-                self._divided[month] = list(pools.divide(self._settings, month, idle, until_ms, self._uses(lines)))
-        return self._divided[month]
+        if supply is None and supplies.node_keys:
+            capacity_us = self._capacity_by_supply(times.month_name(day)).get((cluster, gpu_model or None), Counter())
+            prices = {own: self._price_of_supply(day, cluster, gpu_model, own) for own in capacity_us}
+            if known := [(price, capacity_us[own]) for own, price in prices.items() if price is not None]:
+                return sum((price * time_us for price, time_us in known), Fraction()) / sum(us for _, us in known)
+        supply = supply or supplies.of(day, {"cluster": cluster, "gpu_model": gpu_model}.get)
+        return self._price_of_supply(day, cluster, gpu_model, supply)
 
     def pools_for(self, line: PricedUsage) -> list[Division]:
         """Returns the pools that some usage pays a part of."""
-        kind = self._kind_of_line(line)
-        return [one for one in self.divisions(times.month_name(line.day)) if one.covers(kind)]
+        return self._pools_of(line.day, line.supply)
+
+    def _price_of_supply(self, day: date, cluster: str, gpu_model: str | None, supply: Supply) -> Fraction | None:
+        if not (divisions := self._pools_of(day, supply)):
+            return None if supply.hardware_rate is None else Fraction(supply.hardware_rate)
+        kind = Kind(cluster, gpu_model, supply.hardware_rate, supply)
+        # The few hours that bear a whole cloud node's cost say nothing of what its other hours are worth.
+        prices = [one.capacity_price(kind) if one.life else one.price(kind) for one in divisions]
+        known = [price for price in prices if price is not None]
+        return sum(known, Fraction()) if known else None
+
+    def _read_capacity_by_supply(self, month: str) -> dict[tuple[str, str | None], Counter[Supply]]:
+        """Returns a month's capacity by cluster and GPU model, and then by supply."""
+        fleet = self._read_fleet(times.month_interval(times.first_day(month), self._settings.zone), ())
+        self._divisions(month, fleet)
+        capacity_us: dict[tuple[str, str | None], Counter[Supply]] = {}
+        for line in fleet:
+            if line.time_us > 0:
+                capacity_us.setdefault((line.cluster, line.gpu_model), Counter())[line.supply] += line.time_us
+        return capacity_us
+
+    def _pools_of(self, day: date, supply: Supply) -> list[Division]:
+        divided = self._divisions(times.month_name(day)) if supply.pools else {}
+        return [divided[pool] for pool in supply.pools if pool in divided and divided[pool].is_charged]
+
+    def _divisions(self, month: str, fleet: Sequence[PricedUsage] | None = None) -> dict[PoolId, Division]:
+        """Returns a month's pools, divided. A caller that has the whole month's usage passes it as `fleet`."""
+        if month not in self._divided:
+            self._divided[month] = {}
+            supplies, zone = self.pricing.supplies, self._settings.zone
+            if supplies.cloud or any(monthly_entries(supplies.settings, month)):
+                whole = times.month_interval(times.first_day(month), zone)
+                uses = sum_uses([*(self._read_fleet(whole, ()) if fleet is None else fleet), *self._unused(whole)])
+                until_ms = times.hour_end_ms(self.pricing.now_ms, zone)
+                divisions = pools.divide(supplies, month, until_ms, uses, self._read_lives(whole))
+                self._divided[month] = {division.id: division for division in divisions}
+        return self._divided[month]
+
+    def _read_lives(self, month: Interval) -> dict[PoolId, NodeLife]:
+        if not self.pricing.supplies.cloud:
+            return {}
+        read = partial(read_node_lives, self.snapshot, self.pricing.supplies, month)
+        return read() if self.shared is None else self.shared.get(("lives of cloud nodes", month), read)
 
     def _read_fleet(self, during: Interval, keys: Sequence[str]) -> list[PricedUsage]:
         if self.shared is None or not {*keys} <= {*_IMPLIED_KEYS}:
@@ -215,81 +263,21 @@ class Biller:
 
     def _apply_pools(self, lines: Iterable[PricedUsage]) -> Iterator[PricedUsage]:
         """Yields the usage, with the pools' price in place of the rate wherever a pool covers it."""
-        has_pools = bool(self._settings.pool)
         for line in lines:
-            chargeable = has_pools and line.team is not None and line.in_books
-            if chargeable and (pooled := self._pooled_price(*_pricing_facts(line))):
+            chargeable = line.supply.pools and line.team is not None and line.in_books
+            if chargeable and (pooled := self._pool_price(line.day.replace(day=1), kind_of(line))):
                 line.set_price(*pooled)
                 if line.is_refunded:
                     line.waive_price()
             yield line
 
-    def _pooled_price_of(
-        self, day: date, cluster: str, gpu_model: str | None, rate: Decimal | None
-    ) -> _PooledPrice | None:
-        return self._pool_price(times.month_name(day), self._kind(day, cluster, gpu_model, rate))
-
-    def _sum_of_pools(self, month: str, kind: Kind) -> _PooledPrice | None:
+    def _sum_of_pools(self, first_day: date, kind: Kind) -> _PooledPrice | None:
         """Returns the price of a billed hour in all its pools together, or None if the hour is in no pool."""
-        prices = [division.price(kind) for division in self.divisions(month) if division.covers(kind)]
+        prices = [division.price(kind) for division in self._pools_of(first_day, kind.supply)]
         if not prices:
             return None
         known = [price for price in prices if price is not None]
         return _PooledPrice(sum(known, Fraction()) if known else None, lacks_rate=len(known) < len(prices))
-
-    def _kind_of_line(self, line: PricedUsage) -> Kind:
-        return self._kind(*_pricing_facts(line))
-
-    def _kind_of(self, day: date, cluster: str, gpu_model: str | None, rate: Decimal | None) -> Kind:
-        rule = self.pricing.rules.hardware_rate(day, cluster, gpu_model)
-        return Kind(cluster, gpu_model, rate, rule.per_gpu_hour if rule else None)
-
-    def _uses(self, lines: Iterable[PricedUsage]) -> list[Use]:
-        """Sums the usage in the books by all that decides its weight in a pool."""
-        billed_us, capacity_us = Counter[tuple[Kind, bool]](), Counter[tuple[Kind, bool]]()
-        for line in lines:
-            if line.in_books:
-                key = self._kind_of_line(line), line.team is not None
-                billed_us[key] += line.priced_us
-                capacity_us[key] += line.time_us
-        return [
-            Use(kind, billed_us[kind, is_paid] if is_paid else None, time_us)
-            for (kind, is_paid), time_us in capacity_us.items()
-        ]
-
-    def _idle(
-        self, lines: Sequence[PricedUsage], divisions: Sequence[tuple[str, Division]], during: Interval
-    ) -> dict[tuple[str | None, str | None], Fraction]:
-        """Returns what no team pays of the pools in the period, in minor units, by cluster and GPU model."""
-        idle: dict[tuple[str | None, str | None], Fraction] = {}
-        for month, division in divisions:
-            parts: list[tuple[tuple[str | None, str | None], Fraction]] = []
-            if division.amount and not division.weighted_hours:
-                length_ms = division.due[1] - division.due[0]
-                parts.append(((None, None), division.amount * times.overlap_ms(during, division.due) / length_ms))
-            elif division.idle == "platform":
-                first, following = times.first_day(month), times.first_day(times.month_after(month))
-                for kind, billed_us, capacity_us in self._uses(one for one in lines if first <= one.day < following):
-                    if division.covers(kind):
-                        paid = (billed_us or 0) * (division.price(kind) or 0)
-                        parts.append(
-                            (
-                                (kind.cluster, kind.gpu_model),
-                                (capacity_us * division.capacity_price(kind) - paid) / HOUR_US,
-                            )
-                        )
-            for key, amount in parts:
-                idle[key] = idle.get(key, Fraction()) + amount * 10 ** minor_digits(self._settings.currency)
-        # A refund comes out of the platform's pocket, and not out of the other teams'.
-        for line in lines if divisions else ():
-            if line.refunded_price and self.pools_for(line):
-                key, refund = (line.cluster, line.gpu_model), line.refunded_price * line.billed_us / HOUR_US
-                idle[key] = idle.get(key, Fraction()) + refund * line.minor_units
-        return {key: amount for key, amount in idle.items() if amount}
-
-
-def _pricing_facts(line: PricedUsage) -> tuple[date, str, str | None, Decimal | None]:
-    return line.day, line.cluster, line.gpu_model, line.rate
 
 
 def rounded_totals(charges: Charges) -> tuple[int, int, int]:
@@ -300,25 +288,3 @@ def rounded_totals(charges: Charges) -> tuple[int, int, int]:
     exact = exact_cost(charges.held), exact_cost(charges.unused), sum(charges.idle.values(), Fraction())
     held, with_unused, whole = map(round, accumulate(exact))
     return held, with_unused - held, whole - with_unused
-
-
-def pool_findings(charges: Charges, declared: bool) -> Iterator[Finding]:
-    """Yields warnings about pools that could not be divided as meant. `declared` says that there is an inventory."""
-    for month, division in charges.divisions:
-        if division.amount and not division.weighted_hours:
-            yield Finding(
-                "pool_without_usage",
-                "warning",
-                division.place,
-                f"{division.place} has no usage to divide it over in {month}, so all of it is the platform's.",
-                "Ingest that month, or check the pool's month, cluster and gpu_model, and that not all rates are 0.",
-            )
-    unsized = (line for line in charges.held if line.scheduler and not line.on_card)
-    if not declared and any(one.idle == "platform" for _, one in charges.divisions) and any(unsized):
-        yield Finding(
-            "idle_needs_capacity",
-            "warning",
-            "billing.idle",
-            "Idle cost is to stay with the platform, but the size of the fleet is not known, so the teams pay for it.",
-            "Declare the nodes under [[inventory]] in the settings; `gpuledger inventory` drafts that from sinfo.",
-        )

@@ -17,6 +17,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from gpuledger.billing.pricing.alike_nodes import find_stand_ins
 from gpuledger.billing.pricing.attributes import WorkloadId
 from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
 from gpuledger.billing.pricing.key_lookup import KeyLookup, format_time_key
@@ -28,6 +29,7 @@ from gpuledger.billing.pricing.splits import split_by_cost_centre
 from gpuledger.billing.rules import models
 from gpuledger.billing.rules.cost_centres import CostCentres
 from gpuledger.billing.rules.rules import Rules
+from gpuledger.billing.rules.supplies import Supplies, Supply, reads_node
 from gpuledger.core import times
 from gpuledger.core.money import minor_digits
 from gpuledger.core.times import BEGINNING_MS, EARLIEST_MS, Interval
@@ -36,7 +38,7 @@ from gpuledger.ledger.query.planner import HOLDER_COLUMNS, RowFilter
 from gpuledger.ledger.query.usage import BUCKET, UsageFiles, UsageQuery
 from gpuledger.ledger.reassignments import reassignments_in_force
 from gpuledger.ledger.store import Snapshot
-from gpuledger.model.keys import BOOKING_KEYS, TIME_KEYS
+from gpuledger.model.keys import BOOKING_KEYS, NODE_LABEL_PREFIX, TIME_KEYS
 from gpuledger.model.measures import HOLDER_SUMS
 from gpuledger.model.results.reassignments import Reassignment
 from gpuledger.model.settings.schema import Billing, BillingModel, Rate, Settings, TeamRule
@@ -75,6 +77,12 @@ class Pricing:
         )
 
     @cached_property
+    def supplies(self) -> Supplies:
+        """The settings' pools, assets and cloud nodes. A `rate` replaces them all."""
+        settings = self.settings if self.rate is None else replace(self.settings, pool=(), asset=(), cloud_node=())
+        return Supplies(settings, self.rules)
+
+    @cached_property
     def cost_centres(self) -> CostCentres:
         return CostCentres(self.settings)
 
@@ -105,7 +113,7 @@ class UsageReader:
         self._payers = pricing.payers(snapshot)
         self._service_units = ServiceUnits(snapshot, settings)
         self._splits_by_day = DAYS in keys
-        self._needed = {*self._keys, *self._payers.keys}
+        self._needed = {*self._keys, *self._payers.keys, *pricing.supplies.keys}
         self._booking_keys = [key for key in self._keys if key in BOOKING_KEYS]
         if "department" in self._booking_keys:
             # A condition on the department is tried on every level of the path.
@@ -118,6 +126,8 @@ class UsageReader:
         self._day_name = cache(lambda at_ms: format_time_key("day", at_ms, settings.zone))
         self._moment = cache(self._moment_at)
         self._rulings: dict[object, Ruling] = {}
+        self._supply = cache(self._supply_of)
+        self._supply_needs_node = bool(pricing.supplies.node_keys)
         # A case is all that the rules can ask about a group: these columns, and the values of their other keys.
         columns = ["cluster_id", "gpu_model", "scheduler", *HOLDER_COLUMNS]
         columns += sorted(self._payers.keys & {*KEY_COLUMNS} - {"user"})
@@ -145,6 +155,9 @@ class UsageReader:
                     group["billed_us"], group["estimated_us"] = group["time_us"], 0
                 days = group.pop(DAYS, None)
                 line = self._price_group(group, terms, not needs_signal or group["gpu_model"] in means)
+                if query.stand_ins:
+                    # The group has the usage of several nodes, under the name of one.
+                    del line.node
                 if days and line.team is not None:
                     line.daily = self._daily_sums(days, calibration, line)
                 if "cost_centre" in self._booking_keys and len(line.booking.centres) > 1:
@@ -209,10 +222,21 @@ class UsageReader:
                 fleet_means=means,
                 workloads=workloads,
                 nodes=nodes,
+                stand_ins=self._stand_ins(during) if "node" in by else {},
                 days=self._days(during),
                 daily_sums=[read_from.get(name, name) for name in HOLDER_SUMS],
             )
             yield terms, files, query
+
+    def _stand_ins(self, during: Interval) -> dict[tuple[int, str], str]:
+        """Returns a stand-in for each node that neither the rules nor the keys tell from another."""
+        if any(reads_node(key) and not key.startswith(NODE_LABEL_PREFIX) for key in self._keys):
+            return {}
+        files = UsageFiles(self._snapshot, self._snapshot.catalog.files(FileKind.USAGE, during), during)
+        seen = files.groups(UsageQuery(during, ["cluster_id", "node"], ["time_us"]))
+        nodes = {(self._clusters[one["cluster_id"]], one["node"]): one["cluster_id"] for one in seen if one["node"]}
+        found = find_stand_ins(nodes, self._lookup.node_labels, sorted(self._needed), self._pricing.supplies, during)
+        return {(nodes[cluster, node], node): stand_in for (cluster, node), stand_in in found.items()}
 
     def read_declared(self, until_ms: int) -> Iterator[PricedUsage]:
         """Yields the capacity in the inventory that no usage accounts for."""
@@ -314,11 +338,17 @@ class UsageReader:
             booked = ruling.booking.key_values()
             values |= {key: booked[key] for key in self._booking_keys}
         usage = PricedUsage(group, values, day, terms, self._minor_units, ruling, has_signal or not in_books, in_books)
+        node = group["node"] if self._supply_needs_node else None
+        usage.supply = self._supply(group["cluster"], group["gpu_model"], node, group[BUCKET])
         if reassigned:
             usage.reassigned = reassigned
             if reassigned.refund:
                 usage.waive_price()
         return usage
+
+    def _supply_of(self, cluster: str, gpu_model: str | None, node: str | None, at_ms: int) -> Supply:
+        hardware = {"cluster": cluster, "gpu_model": gpu_model, "node": node, BUCKET: at_ms}
+        return self._pricing.supplies.of(self._local_date(at_ms), lambda key: self._lookup.getter(key)(hardware))
 
     def _moment_at(self, at_ms: int) -> tuple[date, bool, int, dict[str, str | None]]:
         """Returns an instant's day, whether the day is in the books, its pricing period, and the time keys' values.

@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
+from gpuledger.billing.pricing.node_labels import NodeLabels
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import NO_SUMS, Pricing, UsageReader
 from gpuledger.billing.pricing.reservations import Claim, claims_during
@@ -22,6 +23,7 @@ from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.query.usage import BUCKET, UsageFiles, UsageQuery
 from gpuledger.ledger.store import Snapshot
+from gpuledger.model.keys import NODE_LABEL_PREFIX
 from gpuledger.model.usage import Status
 
 
@@ -67,6 +69,10 @@ class _Unused:
         }
         days = {*during, *(day_ms for day_ms in days if day_ms > during[0])}
         self._hourly = self._has_nodeless or any(one.gpus or not days.issuperset(one.during) for one in claims)
+        self._labels = NodeLabels(snapshot, settings.zone, settings.telemetry.max_gap_ms)
+        self._label_keys = [key for key in pricing.supplies.node_keys if key.startswith(NODE_LABEL_PREFIX)]
+        relabelled = (at_ms for key in self._label_keys for at_ms in self._labels.changes_ms(key))
+        self._hourly |= any(during[0] < at_ms < during[1] for at_ms in relabelled)
         self._edges = [*self._hours_ms, during[1]] if self._hourly else sorted(days)
         self._times: dict[tuple[str, str, int], dict[_Place, _NodeTime]] = {}
         """The time on the claimed nodes, by cluster, short node name and start of interval."""
@@ -136,14 +142,16 @@ class _Unused:
         where = place._asdict()
         sums = {"status": Status.FREE, "billed_us": unused_us, BUCKET: at_ms}
         day = times.local_date(at_ms, settings.zone)
+        labels = {key: self._labels.value(place.cluster, place.node, key, at_ms) for key in self._label_keys}
         line = PricedUsage(
             columns=NO_SUMS | where | sums,
             values=where,
             day=day,
             terms=self._terms,
             minor_units=10 ** minor_digits(settings.currency),
-            ruling=self._payers.rule(claim.team, None, day, where.get),
+            ruling=self._payers.rule(claim.team, None, day, (where | labels).get),
         )
+        line.supply = self._pricing.supplies.of(day, (where | labels).get)
         line.reservation = claim.place
         return line
 

@@ -42,7 +42,9 @@ class Rules:
         names_from = (rule.name_from for rule in settings.team if rule.name_from)
         self.keys = {*self._team_index.keys, *self._rate_index.keys, *names_from}
         """The keys that the rules ask about."""
-        edges = (day for rule in (*settings.team, *settings.rate) for day in (rule.start, rule.until))
+        edges = (
+            day for rule in (*settings.team, *settings.rate, *settings.cloud_node) for day in (rule.start, rule.until)
+        )
         self.dates = {day for day in (*edges, settings.books_start) if day}
         """The days on which a rule starts or ends."""
 
@@ -68,10 +70,6 @@ class Rules:
             applying = (rate for rate in rates if rate.in_force(day) and model_matches(rate.gpu_model, model))
             self._rate_found[case] = next(applying, None)
         return self._rate_found[case]
-
-    def hardware_rate(self, day: date, cluster: str | None, gpu_model: str | None) -> Rate | None:
-        """Returns the rate that applies whoever holds the card."""
-        return self.rate(day, {"cluster": cluster, "gpu_model": gpu_model}.get)
 
 
 class _MatchIndex:

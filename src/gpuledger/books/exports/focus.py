@@ -23,7 +23,7 @@ _COLUMNS = """
     PricingCurrencyEffectiveCost PricingCurrencyListUnitPrice PricingQuantity PricingUnit ProviderName PublisherName
     ServiceCategory ServiceName ServiceSubcategory SkuId SkuMeter SkuPriceDetails SkuPriceId SubAccountId SubAccountName
     x_BillingModel x_Charge x_Cluster x_CorrectedMonth x_CostCentre x_EffectiveGpuHours x_StatementLine
-    x_StatementStatus x_TelemetryCoverage
+    x_StatementStatus x_TelemetryCoverage HostProviderName ServiceProviderName x_RateName
 """
 # The FinOps validator wants these even where prices are in the billing currency, and CommitmentDiscountStatus
 # even where it is always empty.
@@ -65,6 +65,8 @@ def _identity(statement: Statement, line: StatementLine) -> Row:
         "BillingAccountName": f"Cost centre {line.cost_centre}" if line.cost_centre else line.team,
         **dict.fromkeys(("SubAccountId", "SubAccountName"), line.team),
         **dict.fromkeys(("InvoiceIssuerName", "ProviderName", "PublisherName"), statement.issuer),
+        # FOCUS 1.3 puts these two in the place of ProviderName and PublisherName.
+        **dict.fromkeys(("HostProviderName", "ServiceProviderName"), statement.issuer),
         "BillingCurrency": statement.currency,
         "BillingPeriodStart": statement.start,
         "BillingPeriodEnd": statement.end,
@@ -79,6 +81,7 @@ def _identity(statement: Statement, line: StatementLine) -> Row:
         "x_Cluster": line.cluster,
         "x_CorrectedMonth": line.corrects,
         "x_CostCentre": line.cost_centre,
+        "x_RateName": line.rate_name or None,
         "x_StatementLine": line.id,
         "x_StatementStatus": statement.status,
     }

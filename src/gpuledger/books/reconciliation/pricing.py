@@ -50,7 +50,8 @@ class StakePricer:
             if doubt.workload:
                 yield Stake(doubt, doubt.time_us, usage.team, usage.price, self._admits_any_part(usage))
                 continue
-            price = self._biller.hardware_price(doubt.during[0], doubt.cluster, usage.gpu_model)
+            supply = usage.supply if doubt.node else None
+            price = self._biller.hardware_price(doubt.during[0], doubt.cluster, usage.gpu_model, supply)
             # Missing data could be anybody's, so each team of the cluster bears a part of the doubt.
             parts = self._parts_of_teams(doubt.cluster) if doubt.cause.code == "missing_data" else {}
             for (team, is_chosen), part in parts.items():

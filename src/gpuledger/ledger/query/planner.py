@@ -44,6 +44,8 @@ class UsageQuery:
     """If given, only workloads with these names are told apart. All others have "" as their `workload` and `uid`."""
     nodes: Sequence[str] | None = None
     """If given, only the rows on these nodes, or on no named node, are read."""
+    stand_ins: Mapping[tuple[int, str], str] = field(default_factory=dict)
+    """By cluster id and node, another node whose name the rows are grouped under."""
     days: Mapping[int, int] = field(default_factory=dict)
     """A map from the start of each hour to the start of its day, for a query that wants `daily_sums`."""
     daily_sums: Sequence[str] = ()
@@ -112,6 +114,14 @@ class QueryPlanner:
             rows = f"(SELECT *, {_bucket_of_hour(query.buckets)} AS {BUCKET} FROM {rows})"
         if query.nodes is not None:
             rows += f" WHERE {one_of('node', ['', *query.nodes])}"
+        if query.stand_ins:
+            listed = ", ".join(
+                f"({own:d}, {literal(node)}, {literal(to)})" for (own, node), to in query.stand_ins.items()
+            )
+            rows = (
+                f"(SELECT * EXCLUDE (stand_in) REPLACE (coalesce(stand_in, node) AS node) FROM (SELECT * FROM {rows}) "
+                f"LEFT JOIN (VALUES {listed}) AS alike (cluster_id, node, stand_in) USING (cluster_id, node))"
+            )
         return self._scan.rows(f"WITH summed AS (SELECT * FROM {rows}) SELECT {rest}")
 
     def _choose_sources(self) -> _Sources:

@@ -27,7 +27,7 @@ from gpuledger.model.usage import ACTIVE, KEY_COLUMNS, PEAK_COLUMNS, SUM_COLUMNS
 
 # Raise this when the content changes, as it does with a new key or sum.
 # Queries pass over rollups of another version, and `compact` makes them again.
-VERSION = 3
+VERSION = 4
 # A month of smaller files is summed in a tenth of a second, which is what making one rollup takes.
 FEWEST_ROWS = 20_000
 # A shorter file has nearly as many workloads as rows, and gets no sums by workload.
@@ -76,9 +76,10 @@ BY_HOLDER = Grain(
     _key_columns(RollupGrain.HOLDERS, (*_ALWAYS, "has_billing")),
     (*SUM_COLUMNS, *PEAK_COLUMNS, *_WEIGHTED),
 )
+# Most workloads run on one node, so the node adds few rows, and it lets prices by node be read from a rollup.
 BY_WORKLOAD = Grain(
     RollupGrain.WORKLOADS.value,
-    _key_columns(RollupGrain.WORKLOADS, BY_HOLDER.keys),
+    _key_columns(RollupGrain.WORKLOADS, (*BY_HOLDER.keys, "node")),
     tuple(name for name in BY_HOLDER.sums if not name.startswith(_NOT_BY_WORKLOAD)),
 )
 BY_NODE = Grain(
@@ -86,7 +87,7 @@ BY_NODE = Grain(
     _key_columns(RollupGrain.NODES, _ALWAYS),
     ("time_us", "unlabelled_us", "disowned_us", "unrecorded_us", "unowned_us"),
 )
-GRAINS = (BY_HOLDER, BY_WORKLOAD, BY_NODE)
+GRAINS = (BY_HOLDER, BY_NODE, BY_WORKLOAD)
 """A query reads the first of these that has its columns, so the smallest comes first."""
 _NOT_TEXT = {"cluster_id": pa.int32(), "on_card": pa.bool_(), "shared": pa.bool_(), "has_billing": pa.bool_()}
 _SCHEMA = pa.schema(

@@ -34,7 +34,7 @@ class StatementLine(Struct, frozen=True, kw_only=True):
     """Held and billed hours are this cost centre's part. In an adjustment they are the change."""
     rate: Decimal | None = None
     """The price of a billed GPU-hour. A price from a pool is given to 12 decimals."""
-    rate_name: str | None = None
+    rate_name: str | UnsetType = UNSET
     """The name of the rate, and of the asset, pool or cloud nodes that set the price, where they have one."""
     list_rate: Decimal | None = None
     """The hardware's rate for a holder that no `match` picks out, if there is such a rate and no pool."""

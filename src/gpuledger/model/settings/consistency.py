@@ -4,7 +4,7 @@ Each table is judged by as much of it as could be read, so that one error hides 
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date
 from decimal import Decimal
 from fractions import Fraction
@@ -19,10 +19,12 @@ from gpuledger.core.globs import globs_in
 from gpuledger.core.hostlist import MOST_HOSTS_A_FILE, count, expand, is_host_list, too_many
 from gpuledger.core.money import CURRENCY_CODES, minor_digits
 from gpuledger.core.times import parse_duration_ms
-from gpuledger.model.keys import is_prefixed, list_for_help, suggest_prefixed
+from gpuledger.model.keys import NODE_LABEL_PREFIX, is_prefixed, list_for_help, suggest_prefixed
 from gpuledger.model.settings import schema as settings
+from gpuledger.model.settings.cost_checks import find_overlapping_assets
+from gpuledger.model.settings.sections.costs import Asset, CloudNode, EnergyChange, Pool
 from gpuledger.model.settings.types import Dated
-from gpuledger.model.settings.validation import SettingsValidator
+from gpuledger.model.settings.validation import HIGHEST_AMOUNT, SettingsValidator
 
 Errors = Iterator[InvalidValue]
 
@@ -38,10 +40,15 @@ def find_inconsistencies(validator: SettingsValidator) -> Errors:
     currency = validator.top.values.get(
         "currency", None if "currency" in validator.top.given else settings.Settings().currency
     )
-    for table in (*validator.tables.get(settings.Pool, ()), *validator.tables.get(settings.Budget, ())):
+    for table in (*validator.tables.get(Pool, ()), *validator.tables.get(settings.Budget, ())):
         if currency in CURRENCY_CODES and "amount" in table.values:
             yield from _check_decimals(table, currency)
     yield from _check_platform_idle(validator)
+    for table in validator.tables.get(Asset, ()):
+        for key in sorted({"price", "residual", "monthly"} & table.values.keys()):
+            if currency in CURRENCY_CODES:
+                yield from _check_decimals(table, currency, key)
+    yield from _check_cost_overlaps(validator.tables)
     yield from _check_inventory_overlaps(validator.tables.get(settings.InventoryEntry, ()))
 
 
@@ -113,7 +120,27 @@ def _check_cost_centre(table: Table) -> Errors:
         yield from _check_percentages(table, "split")
 
 
+def _check_scope(table: Table) -> Errors:
+    yield from _check_host_list(table)
+    for key in table.values.get("match", {}):
+        if key != "node" and not key.startswith(NODE_LABEL_PREFIX):
+            remedy = "Put it beside `match`." if key in ("cluster", "gpu_model") else "Use node or node_label:KEY."
+            yield error_at((*table.path, "match", key), "says nothing of a node", remedy)
+            return
+    yield from _check_match(table, ("node",))
+
+
+def _check_asset(table: Table) -> Errors:
+    yield from _check_scope(table)
+    yield from _require_whole_months(table, "an asset is written down by whole months")
+    if "from" not in table.given:
+        yield table.error("from", "is missing", "Give the first day of the first month of the asset's life.")
+    if table.values.get("residual", 0) > table.values.get("price", HIGHEST_AMOUNT):
+        yield table.error("residual", "is more than the price", "Give the value that is left at the end of the life.")
+
+
 def _check_pool(table: Table) -> Errors:
+    yield from _check_scope(table)
     if "month" in table.given and table.given & {"from", "until"}:
         yield table.error("month", "cannot go with `from` or `until`", "Give one month, or the dates of several.")
     else:
@@ -146,7 +173,10 @@ _CHECKS: dict[Any, Callable[[Table], Errors]] = {
     settings.InventoryEntry: lambda table: _check_host_list(table),
     settings.TeamRule: _check_team,
     settings.CostCentre: _check_cost_centre,
-    settings.Pool: _check_pool,
+    Pool: _check_pool,
+    Asset: _check_asset,
+    CloudNode: _check_scope,
+    EnergyChange: lambda table: _require_whole_months(table, "the price of energy changes with the month"),
     settings.Reservation: _check_reservation,
     settings.Budget: _check_budget,
 }
@@ -213,12 +243,12 @@ def _check_duration(table: Table, key: str, lowest: str, highest: str) -> Errors
         yield table.error(key, f"{text!r} is not a duration", 'Write a number and a unit, such as "10m".')
 
 
-def _check_decimals(table: Table, currency: str) -> Errors:
-    amount, digits = table.values["amount"], minor_digits(currency)
+def _check_decimals(table: Table, currency: str, key: str = "amount") -> Errors:
+    amount, digits = table.values[key], minor_digits(currency)
     # 120.000 is a whole number of cents, but much of the world means 120000 by it.
     if (Fraction(amount) * 10**digits).denominator != 1 or (amount.as_tuple().exponent == -3 and digits < 3):
         remedy = f"Write it with {f'at most {digits}' if digits else 'no'} decimals, and no thousands separator."
-        yield table.error("amount", f"{amount:f} has more decimals than {currency} has", remedy)
+        yield table.error(key, f"{amount:f} has more decimals than {currency} has", remedy)
 
 
 def _check_host_list(table: Table) -> Errors:
@@ -227,6 +257,19 @@ def _check_host_list(table: Table) -> Errors:
             yield table.error("nodes", "names no node", "Write a host list such as gpu[01-32].")
     except ValueError as error:
         yield table.error("nodes", f"cannot be read: {error}", "Write it as Slurm does.")
+
+
+def _check_cost_overlaps(tables: Mapping[Any, Sequence[Table]]) -> Errors:
+    """Yields an error for each pair of assets that would pay for the same GPUs at the same time."""
+    entries = [table for kind in (Pool, Asset, CloudNode) for table in tables.get(kind, ())]
+    if too_many(table.values.get("nodes", "") for table in entries):
+        yield entries[-1].error(None, f"and those before it name over {MOST_HOSTS_A_FILE:,} nodes", "Check them.")
+        return
+    assets = [table for table in tables.get(Asset, ()) if table.struct and not any(_check_host_list(table))]
+    for first, second, node in find_overlapping_assets([table.struct for table in assets]):
+        problem = f"and {format_path(assets[first].path)} are both for {node or 'the same GPUs'}"
+        remedy = "Narrow one of them, or give it an `until`. Equipment that several assets share can be a [[pool]]."
+        yield assets[second].error(None, problem, remedy)
 
 
 def _check_inventory_overlaps(tables: Sequence[Table]) -> Errors:

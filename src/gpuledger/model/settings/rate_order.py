@@ -1,10 +1,11 @@
-"""The order in which rates are tried (rule 16)."""
+"""The order in which rates, and the prices of cloud nodes, are tried (rule 16)."""
 
 from collections.abc import Sequence
 from datetime import date
 
 from gpuledger.core.globs import globs_in
 from gpuledger.model.settings.schema import Rate
+from gpuledger.model.settings.sections.costs import CloudNode
 from gpuledger.model.settings.types import Match
 
 
@@ -22,6 +23,19 @@ def rate_order(rates: Sequence[Rate]) -> list[int]:
         newest = -(rate.start or date.min).toordinal()
         ranks.append((not rate.match, group, not rate.gpu_model, newest, rate.per_service_unit is None))
     return sorted(range(len(rates)), key=ranks.__getitem__)
+
+
+def cloud_order(entries: Sequence[CloudNode]) -> list[int]:
+    """Returns the positions of the prices of cloud nodes, in the order in which they are tried.
+
+    As with rates, entries with the same conditions form a group, in which the newest comes first.
+    """
+    groups: dict[object, int] = {}
+    ranks = []
+    for position, entry in enumerate(entries):
+        group = groups.setdefault((entry.nodes, entry.cluster, comparable(entry.match)), position)
+        ranks.append((group, -(entry.start or date.min).toordinal()))
+    return sorted(range(len(entries)), key=ranks.__getitem__)
 
 
 def comparable(match: Match) -> frozenset[tuple[str, frozenset[str]]]:

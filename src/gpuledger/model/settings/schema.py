@@ -11,6 +11,7 @@ from gpuledger.core.times import parse_duration_ms
 from gpuledger.model.keys import BOOKING_KEYS, keys_of_rule
 from gpuledger.model.metrics import Signal
 from gpuledger.model.settings.sections.capacity import Planning, Quota
+from gpuledger.model.settings.sections.costs import Asset, CloudNode, Energy, Idle, Pool
 from gpuledger.model.settings.sections.departments import Department
 from gpuledger.model.settings.sections.export import Export
 from gpuledger.model.settings.sections.fractions import Dialect
@@ -27,8 +28,6 @@ DATE_ORDERS: tuple[DateOrder, ...] = get_args(DateOrder)
 BillingSignal = Literal["occupancy", "sm_activity", "activity"]
 LabelRole = Literal["card", "node", "gpu_model", "cluster", "namespace", "pod", "pod_uid", "job"]
 Calibration = Annotated[float, Meta(ge=0.001, le=1000)]
-Idle = Literal["shared", "platform"]
-Month = Annotated[str, Meta(pattern=r"^20\d\d-(0[1-9]|1[0-2])$", description='a month in quotes, such as "2026-11"')]
 # This leaves out whatever could add a second address or a header to a mail.
 ADDRESS_PATTERN = r"^[^@\s,;:<>()\[\]\\\"]+@[\w.-]+\Z"
 Address = Annotated[str, Meta(pattern=ADDRESS_PATTERN, description="a mail address, such as ann@example.org")]
@@ -79,19 +78,6 @@ class CostCentre(Dated, frozen=True, kw_only=True):
     """The cost centre that takes all of the cost."""
     split: Percentages = {}
     """Several cost centres, each with its percentage of the cost. The percentages add up to 100."""
-
-
-class Pool(Dated, frozen=True, kw_only=True):
-    """A month's cost, which is divided over the usage in the pool's scope. Pools add up."""
-
-    amount: Decimal
-    """The cost for each month, in the settings' currency."""
-    month: Month | None = None
-    """The one month that the pool is for, such as "2026-11". Without it, the pool is for every month in force."""
-    cluster: Name | None = None
-    """A glob that limits the pool to some clusters."""
-    gpu_model: Name | None = None
-    """A glob that limits the pool to some GPU models."""
 
 
 class Reservation(Dated, frozen=True, kw_only=True):
@@ -306,6 +292,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     """The usage factors of Slurm's QOSs, where they were not read from Slurm."""
     pool: tuple[Pool, ...] = ()
     """The monthly costs that are divided over usage."""
+    asset: tuple[Asset, ...] = ()
+    """The hardware that you own."""
+    energy: Energy = Energy()
+    """What the GPUs' energy costs."""
+    cloud_node: tuple[CloudNode, ...] = ()
+    """The prices of nodes that are paid for by the hour."""
     team: tuple[TeamRule, ...] = ()
     """The rules that name the team that pays, in the order in which they are tried."""
     department: tuple[Department, ...] = ()

@@ -85,7 +85,7 @@ class SettingsValidator(Validator):
         return _explain_unknown_key(key, struct)
 
     def _convert_decimal(self, value: object, path: KeyPath) -> Any:
-        is_rate = path[-1] in ("per_gpu_hour", "per_service_unit")
+        is_rate = path[-1] in ("per_gpu_hour", "per_service_unit", "per_hour", "per_kwh")
         number = exact_number(value, HIGHEST_RATE if is_rate else HIGHEST_AMOUNT)
         if number is not None:
             return number

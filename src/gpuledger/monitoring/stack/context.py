@@ -113,6 +113,7 @@ class RenderContext:
         cost.
         """
         rates = [rate for rate in self.settings.rate if rate.in_force(self.today)]
-        if not rates or any(rate.gpu_model or rate.match or rate.per_gpu_hour is None for rate in rates):
+        has_own_costs = self.settings.asset or self.settings.cloud_node
+        if not rates or has_own_costs or any(one.gpu_model or one.match or one.per_gpu_hour is None for one in rates):
             return None
         return max(rates, key=lambda rate: rate.start or date.min).per_gpu_hour
