@@ -34,6 +34,19 @@ def holder(name):
     return dict(zip(("namespace", "pod"), name.split("/"), strict=True))
 
 
+def with_tenant(name):
+    reservation = with_free_card(holder=holder("runai-reservation/r")) + running_pod("runai-reservation/r")
+    asks = holder(name) | {"uid": f"uid-{name}", "annotation_gpu_fraction": "0.5"}
+    return [*reservation, *running_pod(name, resource="cpu"), series("kube_pod_annotations", asks)]
+
+
+def fractions(*percentages):
+    pods = []
+    for number, percent in enumerate(percentages):
+        pods += running_pod(f"b/p{number}") + running_pod(f"b/p{number}", percent, "nvidia_com_gpumem_percentage")[2:]
+    return pods
+
+
 # Each site's series, and for each break that is to be foreseen, its finding and its code.
 SITES = {
     "overbooked": (lambda: sound() + running_pod("b/extra", 2), {"node_overbooked": "overbooked"}),
@@ -57,6 +70,12 @@ SITES = {
     "reservation": (
         lambda: with_free_card(holder=holder("runai-reservation/r")) + running_pod("runai-reservation/r"),
         {"reservation_pod": "unowned_work"},
+    ),
+    "reservation-with-tenant": (lambda: with_tenant("b/half"), {}),
+    "fractions": (lambda: card("n1", 0) + kube_state(gpus=10, without=[REQUESTS]) + fractions(40, 30, 30), {}),
+    "too-many-fractions": (
+        lambda: card("n1", 0) + kube_state(gpus=10, without=[REQUESTS]) + fractions(80, 80),
+        {"node_overbooked": "overbooked"},
     ),
     "multiple": (lambda: sound(4), {"gpu_share_unknown": "unknown_share"}),
     "slice": (lambda: card("n1", 0, JOB, labels=SLICE), {}),
