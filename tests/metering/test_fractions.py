@@ -120,6 +120,14 @@ def test_volcano_counts_devices_in_a_resource_of_its_own(books):
     assert (books.ingest(recording).held(), at_stake(books)) == (hours(a=0.5, b=2), {})
 
 
+def test_volcanos_gauge_gives_the_card_by_the_pods_name_alone(books):
+    recording = node(20, 0, 80, resource="volcano_sh_vgpu_number")
+    books.ingest(ask(recording, "a/p", prefix="volcano_sh_", vgpu_memory_percentage=50))
+    labels = {"devID": "GPU-0", "NodeName": "n1", "podName": "p", "namespace": "volcano-system"}
+    books.ingest(Recording().series("volcano_vgpu_device_memory_allocation_for_a_certain_pod", labels, 9, 0, END))
+    assert books.held("gpu") == {"GPU-0": exactly(1)}
+
+
 def test_memory_is_measured_or_else_labelled_or_else_a_break(books):
     books.ingest(ask(node(10, 0, model="Unheard of"), "a/p", gpumem=5000, gpucores=10))
     assert (books.held(), at_stake(books)) == (hours(a=0.2), {("card_memory_unknown", "n1"): 1.8})

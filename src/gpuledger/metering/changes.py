@@ -53,6 +53,8 @@ class Changes:
                     self.add(holding.node if holding.requests else None, [(end, end + max_gap_ms)])
         for holding, intervals in _differences(before.tenancies, after.tenancies):
             self.add(holding.node, intervals)
+        for card, intervals in _differences(before.cards_of_name, after.cards_of_name):
+            self.add(card.node, intervals)
         for _, intervals in _differences(before.unrecorded, after.unrecorded):
             self.add(None, intervals)
         for pod in {*before.unbroken, *after.unbroken}:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpuledger.metering.holdings import Holding
+from gpuledger.metering.holdings import CardOfName, Holding
 from gpuledger.metering.node_state import Card, NodeState
 from gpuledger.metering.pod_parts import Parts
 from gpuledger.metering.timelines import Device
@@ -54,6 +54,7 @@ class NodeSnapshot(NamedTuple):
     """The mislabelled devices whose workload has only just ended."""
     tenants: Sequence[tuple[Workload, Parts]] = ()
     """The pods for which a reservation pod holds a card now, held one a moment ago, or will in a moment."""
+    cards_of_names: Sequence[CardOfName] = ()
 
 
 class DeviceAllocation(Struct, eq=False, gc=False):

@@ -16,9 +16,9 @@ from gpuledger.metering.object_labels import by_key, labels_and_annotations, mer
 from gpuledger.metering.pod_parts import Part, Parts, estimate_gpus, find_parts
 from gpuledger.metering.pod_requests import Requests
 from gpuledger.metering.pods import LABEL_FACTS, PodRecord, records_of, same_pod
-from gpuledger.metering.spans import Nearby, Timeline, lasting_timeline
+from gpuledger.metering.spans import Nearby, Timeline, by_fact, end_of, lasting_timeline
 from gpuledger.model.evidence import Kind, Span, Subject
-from gpuledger.model.fractions import SIDE_FACTS
+from gpuledger.model.fractions import CARD_OF_NAME, SIDE_FACTS
 from gpuledger.model.hardware import profile_in, slice_share
 from gpuledger.model.reservation_pods import is_reservation_name
 from gpuledger.model.usage import Workload, WorkloadRow
@@ -47,6 +47,14 @@ class Holding(NamedTuple):
     """For a reservation pod, one part with what is known of its card."""
 
 
+class CardOfName(NamedTuple):
+    """A card that a scheduler's gauge gives for a pod's name, in whichever namespace that pod is."""
+
+    node: str
+    name: str
+    card: str
+
+
 class Unrecorded(NamedTuple):
     """A holding that may go on after its record breaks off, or before its record begins, as labels name its pod then.
 
@@ -68,6 +76,7 @@ class History:
     unrecorded: Timeline[Unrecorded] = field(default_factory=list)
     tenancies: Timeline[Holding] = field(default_factory=list)
     """A tenant's holdings with some time around each, since its reservation pod comes first and goes last."""
+    cards_of_name: Timeline[CardOfName] = field(default_factory=list)
     unbroken: dict[tuple[Workload, str], list[Interval]] = field(default_factory=dict)
     """By pod and node, the time in which the pod was alive, cut at each restart."""
     rows: list[WorkloadRow] = field(default_factory=list)
@@ -92,6 +101,10 @@ def build_history(subject: Subject, spans: list[Span], max_gap_ms: int) -> Histo
         if history.on_record[uid] != named:
             history.rows += _label_rows(Workload(namespace, name, uid), own, max_gap_ms)
     labels_near = Nearby([(span.first_ms, span.last_ms, span) for span in labels])
+    if not namespace:
+        for span in by_fact(spans, max_gap_ms).get(CARD_OF_NAME, ()):
+            card = CardOfName(span.get("node"), name, span.get("card"))
+            history.cards_of_name.append((span.first_ms, end_of(span, max_gap_ms), card))
     beside = Nearby([(span.first_ms, span.last_ms, span) for span in spans if span.fact in SIDE_FACTS])
     for number, record in enumerate(records):
         workload = Workload(namespace, name, record.uid)

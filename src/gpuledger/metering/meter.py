@@ -108,10 +108,7 @@ def meter(evidence: Evidence, interval: Interval, nodes: set[str] | None, settin
     for start, end, holding in holdings:
         if holding.node in events:
             events[holding.node].add("holdings", start, end, holding)
-    for history in evidence.histories.values():
-        for start, end, holding in history.tenancies:
-            if holding.node in events:
-                events[holding.node].add("tenants", start, end, (holding.workload, holding.parts))
+    _add_signs_of_fractions(evidence, events)
     _add_lost_pods(evidence, events)
     if events:
         yield from map(billing.add_to, _meter_on_cards(evidence, events, edges_ms, hours_ms, settings))
@@ -119,6 +116,17 @@ def meter(evidence: Evidence, interval: Interval, nodes: set[str] | None, settin
 
 def _hours_with(intervals: list[Interval], edges_ms: list[int]) -> list[Interval]:
     return [hour for hour in pairwise(edges_ms) if any(start < hour[1] and hour[0] < end for start, end in intervals)]
+
+
+def _add_signs_of_fractions(evidence: Evidence, events: dict[str, NodeEvents]) -> None:
+    """Adds the events that help to place fractions, besides their holdings (rule 11)."""
+    for history in evidence.histories.values():
+        for start, end, holding in history.tenancies:
+            if holding.node in events:
+                events[holding.node].add("tenants", start, end, (holding.workload, holding.parts))
+        for start, end, card in history.cards_of_name:
+            if card.node in events:
+                events[card.node].add("cards_of_names", start, end, card)
 
 
 def _add_lost_pods(evidence: Evidence, events: dict[str, NodeEvents]) -> None:

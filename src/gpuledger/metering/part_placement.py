@@ -43,7 +43,7 @@ class PartPlacer:
         """`named` has the devices on which labels name each workload."""
         self._snapshot, self._placement, self._named, self._busy = snapshot, placement, named, busy
         self._reserved = self._find_reservations_with_tenants()
-        holdings = [one for one in snapshot.holdings if holds_parts(one, snapshot.state)]
+        holdings = [self._name_cards(one) for one in snapshot.holdings if holds_parts(one, snapshot.state)]
         self.settled = {*self._reserved, *(holding.workload for holding in holdings)}
         """The workloads whose requests and labels count for nothing more."""
         self.divided: set[DeviceAllocation] = set()
@@ -73,6 +73,15 @@ class PartPlacer:
         for (card, profile), amounts in by_card.items():
             self._place_on_card(card, profile, amounts)
         return self._place_on_reserved_cards(unplaced)
+
+    def _name_cards(self, holding: Holding) -> Holding:
+        """Gives a holding's parts the cards that a gauge gives for its name, unless another pod has that name too."""
+        name = holding.workload.name
+        cards = [one.card for one in self._snapshot.cards_of_names if one.name == name]
+        if len(cards) != len(holding.parts) or sum(one.workload.name == name for one in self._snapshot.holdings) > 1:
+            return holding
+        parts = zip(holding.parts, cards, strict=True)
+        return holding._replace(parts=tuple(part._replace(card=part.card or card) for part, card in parts))
 
     def _find_reservations_with_tenants(self) -> dict[Workload, Part]:
         """Returns the reservation pods that have a known tenant, each with its card and group as far as known.

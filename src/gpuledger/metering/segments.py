@@ -36,6 +36,7 @@ _PARTS = (
     "inside",
     "lost",
     "tenants",
+    "cards_of_names",
 )
 _HELD, _FREE, _UNAVAILABLE, _UNKNOWN = (
     one.value for one in (Status.HELD, Status.FREE, Status.UNAVAILABLE, Status.UNKNOWN)
@@ -157,6 +158,7 @@ class NodeEvents:
             mislabelled=frozenset([*parts["mislabelled"], *elsewhere]),
             vacated=frozenset(parts["vacated"]),
             tenants=parts["tenants"],
+            cards_of_names=parts["cards_of_names"],
         )
 
     def _changes(self) -> Iterator[tuple[int, int, list[tuple[int, int, str, Any]]]]:

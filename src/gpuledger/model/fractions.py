@@ -63,8 +63,10 @@ GPU_GROUP = "gpu_group"
 GAUGED_AMOUNT, WORKS_ON = "gauged_amount", "works_on"
 # A device that one of the pod's DRA claims was given. Without a `device`, the claim holds no GPU.
 CLAIMED_DEVICE = "claimed_device"
+# A card and a node that a gauge gives for a pod's name. The fact's subject is a pod with no namespace.
+CARD_OF_NAME = "card_of_name"
 # These come from other sources than the pod's own record, so they say nothing of when the pod was there.
-SIDE_FACTS = (GAUGED_AMOUNT, WORKS_ON, CLAIMED_DEVICE)
+SIDE_FACTS = (GAUGED_AMOUNT, WORKS_ON, CLAIMED_DEVICE, CARD_OF_NAME)
 
 # These are facts about a node. The first says that a scheduler divides its cards, so that its units are not cards.
 DIVIDED = "divided"
@@ -89,8 +91,10 @@ CARD_MEMORY_GAUGES = {
     "GPUDeviceMemoryLimit": _BYTES,
     "volcano_vgpu_device_memory_limit": 1.0,
 }
+# This names a pod and its card, but not the pod's namespace. Its amount only repeats the pod's request.
+CARD_OF_POD_GAUGE = "volcano_vgpu_device_memory_allocation_for_a_certain_pod"
 MEASURED_MEMORY_GAUGES = {"DCGM_FI_DEV_FB_TOTAL": 1.0}
-FACT_GAUGES = frozenset((*ALLOCATION_GAUGES, *CARD_MEMORY_GAUGES, *MEASURED_MEMORY_GAUGES))
+FACT_GAUGES = frozenset((*ALLOCATION_GAUGES, *CARD_MEMORY_GAUGES, *MEASURED_MEMORY_GAUGES, CARD_OF_POD_GAUGE))
 # These read one pod's own work on a card. Volcano's node monitor has HAMi's older names.
 POD_METRICS = {
     "hami_container_device_utilization_ratio": Metric(Signal.UTILIZATION, 0.01),

@@ -195,7 +195,7 @@ def _time_range(subject: Subject, spans: list[Span], history: History | None) ->
         spans = [span for span in spans if _can_cause_usage(span)]
     starts, ends = [span.first_ms for span in spans], [span.last_ms for span in spans]
     if history:
-        for start, end, _ in (*history.holdings, *history.tenancies):
+        for start, end, _ in (*history.holdings, *history.tenancies, *history.cards_of_name):
             starts.append(start)
             ends.append(end)
     # No setting lets a series' last reading last for more than an hour.

@@ -71,6 +71,10 @@ def _facts_of_series(labels: Labels, value: float) -> Iterator[Fact]:
             if card and node:
                 yield Subject(Kind.NODE, node), fractions.DIVIDED, ()
         return
+    if name == fractions.CARD_OF_POD_GAUGE:
+        if card and node and value > 0 and (pod := labels.get("podname")):
+            yield Subject(Kind.POD, f"/{pod}"), fractions.CARD_OF_NAME, pairs(card=card, node=node)
+        return
     mib = value * (CARD_MEMORY_GAUGES.get(name) or MEASURED_MEMORY_GAUGES[name])
     if not (card and 1 <= mib <= MOST_MEMORY_MIB):
         return

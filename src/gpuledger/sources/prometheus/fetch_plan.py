@@ -10,6 +10,7 @@ from gpuledger.core.times import DAY_MS, HOUR_MS, Interval, cut_at_multiples
 from gpuledger.model.fractions import (
     ALLOCATION_GAUGES,
     CARD_MEMORY_GAUGES,
+    CARD_OF_POD_GAUGE,
     MEASURED_MEMORY_GAUGES,
     POD_METRICS,
 )
@@ -63,8 +64,8 @@ _DRA_SERIES = Selector(
     tuple(name for name, metric in DCGM_METRICS.items() if metric.signal == Signal.MEMORY_USED), ('dra_claim_name!=""',)
 )
 _FRACTION_GAUGES = Selector(
-    (*ALLOCATION_GAUGES, *CARD_MEMORY_GAUGES, *POD_METRICS),
-    split_labels=("device_uuid", "deviceuuid", "pod_uuid"),
+    (*ALLOCATION_GAUGES, *CARD_MEMORY_GAUGES, *POD_METRICS, CARD_OF_POD_GAUGE),
+    split_labels=("device_uuid", "deviceuuid", "devID", "pod_uuid"),
     any_case=True,
 )
 
