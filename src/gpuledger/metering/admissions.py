@@ -41,6 +41,7 @@ class Admission(Struct, frozen=True):
     namespace: str
     name: str
     uid: str
+    created_ms: int
     owner: str
     """The job, as `Kind/name`. Plain pods have none."""
     members: frozenset[str]
@@ -71,6 +72,7 @@ def _build_admission(namespace: str, name: str, uid: str, facts: dict[str, list[
         namespace=namespace,
         name=name,
         uid=uid,
+        created_ms=job.first_ms if job else 0,
         owner=job.get("owner") if job else "",
         members=frozenset(span.get("pod") for span in facts.get("member", [])),
         local_queue=job.get("local_queue") if job else "",

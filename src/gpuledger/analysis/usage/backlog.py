@@ -24,6 +24,8 @@ class Backlog(NamedTuple):
     """The GPUs that were waited for, where a gauge gives their number."""
     unsized: list[Interval]
     """The time in which more jobs waited than are known, for an unknown number of GPUs."""
+    watched: list[Interval]
+    """The time in which Kueue's gauges or Workloads were read, and so would have shown a wait."""
 
     def time(self) -> list[Interval]:
         return times.union([*self.unsized, *self.gpus.intervals()])
@@ -32,34 +34,46 @@ class Backlog(NamedTuple):
 def find_backlog(records: QueueRecords, waits: Sequence[Wait], max_gap_ms: int) -> Backlog:
     gpus: Timeline[float] = []
     jobs: Timeline[float] = []
+    watched = list(records.time_with_workloads)
     knows_quotas = any(queue.flavors for queue in records.queues if queue.scheduler == KUEUE)
     for queue in records.queues:
         # Where Kueue's quotas of GPUs are known, the jobs of a queue that has none wait for something else.
         if queue.scheduler == KUEUE and knows_quotas and not queue.flavors:
             continue
         known = records.time_with_workloads if queue.scheduler == KUEUE else []
-        sized = queue.values(Figure.PENDING_GPUS)
+        sized, counted = queue.values(Figure.PENDING_GPUS), queue.values(Figure.PENDING_JOBS)
+        if queue.scheduler == KUEUE:
+            watched += [(start, end) for start, end, _ in (*sized, *counted)]
         gpus += _outside(sized, known)
-        jobs += _outside(queue.values(Figure.PENDING_JOBS), [*known, *((start, end) for start, end, _ in sized)])
+        jobs += _outside(counted, [*known, *((start, end) for start, end, _ in sized)])
     if not gpus and not jobs:
-        return Backlog(GpuIntervals.concat([]), [])
+        return Backlog(GpuIntervals.concat([]), [], watched)
     waits = [wait for wait in waits if 0 < wait.queued_ms < wait.left_ms]
     by_job: dict[tuple[str, str], list[Interval]] = {}
     for wait in waits:
         by_job.setdefault(wait.job, []).append((wait.queued_ms, wait.left_ms))
     gpus += [(wait.queued_ms, wait.left_ms, -(wait.row.gpus or 0) * wait.pods) for wait in waits]
     jobs += [(start, end, -1) for own in by_job.values() for start, end in times.union(own)]
-    return Backlog(_lasting_excess(gpus, max_gap_ms), times.union(_lasting_excess(jobs, max_gap_ms).intervals()))
+    unsized = times.union(_lasting_excess(jobs, max_gap_ms).intervals())
+    return Backlog(_lasting_excess(gpus, max_gap_ms), unsized, watched)
 
 
 def mark_partial_waits(waits: Iterable[Wait], backlog: Backlog) -> None:
-    """Marks each pod that appeared while its job may have been in the backlog, as its own wait is then only a part."""
-    unexplained = backlog.time()
-    starts_ms = [start for start, _ in unexplained]
+    """Marks the pods whose own wait may be only the end of their job's.
+
+    Such a pod appeared while work was in the backlog, or came through Kueue while nothing showed what waited there.
+    """
+    unexplained, watched = backlog.time(), times.union(backlog.watched)
     for wait in waits:
-        before = bisect_right(starts_ms, wait.queued_ms) - 1
-        if wait.may_have_been_held and before >= 0 and wait.queued_ms <= unexplained[before][1] + AT_ONCE_MS:
-            wait.is_partial = True
+        if wait.may_have_been_held:
+            is_unchecked = not _just_covers(watched, wait.queued_ms) and wait.is_in_kueue
+            wait.is_partial |= is_unchecked or _just_covers(unexplained, wait.queued_ms)
+
+
+def _just_covers(intervals: Sequence[Interval], at_ms: int) -> bool:
+    """Tells whether one of some sorted intervals has an instant in it, or ends just before."""
+    before = bisect_right(intervals, at_ms, key=lambda interval: interval[0]) - 1
+    return before >= 0 and at_ms <= intervals[before][1] + AT_ONCE_MS
 
 
 def _outside(values: Timeline[float], intervals: Sequence[Interval]) -> Timeline[float]:

@@ -35,7 +35,9 @@ def largest_node_gpus(fleet: Fleet, hardware: Facts, inventory: Inventory) -> fl
     if not any(advertised):
         return inf
     declared = [entry.gpus_per_node for entry in inventory.entries]
-    return max(*advertised, *declared, _MOST_GPUS_OF_A_CLOUD_NODE if _is_autoscaled(hardware) else 0)
+    # A node whose cards are claimed through DRA advertises none.
+    seen = [len(cards) for cards in fleet.cards.values()]
+    return max(*advertised, *declared, *seen, _MOST_GPUS_OF_A_CLOUD_NODE if _is_autoscaled(hardware) else 0)
 
 
 def _is_autoscaled(hardware: Facts) -> bool:

@@ -53,6 +53,11 @@ class Wait:
     """When the run that followed this wait was ended by preemption, or 0 if it was not."""
 
     @property
+    def is_in_kueue(self) -> bool:
+        """Whether the pod has one of the labels that Kueue gives to the pods of its jobs."""
+        return any(name.startswith(label_key("kueue.x-k8s.io/")) for name in json.loads(self.row.labels))
+
+    @property
     def job(self) -> tuple[str, str]:
         """Names what a scheduler's gauge of waiting jobs counts as one."""
         return self.row.namespace, (self.row.owner if _is_suspended_kind(self.row.owner) else None) or self.row.workload
@@ -161,7 +166,7 @@ class PodWaits:
             for wait in first_pods:
                 number = min(+missing, key=lambda number: abs((pod_sets[number].gpus or 0) - (wait.row.gpus or 0)))
                 missing[number] -= 1
-                yield replace(_during(wait, stay), gpu_model=pod_sets[number].gpu_model or queue_model)
+                yield replace(_during(wait, stay, admission), gpu_model=pod_sets[number].gpu_model or queue_model)
             if stay.was_admitted:
                 taken = {_id_of(wait.row) for wait in first_pods}
                 pods = [wait for wait in pods if _id_of(wait.row) not in taken]
@@ -207,10 +212,13 @@ def _was_waiting_in(wait: Wait, stay: Stay) -> bool:
     return since_ms <= stay.left_ms and wait.left_ms > stay.queued_ms
 
 
-def _during(wait: Wait, stay: Stay) -> Wait:
+def _during(wait: Wait, stay: Stay, admission: Admission) -> Wait:
     """Returns a pod's wait as a part of its job's stay. It goes on after admission, until the pod has a node."""
     if not stay.queued_ms:
-        return replace(wait, is_partial=wait.may_have_been_held)
+        # The job has run before, so a wait that reaches back to its creation would have that run in it.
+        if wait.may_have_been_held or wait.queued_ms <= admission.created_ms:
+            return replace(wait, queued_ms=wait.row.created_ms or 0, is_partial=True)
+        return wait
     wait = replace(wait, queued_ms=stay.queued_ms, may_have_been_held=False)
     if stay.was_admitted or stay.is_open:
         return wait

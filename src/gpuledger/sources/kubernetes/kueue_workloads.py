@@ -12,7 +12,7 @@ from msgspec import field
 
 from gpuledger.model.evidence import Kind, Pairs, Subject, pairs
 from gpuledger.model.hardware import GPU_LIKE_PATTERN, NOT_A_GPU, resource_share
-from gpuledger.model.object_metadata import annotation_detail, telemetry_for_ingest
+from gpuledger.model.object_metadata import annotation_detail
 from gpuledger.model.settings.schema import Settings
 from gpuledger.sources.kubernetes.kueue_queues import GROUP, VERSIONS, Quantity, is_gpu_resource, model_named_by
 from gpuledger.sources.kubernetes.objects import (
@@ -22,11 +22,13 @@ from gpuledger.sources.kubernetes.objects import (
     Object,
     Part,
     Resource,
+    find_condition,
     label_pairs,
     parse_quantity,
     resource_key,
     to_ms,
 )
+from gpuledger.sources.kubernetes.site_names import names_in
 
 # With these reasons for having no quota, a Workload would not start however many GPUs were free.
 _HELD_BECAUSE = ("Inadmissible", "Misconfigured", "Suspended", "OnHold", "AdmissionGated")
@@ -112,7 +114,7 @@ class Workload(Object):
     status: _Status = field(default_factory=_Status)
 
     def condition(self, name: str) -> Condition:
-        return next((one for one in self.status.conditions if one.type == name), Condition())
+        return find_condition(self.status.conditions, name)
 
     def since_ms(self, name: str, status: str = "True") -> int | None:
         """Returns since when a condition has had this status, or None if it does not have it."""
@@ -153,7 +155,7 @@ def _describe(workload: Workload, settings: Settings) -> Iterator[tuple[str, Pai
     owners = [f"{owner.kind}/{owner.name}" for owner in metadata.owner_references if owner.kind != "Pod"]
     yield "job", pairs(owner=owners[0] if owners else "", local_queue=queue)
     yield from (("member", pairs(pod=owner.name)) for owner in metadata.owner_references if owner.kind == "Pod")
-    wanted = telemetry_for_ingest(settings).annotations
+    wanted = names_in(settings).telemetry.annotations
     for pod_set in workload.spec.pod_sets:
         template = pod_set.template
         if (gpus := _gpus_of(template.spec, settings)) == 0:
@@ -180,11 +182,11 @@ def _state(workload: Workload, created_ms: int) -> Iterator[tuple[str, Pairs, in
         yield "evicted", pairs(at_ms=str(at_ms), reason=workload.condition(name).reason), at_ms
     reservation = workload.condition("QuotaReserved")
     if admitted_ms := workload.since_ms("Admitted"):
-        # Requeued can stay true through later evictions, and then has the time of an earlier one.
-        was_evicted = bool(workload.condition("Evicted").status) and (evicted_ms or 0) < admitted_ms
-        queued_ms = (requeued_ms if was_evicted_once else None) if was_evicted else created_ms
-        if evicted_ms and requeued_ms:
-            queued_ms = None
+        # Requeued stays true through later evictions, with the time of the first, so it tells only of a second stay.
+        if requeued_ms:
+            queued_ms = requeued_ms if was_evicted_once and not evicted_ms else None
+        else:
+            queued_ms = None if workload.since_ms("Evicted", "False") else created_ms
         yield "admitted", pairs(at_ms=str(admitted_ms), queued_ms=str(queued_ms or "")), admitted_ms
     elif not workload.spec.active or reservation.reason in _HELD_BECAUSE or workload.since_ms("Requeued", "False"):
         yield "held", (), workload.since_ms("Requeued", "False")
