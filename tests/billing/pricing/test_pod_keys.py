@@ -25,6 +25,12 @@ def test_a_pod_cannot_name_another_team_when_the_namespace_does(books):
     assert books.held("label:team") == {"victim": 2}
 
 
+def test_a_namespace_that_is_labelled_just_after_it_is_made_has_the_label_in_its_first_hour(books):
+    recording = Recording().pod("a/p", 30 * MINUTE, 90 * MINUTE)
+    namespace(namespace(recording, "a", 5 * MINUTE, 6 * MINUTE), "a", 6 * MINUTE, 2 * HOUR, team="red")
+    assert books.ingest(recording).held("namespace_label:team") == {"red": 1}
+
+
 def test_an_annotation_that_a_rule_names_is_stored_and_no_other(books):
     noted = {"example_org_payer": "vision", "vault_token": "hunter2"}
     books.configure('[[team]]\nname_from = "annotation:example.org/payer"')

@@ -10,6 +10,7 @@ from itertools import pairwise
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gpuledger.billing.pricing.node_labels import LABELLED_WITHIN_MS
 from gpuledger.core.times import HOUR_MS, Interval
 from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.store import Snapshot
@@ -245,10 +246,17 @@ class Attributes:
     @cached_property
     def _namespaces(self) -> dict[tuple[int, str], Timeline[dict[str, str]]]:
         return {
-            (cluster_id, subject.name): dated_labels(spans, self._max_gap_ms)
+            (cluster_id, subject.name): _backdate_first_labels(dated_labels(spans, self._max_gap_ms), spans)
             for cluster_id in self._snapshot.catalog.clusters()
             for subject, spans in self._snapshot.index(cluster_id).facts_of_kind(Kind.NAMESPACE).items()
         }
+
+
+def _backdate_first_labels(dated: Timeline[dict[str, str]], spans: list[Span]) -> Timeline[dict[str, str]]:
+    """Gives a namespace from its start the labels that it gets just afterwards, or its first hour would lack them."""
+    settled_ms = min(span.first_ms for span in spans) + LABELLED_WITHIN_MS
+    settled = value_at(dated, settled_ms) or {}
+    return [(start, end, settled | labels if end <= settled_ms else labels) for start, end, labels in dated]
 
 
 def _omits(labels: dict[str, str], key: str) -> bool:

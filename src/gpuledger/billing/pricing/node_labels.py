@@ -13,8 +13,8 @@ from gpuledger.metering.spans import Timeline, by_fact, end_of, extend, value_at
 from gpuledger.model.evidence import Kind, Span
 from gpuledger.model.keys import stored_name
 
-# Some labels come from daemons that start after the node does, such as the one that finds its GPUs.
-_LABELLED_WITHIN_MS = 15 * MINUTE_MS
+# A new node or namespace gets some labels a little later, such as from the daemon that finds the node's GPUs.
+LABELLED_WITHIN_MS = 15 * MINUTE_MS
 _NEVER_LABELLED: Timeline[str | None] = [(BEGINNING_MS, FOREVER_MS, None)]
 
 
@@ -92,6 +92,6 @@ def _backdate_first_labels(exact: Timeline[str | None], seen: list[Interval]) ->
     pieces: Timeline[str | None] = []
     for start_ms, end_ms, value in exact:
         first_seen_ms = min((first for first, last in seen if first < end_ms and start_ms < last), default=start_ms)
-        is_late = value is None and end_ms - first_seen_ms <= _LABELLED_WITHIN_MS
+        is_late = value is None and end_ms - first_seen_ms <= LABELLED_WITHIN_MS
         extend(pieces, start_ms, end_ms, value_at(exact, end_ms) if is_late else value)
     return pieces

@@ -8,11 +8,11 @@ from msgspec import field
 
 from gpuledger.model.evidence import Facts, Kind, Subject, pairs
 from gpuledger.model.hardware import label_key
-from gpuledger.model.pod_attributes import NOTEBOOK_CREATOR, NOTEBOOK_LABEL
+from gpuledger.model.pod_attributes import NOTEBOOK_CREATOR, OWNER_LABELS
 from gpuledger.model.settings.schema import Settings
 from gpuledger.sources.kubernetes.objects import Fact, Object, Part, Resource, to_ms
 
-_NOTEBOOK_NAME = f"label_{label_key(NOTEBOOK_LABEL)}"
+_KINDS_BY_LABEL = [(f"label_{label_key(row.label)}", row.kind) for row in OWNER_LABELS if row.kind]
 
 
 class JobStatus(Part):
@@ -52,7 +52,8 @@ def owners_named_in(facts: Facts) -> set[Subject]:
         subject = owned.pop()
         spans = facts.get(subject, ())
         names = {span.get("owner") for span in spans} - {""}
-        names |= {f"Notebook/{name}" for span in spans if span.fact == "labels" and (name := span.get(_NOTEBOOK_NAME))}
+        for labels in (dict(span.detail) for span in spans if span.fact == "labels"):
+            names |= {f"{kind}/{labels[label]}" for label, kind in _KINDS_BY_LABEL if label in labels}
         owners = {Subject(Kind.OWNER, f"{subject.name.partition('/')[0]}/{name}") for name in names} - found
         found |= owners
         owned += owners
