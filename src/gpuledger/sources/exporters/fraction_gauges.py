@@ -72,7 +72,7 @@ def _facts_of_series(labels: Labels, value: float) -> Iterator[Fact]:
                 yield Subject(Kind.NODE, node), fractions.DIVIDED, ()
         return
     if name == fractions.CARD_OF_POD_GAUGE:
-        if card and node and value > 0 and (pod := labels.get("podname")):
+        if card and node and value > 0 and (pod := labels.get("podname", "")):
             yield Subject(Kind.POD, f"/{pod}"), fractions.CARD_OF_NAME, pairs(card=card, node=node)
         return
     mib = value * (CARD_MEMORY_GAUGES.get(name) or MEASURED_MEMORY_GAUGES[name])
