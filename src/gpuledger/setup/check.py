@@ -200,6 +200,12 @@ class _Review:
             remedy = f"Add a [[team]] with a name and match = {format_value(match)}, and so on. `close` needs that."
             named = {" ".join(own).strip() or UNMAPPED: time_us for own, time_us in unmapped.items()}
             yield Finding("unmapped_usage", "warning", "team", f"No team rule matches {_format_hours(named)}.", remedy)
+        if settings.department and usage.without_department:
+            message = f"There is no department for {_format_hours(usage.without_department)}."
+            remedy = "List each in the `teams` of a [[department]]."
+            if any(entry.from_slurm for entry in settings.department):
+                remedy += " Slurm's accounts are read by `gpuledger ingest sacct`, and are in no saved file."
+            yield Finding("no_department", "warning", "department", message, remedy)
         if settings.cost_centre and usage.without_cost_centre:
             message = f"There is no cost centre for {_format_hours(usage.without_cost_centre)}."
             yield Finding("no_cost_centre", "warning", "cost_centre", message, "Add a [[cost_centre]] for each.")

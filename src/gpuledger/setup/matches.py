@@ -65,6 +65,8 @@ class RuleUsage:
         """The time that no team rule matches, by the result of `default_team_key`."""
         self.without_cost_centre: Counter[str] = Counter()
         self.empty_pool_months: defaultdict[Entry, list[str]] = defaultdict(list)
+        self.without_department: Counter[str] = Counter()
+        self.empty_pool_months: defaultdict[int, list[str]] = defaultdict(list)
         self._positions = {id(rule): n for own in (settings.team, settings.rate) for n, rule in enumerate(own)}
         self._budgets_of = _ByTeam([entry.team or "*" for entry in settings.budget])
         budget_keys = (key for budget in settings.budget for key in budget.match)
@@ -105,6 +107,8 @@ class RuleUsage:
         time_us = sum(map(_time_us, usages))
         self.teams[team] += time_us
         for usage in usages:
+            if usage.in_books and not usage.booking.department_path:
+                self.without_department[team] += _time_us(usage)
             if (position := self._pricing.cost_centres.position_of(team, usage.day, usage.values.get)) is not None:
                 self.taken["cost_centre", position][team] += _time_us(usage)
             elif usage.in_books and not (usage.team_rule and usage.team_rule.spread):
