@@ -66,7 +66,6 @@ class RuleUsage:
         self.without_cost_centre: Counter[str] = Counter()
         self.empty_pool_months: defaultdict[Entry, list[str]] = defaultdict(list)
         self.without_department: Counter[str] = Counter()
-        self.empty_pool_months: defaultdict[int, list[str]] = defaultdict(list)
         self._positions = {id(rule): n for own in (settings.team, settings.rate) for n, rule in enumerate(own)}
         self._budgets_of = _ByTeam([entry.team or "*" for entry in settings.budget])
         budget_keys = (key for budget in settings.budget for key in budget.match)
