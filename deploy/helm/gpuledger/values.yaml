@@ -50,6 +50,9 @@ sharedLedger:
 replicas: 1
 # For a role that reaches the bucket, in place of keys.
 serviceAccountName: ""
+rbac:
+  # If the settings have a [[source]] with `kubernetes = true`, let the pod list and watch what that source reads.
+  create: true
 
 # Without sharedLedger, the ledger needs a block or local volume, not NFS. The claim outlives the release.
 persistence:

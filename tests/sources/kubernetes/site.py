@@ -5,6 +5,7 @@ import time
 from datetime import UTC, datetime, timedelta
 
 import gpuledger
+from tests.scenario import H100
 from tests.testbed.kubernetes import shared_cluster
 
 PASSWORD = "open-sesame"
@@ -48,10 +49,38 @@ class Site:
         self.nodes.append(self.node(name))
         self.cluster.add_node(self.node(name), gpus, {"place": self.node(name), **(labels or {})})
 
+    def offer_by_dra(self, node, cards):
+        """Publishes a node's cards as NVIDIA's driver does, with a class for them and a claim for two."""
+        devices = [
+            {
+                "name": f"gpu-{n}",
+                "attributes": {"uuid": {"string": f"GPU-{self.namespace}-{n}"}, "productName": {"string": H100}},
+            }
+            for n in range(cards)
+        ]
+        pool = {"name": self.node(node), "generation": 1, "resourceSliceCount": 1}
+        request = {"name": "gpus", "exactly": {"deviceClassName": self.namespace, "count": 2}}
+        specs = {
+            "ResourceSlice": {
+                "driver": "gpu.nvidia.com",
+                "nodeName": self.node(node),
+                "pool": pool,
+                "devices": devices,
+            },
+            "DeviceClass": {},
+            "ResourceClaimTemplate": {"spec": {"devices": {"requests": [request]}}},
+        }
+        for kind, spec in specs.items():
+            manifest = {"apiVersion": "resource.k8s.io/v1", "kind": kind, "metadata": {"name": self.namespace}}
+            self.kubectl("create", "--filename=-", stdin=json.dumps(manifest | {"spec": spec}))
+        return [{"name": "gpus", "resourceClaimTemplateName": self.namespace}]
+
     def remove(self):
         """Leaves no GPUs for the pods of other tests to be placed on."""
         self.kubectl("delete", "deployments,pods", "--all", "--force", "--grace-period=0", "--wait=false")
-        self.kubectl("delete", "nodes", *self.nodes)
+        self.kubectl(
+            "delete", "--ignore-not-found", f"resourceslice/{self.namespace}", *(f"node/{n}" for n in self.nodes)
+        )
 
     def pod_spec(self, node, gpus, **more):
         container = {

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pyarrow.parquet as pq
 import pytest
 
+from gpuledger.model.hardware import normalize_model_name
 from tests.scenario import START, Recording
 from tests.schedule.helpers import stored_bytes, until
 from tests.sources.kubernetes.site import PASSWORD, around_now, next_second
@@ -37,9 +38,9 @@ def wait_for_round(books):
 
 
 def as_kube_state_metrics_saw(site, lives):
-    """Each life is a pod's GPUs, when its containers stopped if they did, and when it was deleted."""
+    """Each life is when a pod's containers stopped if they did, and when it was deleted."""
     recording, zero = Recording(), round(START.timestamp())
-    for name, (gpus, finished, deleted) in lives.items():
+    for name, (finished, deleted) in lives.items():
         pod, start = site.pods[name], site.scheduled(name)
         own = {"namespace": site.namespace, "pod": name, "uid": pod["metadata"]["uid"]}
         placed = own | {"node": pod["spec"]["nodeName"]}
@@ -47,7 +48,7 @@ def as_kube_state_metrics_saw(site, lives):
         scrapes = start - zero + -start % SCRAPE_SECONDS, deleted - zero + 2, SCRAPE_SECONDS
         recording.series("kube_pod_info", placed, 1, *scrapes)
         recording.series("kube_pod_status_scheduled_time", own, start, *scrapes)
-        if gpus:
+        if gpus := pod["spec"]["containers"][0]["resources"].get("requests", {}).get("nvidia.com/gpu"):
             request = placed | {"container": "main", "resource": "nvidia_com_gpu"}
             recording.series("kube_pod_container_resource_requests", request, gpus, *scrapes)
         for phase, is_over in (("Running", False), ("Succeeded", True)):
@@ -64,6 +65,8 @@ def test_scripted_pods_give_their_truth_through_a_kill_and_beside_kube_state_met
     books.configure(WATCH)
     for node, gpus in (("large", 8), ("contested", 1), ("lost", 1)):
         site.add_node(node, gpus, {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"})
+    site.add_node("dra", 0)
+    claims = site.offer_by_dra("dra", cards=4)
     urgent = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "value": 1000}
     site.cluster.create(urgent | {"metadata": {"name": site.namespace}})
     # Each pod's GPUs, the end of its holding, and whether that end is its container's.
@@ -83,6 +86,9 @@ def test_scripted_pods_give_their_truth_through_a_kill_and_beside_kube_state_met
         ):
             site.submit(name, node, gpus)
             site.start(name)
+        site.submit("claiming", "dra", 0, resourceClaims=claims)
+        site.submit("fraction", "large", 0, annotations={"gpu-fraction": "0.25"})
+        site.start("claiming", "fraction")
         truth["forced"] = 1, site.delete_at_once("forced"), False
         site.evict("evicted")
         truth["evicted"] = 1, site.finish("evicted", "Failed"), True
@@ -103,6 +109,8 @@ def test_scripted_pods_give_their_truth_through_a_kill_and_beside_kube_state_met
     with service(books) as process:
         truth["whole"] = 2, site.finish("whole"), True
         truth["urgent"] = 1, site.finish("urgent"), True
+        truth["claiming"] = 2, site.finish("claiming"), True
+        truth["fraction"] = 0.25, site.finish("fraction"), True
         stranded_until = site.delete_at_once("stranded")
         wait_for_round(books)
         process.terminate()
@@ -111,7 +119,7 @@ def test_scripted_pods_give_their_truth_through_a_kill_and_beside_kube_state_met
     expected = {name: gpus * (end - site.scheduled(name)) for name, (gpus, end, _) in truth.items()}
     assert min(expected.values()) > 0
     assert site.held_seconds(books) == pytest.approx(expected, abs=0.002)
-    assert site.held_seconds(books, "gpu_model").keys() == {"NVIDIA-H100-80GB-HBM3"}
+    assert set(map(normalize_model_name, site.held_seconds(books, "gpu_model"))) == {"nvidia-h100-80gb-hbm3"}
     assert site.held_seconds(books, "state")["Preempted"] == pytest.approx(expected["preempted"], abs=0.002)
     assert books.ledger.reconcile(around_now()).breaks == []
 
@@ -121,7 +129,7 @@ def test_scripted_pods_give_their_truth_through_a_kill_and_beside_kube_state_met
     assert PASSWORD not in stored
     assert PASSWORD.encode() not in stored_bytes(books)
 
-    lives = {name: (gpus, end, end + 3) if is_own else (gpus, None, end) for name, (gpus, end, is_own) in truth.items()}
-    books.ingest(as_kube_state_metrics_saw(site, lives | {"stranded": (1, None, stranded_until)}))
+    lives = {name: (end, end + 3) if is_own else (None, end) for name, (_, end, is_own) in truth.items()}
+    books.ingest(as_kube_state_metrics_saw(site, lives | {"stranded": (None, stranded_until)}))
     assert site.held_seconds(books) == pytest.approx(expected, abs=0.002)
     assert not books.ledger.verify(deep=True).findings

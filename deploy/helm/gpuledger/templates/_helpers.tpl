@@ -50,3 +50,12 @@ labels:
 {{ printf "%s\n[service]\n%s\n" .Values.settings $line }}
 {{- end -}}
 {{- end -}}
+
+{{/* These two give "true" or nothing. The pod has a token only if the settings have a source `kubernetes`. */}}
+{{- define "gpuledger.hasKubernetesSource" -}}
+{{- if regexMatch "(?m)^([^#\\n]*[{,])?[ \\t]*kubernetes[ \\t]*=[ \\t]*true" .Values.settings }}true{{ end -}}
+{{- end -}}
+
+{{- define "gpuledger.grantsAccess" -}}
+{{- if and .Values.service.enabled .Values.rbac.create (include "gpuledger.hasKubernetesSource" .) }}true{{ end -}}
+{{- end -}}

@@ -23,8 +23,9 @@ spec:
         {{- $checksum := dict "checksum/settings" (include "gpuledger.settings" . | sha256sum) }}
         {{- merge $checksum .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
-      automountServiceAccountToken: false
-      {{- with .Values.serviceAccountName }}
+      automountServiceAccountToken: {{ include "gpuledger.hasKubernetesSource" . | default "false" }}
+      {{- $ownAccount := and (include "gpuledger.grantsAccess" .) (include "gpuledger.name" .) }}
+      {{- with .Values.serviceAccountName | default $ownAccount }}
       serviceAccountName: {{ . | quote }}
       {{- end }}
       enableServiceLinks: false
