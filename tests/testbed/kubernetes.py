@@ -47,6 +47,8 @@ def helm_alone(*arguments: object, check: bool = True) -> subprocess.CompletedPr
 class Cluster:
     folder: Path
     """It has the `kubeconfig`, and each server's log."""
+    etcd: str
+    """The address of its store."""
 
     def kubectl(self, *arguments: object, stdin: str = "", check: bool = True) -> subprocess.CompletedProcess[str]:
         return _run("kubectl", arguments, self.folder, check, stdin)
@@ -125,9 +127,9 @@ def shared_cluster() -> Cluster:
 
 
 @contextmanager
-def kubernetes(folder: Path) -> Iterator[Cluster]:
-    cluster, token, authority = Cluster(folder), secrets.token_hex(16), trustme.CA()
+def kubernetes(folder: Path, api_server_only: bool = False) -> Iterator[Cluster]:
     etcd, peer, api = (_free_address() for _ in range(3))
+    cluster, token, authority = Cluster(folder, etcd), secrets.token_hex(16), trustme.CA()
     certificate = authority.issue_cert("127.0.0.1")
     authority.cert_pem.write_to_path(folder / "ca.pem")
     certificate.cert_chain_pems[0].write_to_path(folder / "server.pem")
@@ -174,9 +176,10 @@ def kubernetes(folder: Path) -> Iterator[Cluster]:
         start("etcd", "--data-dir=etcd", f"--listen-peer-urls=http://{peer}", *listeners)
         start("kube-apiserver", *api_flags)
         cluster.until(lambda: answers("/readyz"), _START_SECONDS)
-        start("kube-scheduler", *as_client)
-        start("kube-controller-manager", *as_client, *controllers, f"--flex-volume-plugin-dir={folder / 'plugins'}")
-        cluster.until(lambda: answers("/api/v1/namespaces/default/serviceaccounts/default"), _START_SECONDS)
+        if not api_server_only:
+            start("kube-scheduler", *as_client)
+            start("kube-controller-manager", *as_client, *controllers, f"--flex-volume-plugin-dir={folder / 'plugins'}")
+            cluster.until(lambda: answers("/api/v1/namespaces/default/serviceaccounts/default"), _START_SECONDS)
         yield cluster
 
 

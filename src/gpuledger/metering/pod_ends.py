@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpuledger.core.times import MINUTE_MS, Interval, without
 from gpuledger.metering.spans import end_of
-from gpuledger.model.evidence import Span
+from gpuledger.model.evidence import Span, is_watched
 
 # The kubelet changes a pod's phase a little after its last container has stopped.
 _PHASE_LAG_MS = MINUTE_MS
@@ -36,7 +36,10 @@ def end_of_pod(
             return End(completed_ms, completed_ms)
         return None
     noticed_ms = min(span.first_ms for span in facts["finished"])
-    everything = [span for spans in facts.values() for span in spans]
+    # The API server's `created` reaches back to the creation, through time in which the pod was not seen.
+    everything = [
+        span for spans in facts.values() for span in spans if not (span.fact == "created" and is_watched(span))
+    ]
     if completed_ms:
         # A restart leaves a completion time too, and so does one container of several.
         signs_of_life = facts.get("running") or (facts.get("phases", []) if _has_kept_phases(facts) else everything)

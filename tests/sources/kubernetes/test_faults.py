@@ -116,7 +116,12 @@ def test_a_forbidden_resource_names_its_permission_and_the_rest_is_read(site, bo
 def test_a_version_that_the_server_does_not_have_is_told_apart(site, tmp_path):
     """The server has no changes of a resource from before that was defined."""
     version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": {"type": "object"}}}
-    spec = {"group": "example.org", "scope": "Cluster", "names": {"plural": "things", "kind": "Thing"}, "versions": [version]}
+    spec = {
+        "group": "example.org",
+        "scope": "Cluster",
+        "names": {"plural": "things", "kind": "Thing"},
+        "versions": [version],
+    }
     definition = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "spec": spec}
     (tmp_path / "things.json").write_text(json.dumps(definition | {"metadata": {"name": "things.example.org"}}))
     site.cluster.add_definitions(tmp_path / "things.json")

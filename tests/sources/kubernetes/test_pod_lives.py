@@ -41,7 +41,15 @@ def breaks(books):
         # Its container is between two runs.
         ({"containerStatuses": [stopped(80, 1)]}, 590),
         # The kubelet has lost the container. The end of an init container says nothing of it.
-        ({"phase": "Failed", "disrupted": 50, "containerStatuses": [stopped(None)], "initContainerStatuses": [stopped(12)]}, 40),
+        (
+            {
+                "phase": "Failed",
+                "disrupted": 50,
+                "containerStatuses": [stopped(None)],
+                "initContainerStatuses": [stopped(12)],
+            },
+            40,
+        ),
         # The kubelet refused it.
         ({"phase": "Failed"}, 0),
         # The node's clock is ahead.
@@ -86,13 +94,14 @@ def test_a_gap_of_seconds_is_a_break_until_kube_state_metrics_covers_it(server, 
     assert held_seconds(books) == {"staying": 2 * 590, "going": 4 * 50}
     # The pod that went may have stayed for all 30 s, and others may have had the 2 GPUs that were left.
     assert breaks(books) == [("missing_data", 6 * 30)]
-    books.ingest(Recording().pod("nlp/going", 10, 70, 4).node("spec_unschedulable", 0, 0, 600))
-    assert held_seconds(books) == {"staying": 2 * 590, "going": 4 * 60}
+    books.ingest(Recording().pod("nlp/going", 10, 70, 4, seen=[(35, 70)]).node("spec_unschedulable", 0, 0, 600))
+    # Its last scrape is at 65 s, and lasts for one interval.
+    assert held_seconds(books) == {"staying": 2 * 590, "going": 4 * 85}
     assert breaks(books) == []
 
 
 def test_labels_carry_a_pod_through_a_long_gap(server, books):
-    server.put(-2, "nodes", node(gpus=1)).put(-1, "nodes", node(gpus=1)).put(10, "pods", pod("nlp/train", 0))
+    server.put(-1, "nodes", node(gpus=1)).put(10, "pods", pod("nlp/train", 0))
     server.delete(30 * MINUTE, "pods", pod("nlp/train", 0, deleted=30 * MINUTE))
     server.read(books, 0, 10 * MINUTE)
     server.read(books, HOUR, forgetting=True)
@@ -103,6 +112,7 @@ def test_labels_carry_a_pod_through_a_long_gap(server, books):
 
 
 def test_an_old_condition_does_not_hide_an_earlier_outage_of_kube_state_metrics(server, books):
+    server.put(-1, "nodes", node(gpus=1))
     scraped = Recording().pod("nlp/train", 0, 600).node("spec_unschedulable", 0, 0, 600)
     books.ingest(scraped.gpu("a", 0, HOUR, "nlp/train"))
     server.put(HOUR, "pods", pod("nlp/other", 2000, node="n2", phase="Succeeded", containerStatuses=[stopped(2005)]))
@@ -127,7 +137,7 @@ def test_a_watch_that_has_expired_lists_again_and_leaves_a_gap(server):
 
 @pytest.mark.parametrize("uid", ["", None])
 def test_a_pod_that_all_sources_know_counts_once_in_any_order(server, tmp_path, uid):
-    server.put(10, "pods", pod("nlp/train", 10, 2))
+    server.put(-1, "nodes", node(gpus=2)).put(10, "pods", pod("nlp/train", 10, 2))
     server.put(400, "pods", pod("nlp/train", 10, 2, phase="Succeeded", containerStatuses=[stopped(395)]))
 
     def ingest(recording):
@@ -150,7 +160,7 @@ def test_a_pod_that_all_sources_know_counts_once_in_any_order(server, tmp_path, 
 @pytest.mark.parametrize("given", [None, "other"])
 def test_a_cluster_cannot_get_a_second_name(server, books, seen, given):
     books.ingest(seen, cluster="prod")
-    server.put(10, "pods", pod("nlp/train", 0))
+    server.put(-1, "nodes", node(gpus=1)).put(10, "pods", pod("nlp/train", 0))
     with pytest.raises(InputError, match="pass --cluster prod"):
         server.read(books, 600, cluster=given)
     server.read(books, 600, cluster="prod")
@@ -159,7 +169,7 @@ def test_a_cluster_cannot_get_a_second_name(server, books, seen, given):
 
 def test_two_clusters_cannot_both_go_without_a_name(server, books, monkeypatch):
     server.read(books, 0)
-    another = ScriptedServer(monkeypatch, identity="another").put(-1, "nodes", node())
+    another = ScriptedServer(monkeypatch, identity="another").put(-1, "nodes", node("n2"))
     with pytest.raises(InputError, match="Name this one with --cluster"):
         another.read(books, 60)
     another.read(books, 60, cluster="lab")
@@ -169,7 +179,12 @@ def test_a_month_that_was_watched_only_in_part_closes_if_prometheus_has_the_rest
     books.configure('books_start = 2026-11-30\n[[rate]]\nper_gpu_hour = "1"')
     server.put(28 * DAY + 10, "pods", pod("nlp/train", 28 * DAY)).read(books, 29 * DAY - 600, 29 * DAY + 600)
     stop_clock(unix(31 * DAY))
-    with pytest.raises(InputError, match="API server has no history"):
-        books.ledger.close("2026-11")
-    scraped = Recording().node("spec_unschedulable", 0, 28 * DAY, 29 * DAY)
-    assert books.ingest(scraped).ledger.close("2026-11")
+
+    def objections():
+        findings = books.ledger.close("2026-11", dry_run=True).findings
+        return [finding.remedy for finding in findings if finding.severity == "error"]
+
+    (remedy,) = objections()
+    assert remedy.startswith("The API server has no history")
+    books.ingest(Recording().node("spec_unschedulable", 0, 28 * DAY, 29 * DAY))
+    assert objections() == []
