@@ -36,7 +36,10 @@ def group_by_booking(usages: Sequence[PricedUsage]) -> dict[Booking, Sequence[Pr
 def divide_cost(units: int, groups: Mapping[Booking, Sequence[PricedUsage]]) -> list[Share]:
     """Divides the rounded cost of some usage, so that each booking bears the cost of its own."""
     if len(groups) == 1:
-        return divide_in_proportion(units, dict.fromkeys(groups, 1))
+        # This is nearly every line, and needs no exact cost.
+        (booking,) = groups
+        shares = zip(booking.centres, split_units(units, dict(booking.centres)), strict=True)
+        return [Share(centre, booking.department_path, own, {booking: ratio}) for (centre, ratio), own in shares]
     return list(_divide(units, {booking: costs.exact_cost(own) for booking, own in groups.items()}))
 
 

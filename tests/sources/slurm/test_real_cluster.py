@@ -115,6 +115,17 @@ def test_gpu_seconds_equal_slurms_own(history, run):
     assert {row["team"]: row["started"] for row in queue["rows"]}["vision"] == 4
 
 
+def test_departments_come_from_slurms_accounts(history, books):
+    books.configure("department = [{ from_slurm = true }]").ledger.ingest("sacct", gpuledger.Period(last="2h"))
+    rows = books.ledger.departments(gpuledger.Period(last="2h"), where={"team": ["nlp", "vision"]}).rows
+    expected = history.gpu_seconds()
+    assert {(row.department_path, row.team): round(row.held_gpu_hours * 3600, 3) for row in rows} == {
+        ("research", None): expected["nlp"] + expected["vision"],
+        ("research", "nlp"): expected["nlp"],
+        ("research", "vision"): expected["vision"],
+    }
+
+
 def test_a_later_ingest_completes_running_jobs(history):
     history.early_ledger.ingest("sacct")
     assert held_seconds(history.early_ledger) == +history.gpu_seconds()
