@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from gpuledger.core.period import Period
     from gpuledger.model.results.capacity import CapacityReport
     from gpuledger.model.results.certification import Certification, DryRun, PairDiagnosis
+    from gpuledger.model.results.changes import Changes
     from gpuledger.model.results.costs import BreakEvenRates
     from gpuledger.model.results.departments import DepartmentTree
     from gpuledger.model.results.exports import ExportResult
     from gpuledger.model.results.faults import NodeEvent, ProposedCredits
     from gpuledger.model.results.log_reading import LogReading
+    from gpuledger.model.results.mailing import Mailing
     from gpuledger.model.results.monitoring import Diagnosis, RenderedStack, StackSize
     from gpuledger.model.results.reassignments import ReassignResult
     from gpuledger.model.results.reconciliation import Acceptance, Break, ReconciledPart, Reconciliation
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
         Verification,
     )
     from gpuledger.model.results.waste import WasteReport
+    from gpuledger.model.results.workload_costs import WorkloadCosts
 
 __version__ = "0.1.0"
 __all__ = [
@@ -53,6 +56,7 @@ __all__ = [
     "BudgetReport",
     "CapacityReport",
     "Certification",
+    "Changes",
     "Closing",
     "Compaction",
     "Comparison",
@@ -74,6 +78,7 @@ __all__ = [
     "LedgerError",
     "LogEntry",
     "LogReading",
+    "Mailing",
     "NodeEvent",
     "PairDiagnosis",
     "Period",
@@ -93,6 +98,7 @@ __all__ = [
     "Token",
     "Verification",
     "WasteReport",
+    "WorkloadCosts",
     "check_settings",
     "demo",
     "diagnose",
@@ -115,6 +121,9 @@ _HOMES = (
     "model.results.statements",
     "model.results.reconciliation",
     "model.results.reassignments",
+    "model.results.changes",
+    "model.results.mailing",
+    "model.results.workload_costs",
     "model.results.departments",
     "model.results.faults",
     "model.results.costs",

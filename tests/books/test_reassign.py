@@ -89,6 +89,21 @@ def test_a_refund_from_a_pool_costs_no_other_team(books, idle):
     assert ledger.budget("2026-10").rows[0]["spent"] == 5
 
 
+def test_a_job_moves_to_a_grant_of_its_team_within_the_grants_dates(october):
+    october.configure(
+        RATE + 'cost_centre = [{ team = "a", name = "NSF", match = { user = "ann" }, from = 2026-10-06 }, '
+        '{ team = "a", name = "core" }]'
+    )
+    ledger = october.ledger
+    ledger.close("2026-10")
+    for job, says in (("1", "a has no grant or cost centre 'NSF' on 2026-10-05"), ("3", "b has no grant")):
+        with pytest.raises(InputError, match=says):
+            ledger.reassign(job, grant="NSF", **WHY)
+    assert [ledger.reassign("2", grant="NSF", **WHY).outcome for _ in range(2)] == ["reassigned", "unchanged"]
+    assert amounts(ledger.statement("2026-11"), by="cost_centre") == {"NSF": "6.00", "core": "-6.00"}
+    assert october.column("cost", "cost_centre", during=OCTOBER) == {"NSF": "6.00", "core": "20.00", None: "10.00"}
+
+
 def test_with_a_period_only_that_part_moves(books):
     books.configure(RATE).ingest(jobs("1 a 1 10-31 72", "2 b 1 10-06 5"))
     books.ledger.reassign("1", Period(start="2026-11-02", end="2026-11-03"), team="b", **WHY)

@@ -27,7 +27,7 @@ TRIED = {
     "workload": ("worker", "bert-secre"),
     "model": ("blend",),
     "kind": tuple(DOWNLOADS),
-    "view": ("days", "teams", "months"),
+    "view": ("days", "teams", "months", "workloads"),
     "check": ("held_idle", "unheld_card"),
 }
 

@@ -111,3 +111,11 @@ def one_of(choices: Sequence[Choice], given: str | None, flag: str) -> Choice | 
     if given is not None and chosen is None:
         raise InputError(f"{flag} cannot be {given!r}.{did_you_mean(given, choices)} Use {', '.join(choices)}.")
     return chosen
+
+
+def parse_team_filter(where: Where) -> Filter:
+    """Returns the filter of a question that is answered for whole teams."""
+    teams = parse_where(where).to_filter()
+    if other := sorted({*teams.keys} - {"team"}):
+        raise InputError(f"A statement is compared team by team, so the filter cannot have {other[0]}. Use team.")
+    return teams

@@ -12,12 +12,20 @@ from gpuledger.api.base import LedgerBase, PathLike
 from gpuledger.books.exports.files import whole_file
 from gpuledger.books.exports.focus import write_focus
 from gpuledger.books.exports.journal import journal_findings, write_journal
-from gpuledger.books.exports.selection import MonthChoice, findings_about, select_team
-from gpuledger.books.exports.views import VIEWS, write_view_csv
+from gpuledger.books.exports.selection import (
+    MonthChoice,
+    findings_about,
+    findings_about_view,
+    findings_about_workloads,
+    select_team,
+)
+from gpuledger.books.exports.views import VIEW_NAMES, VIEWS, workloads_view, write_view_csv
+from gpuledger.books.workload_costs import add_spenders
 from gpuledger.core.errors import InputError, needing_extra
 from gpuledger.ledger.settings_history import changes_between
 from gpuledger.model.results.exports import ExportResult
 from gpuledger.model.results.statements import Statement
+from gpuledger.model.results.workload_costs import WorkloadCosts
 
 if TYPE_CHECKING:
     from gpuledger.books.exports.warehouse import Warehouse
@@ -27,9 +35,10 @@ _KINDS = ("journal", "csv", "xlsx", "parquet", "focus", "warehouse")
 
 class Exports(LedgerBase):
     if TYPE_CHECKING:
-        # `Ledger` gets these two methods from `Books`.
+        # `Ledger` gets these methods from `Books`.
         def statement(self, month: str, *, team: str | None = None, department: str | None = None) -> Statement: ...
         def months(self) -> list[str]: ...
+        def workload_costs(self, month: str, *, team: str | None = None) -> WorkloadCosts: ...
 
     def write_statement(
         self,
@@ -50,6 +59,8 @@ class Exports(LedgerBase):
             raise InputError("Give --team or --each-team, not both.")
         target = self._check_outside_ledger(path)
         statement = self.statement(month, team=team, department=department)
+        if statement.status == "open" and statement.team is None:
+            statement = add_spenders(statement, self.workload_costs(month))
         return write_pages(statement, target, self._progress) if each_team else [write_page(statement, target)]
 
     def export(
@@ -64,7 +75,7 @@ class Exports(LedgerBase):
         """Writes statements to `out`, a path or a binary stream. The `warehouse` kind has no `out`.
 
         Each of `months` is "2026-11" or "2026-01..2026-11"; with none, every month is exported.
-        `view` picks the table of `csv` and `parquet`: lines (the default), days, teams or months.
+        `view` picks the table of `csv` and `parquet`: lines (the default), days, teams, months or workloads.
         """
         choice = MonthChoice([months] if isinstance(months, str) else list(months))
         _check_arguments(kind, out is not None, choice, team, view)
@@ -75,6 +86,8 @@ class Exports(LedgerBase):
             raise InputError(f"{self.path} has no data for these months. Check --ledger and --month, or ingest first.")
         if team is not None:
             statements = select_team(statements, team)
+        has_workloads = kind == "xlsx" or view == "workloads"
+        workloads = [self.workload_costs(one.month, team=team) for one in statements if has_workloads]
 
         destination, rows = None, 0
         if warehouse:
@@ -82,9 +95,9 @@ class Exports(LedgerBase):
             rows = warehouse.load(statements, every_month=choice.is_everything, progress=self._progress)
         elif isinstance(target, Path):
             with whole_file(target) as file:
-                destination, rows = str(target), self._write(kind, file, statements, view)
+                destination, rows = str(target), self._write(kind, file, statements, view, workloads)
         elif target is not None:
-            rows = self._write(kind, target, statements, view)
+            rows = self._write(kind, target, statements, view, workloads)
         of_journal = journal_findings(statements, self._settings.export.journal) if kind == "journal" else ()
         return ExportResult(
             kind=kind,
@@ -92,7 +105,12 @@ class Exports(LedgerBase):
             months=[statement.month for statement in statements],
             open_months=[statement.month for statement in statements if statement.status == "open"],
             rows=rows,
-            findings=[*findings_about(statements), *of_journal],
+            findings=[
+                *findings_about(statements),
+                *findings_about_view(view),
+                *findings_about_workloads(workloads),
+                *of_journal,
+            ],
         )
 
     def _read_statements(self, choice: MonthChoice) -> Iterator[Statement]:
@@ -104,7 +122,15 @@ class Exports(LedgerBase):
             if month in known or month in choice.named or statement.lines:
                 yield statement
 
-    def _write(self, kind: str, file: BinaryIO, statements: Sequence[Statement], view: str | None) -> int:
+    def _write(
+        self,
+        kind: str,
+        file: BinaryIO,
+        statements: Sequence[Statement],
+        view: str | None,
+        workloads: Sequence[WorkloadCosts],
+    ) -> int:
+        """Writes one kind of export. `workloads` has those of each statement, if the export shows them."""
         if kind == "journal":
             return write_journal(file, statements, self._settings.export.journal)
         if kind == "focus":
@@ -112,12 +138,13 @@ class Exports(LedgerBase):
         if kind == "xlsx":
             from gpuledger.books.exports.workbook import write_workbook
 
-            return write_workbook(file, statements, self._progress)
+            return write_workbook(file, statements, workloads, self._progress)
+        table = workloads_view(workloads) if view == "workloads" else VIEWS[view or "lines"]
         if kind == "parquet":
             from gpuledger.books.exports.parquet import write_parquet
 
-            return write_parquet(file, statements, VIEWS[view or "lines"])
-        return write_view_csv(file, statements, VIEWS[view or "lines"])
+            return write_parquet(file, statements, table)
+        return write_view_csv(file, statements, table)
 
     def _open_warehouse(self) -> "Warehouse":
         settings = self._settings.export
@@ -145,7 +172,7 @@ class Exports(LedgerBase):
 
 def _check_arguments(kind: str, has_out: bool, choice: MonthChoice, team: str | None, view: str | None) -> None:
     one_of(_KINDS, kind, "The kind of export")
-    if one_of(list(VIEWS), view, "--view") and kind not in ("csv", "parquet"):
+    if one_of(VIEW_NAMES, view, "--view") and kind not in ("csv", "parquet"):
         raise InputError(f"--view is for csv and parquet. Leave it out for {kind}.")
     if kind == "warehouse" and (has_out or team is not None):
         raise InputError("The warehouse gets whole months, at $GPULEDGER_WAREHOUSE_URL. Leave out --out and --team.")

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from gpuledger.analysis.usage.team_scope import Teams
 from gpuledger.api import Ledger
+from gpuledger.api.queries.changes import WorkloadCostsQuery
 from gpuledger.api.queries.context import Query, Service, T
 from gpuledger.books.exports.html.statement_page import statement_html
+from gpuledger.books.workload_costs import add_spenders, teams_on, workloads_on
 from gpuledger.core.period import Period
 from gpuledger.core.result_cache import ResultCache
 from gpuledger.core.times import Interval
@@ -18,6 +20,7 @@ from gpuledger.ledger.query.rollup_cache import ROLLUP_CACHE
 from gpuledger.ledger.settings_history import require_same_books
 from gpuledger.model.results.service import Token
 from gpuledger.model.results.statements import Statement
+from gpuledger.model.results.workload_costs import WorkloadCosts
 
 
 def cache_rollups(most_bytes: int) -> None:
@@ -68,11 +71,17 @@ class ServedLedger:
 
     def render_statement(self, statement: Statement, kind: str, view: str | None) -> bytes:
         """Returns the statement as a file: a page, or one of the kinds of export."""
+        has_workloads = kind == "xlsx" or view == "workloads" or (kind == "html" and statement.status == "open")
+        workloads = [self._workloads_on(statement)] if has_workloads else []
         if kind == "html":
+            statement = add_spenders(statement, workloads[0]) if workloads else statement
             return statement_html(statement).encode()
         file = BytesIO()
-        self.ledger._write(kind, file, [statement], view)
+        self.ledger._write(kind, file, [statement], view, workloads)
         return file.getvalue()
+
+    def _workloads_on(self, statement: Statement) -> WorkloadCosts:
+        return workloads_on(statement, self.ask(WorkloadCostsQuery(statement.month), teams_on(statement)))
 
     def certification_metrics(self, is_leader: bool) -> bytes:
         return self.ledger._readiness_metrics(is_leader)

@@ -4,30 +4,35 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuledger.api.arguments import Price, Where, check_limit, parse_rate, parse_where
-from gpuledger.api.base import LedgerBase
+from gpuledger.api.arguments import Price, Where, check_limit, parse_rate, parse_team_filter, parse_where
+from gpuledger.api.mailing import Mailings
 from gpuledger.api.queries.books import BudgetQuery, ExplainLineQuery, ExplainTeamQuery, StatementQuery
 from gpuledger.api.queries.catalog import MonthsQuery
+from gpuledger.api.queries.changes import ChangesQuery, WorkloadCostsQuery
 from gpuledger.api.queries.departments import MembersQuery, month_and_the_one_before
 from gpuledger.api.queries.usage import ComparisonQuery
 from gpuledger.api.queries.workloads import ExplainWorkloadQuery, FindWorkloadQuery
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.books import close as closing
+from gpuledger.books.changes.report import keep_teams
 from gpuledger.books.credits import add_credit, line_amount
 from gpuledger.books.department_statement import department_part
 from gpuledger.books.statement import team_part
+from gpuledger.books.workload_costs import add_spenders
 from gpuledger.core import times
-from gpuledger.core.errors import InputError
+from gpuledger.core.errors import InputError, did_you_mean
 from gpuledger.core.period import Period, parse_month
 from gpuledger.ledger.settings_history import own_file
 from gpuledger.model.departments import Reach
+from gpuledger.model.results.changes import Changes
 from gpuledger.model.results.statements import Closing, Credit, LogEntry, Statement
 from gpuledger.model.results.usage import BudgetReport, Comparison, Explanation
+from gpuledger.model.results.workload_costs import WorkloadCosts
 from gpuledger.pipeline.derive.remeter import refresh_in
 from gpuledger.setup.apply import unapplied_own_file
 
 
-class Books(LedgerBase):
+class Books(Mailings):
     def months(self) -> list[str]:
         """Returns the months that have usage, a credit or a closed statement."""
         return [status.month for status in self._ask(MonthsQuery())]
@@ -42,12 +47,47 @@ class Books(LedgerBase):
             during = month_and_the_one_before(whole.month, self._settings)
             members = self._ask(MembersQuery(Reach(frozenset([department])), during))
             whole = department_part(whole, department, members.always)
-        return whole if team is None else team_part(whole, team)
+        if team is None:
+            return whole
+        part = team_part(whole, team)
+        return add_spenders(part, self.workload_costs(month, team=team)) if part.status == "open" else part
+
+    def workload_costs(self, month: str, *, team: str | None = None) -> WorkloadCosts:
+        """Returns every workload of a month's statement, with its user, its name and its cost."""
+        return self._ask(WorkloadCostsQuery(parse_month(month)), team)
+
+    def changes(self, month: str | None = None, *, team: str | None = None, where: Where = ()) -> Changes:
+        """Returns why each team's statement differs from the one before. The default is the last month to end."""
+        this_month = times.month_name(times.local_date(self._clock.now_ms(), self._settings.zone))
+        teams = parse_team_filter(where)
+        changes = self._ask(
+            ChangesQuery(times.month_after(this_month, -1) if month is None else parse_month(month, "--month"))
+        )
+        known = [row.team for row in changes.rows]
+        if team is not None and team not in known:
+            raise InputError(
+                f"Neither {changes.previous_month} nor {changes.month} has a line for {team!r}."
+                + did_you_mean(team, known)
+            )
+        chosen = (one for one in known if team in (None, one) and teams.admits({"team": one}))
+        return replace(keep_teams(changes, chosen), findings=changes.findings)
 
     def close(
-        self, month: str, *, dry_run: bool = False, force: str | None = None, accept_repricing: bool = False
+        self,
+        month: str,
+        *,
+        dry_run: bool = False,
+        force: str | None = None,
+        accept_repricing: bool = False,
+        mail: bool = False,
     ) -> Closing:
-        """Freezes a month, unless one of the close checks fails. `force` is the reason for closing all the same."""
+        """Freezes a month, unless one of the close checks fails. `force` is the reason for closing all the same.
+
+        With `mail`, each team is then mailed its statement, unless it has been. That holds for a closed month too.
+        """
+        if mail:
+            # A close cannot be undone, so what is missing for the mail is said before it.
+            self._mail_server()
         month, pricing = parse_month(month), self._pricing()
         force = None if force is None else closing.check_reason(force)
         self._require_ledger()
@@ -68,9 +108,11 @@ class Books(LedgerBase):
                     billed = closing.time_billed(month, closed, pricing.settings.zone)
                     refresh_in(transaction, billed, pricing.settings, self._progress)
                 result = closing.close(transaction, pricing, month, force, accept_repricing, objections)
-        return (
-            result if result.outcome == "already_closed" else replace(result, settings=self._describe_settings(origin))
-        )
+        if result.outcome != "already_closed":
+            result = replace(result, settings=self._describe_settings(origin))
+        if mail and not dry_run and result.outcome != "refused":
+            result = replace(result, mailing=self.mail_statements(month))
+        return result
 
     def credit(
         self,

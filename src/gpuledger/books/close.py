@@ -10,6 +10,7 @@ from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.books.adjustments import REPRICING_CAUSES, months_corrected_in
 from gpuledger.books.close_checks import run_close_checks
 from gpuledger.books.statement import OpenMonth, add_numbers
+from gpuledger.books.workload_costs import add_spenders, store_workload_costs, workload_costs_of
 from gpuledger.core import times
 from gpuledger.core.actor import user_name
 from gpuledger.core.errors import InputError
@@ -63,8 +64,9 @@ def close(
     if not isinstance(snapshot, Transaction):
         return Closing(outcome="would_close", statement=statement, findings=findings)
     records, user, now_ms = snapshot.records, user_name(), pricing.now_ms
+    workloads = workload_costs_of(draft.bill.biller, month)
     statement = replace(
-        add_numbers(statement, pricing.settings.export.statement_prefix),
+        add_numbers(add_spenders(statement, workloads), pricing.settings.export.statement_prefix),
         status="closed",
         provisional=False,
         closed_at=times.to_datetime(now_ms - now_ms % times.SECOND_MS),
@@ -75,6 +77,7 @@ def close(
     settled = {bill.month: bill.unpriced_us for bill in (*(one.bill for one in draft.corrections), draft.bill)}
     settings_id = record(records, pricing.settings, "close", now_ms)
     records.add_closing(ClosedMonth(month, settings_id, settled, RULES_VERSION), statement)
+    store_workload_costs(snapshot, workloads)
     log_parts = [f"{money(statement.total, statement.currency)} in {counted(len(statement.lines), 'line')}"]
     if accept_repricing and any(line.cause in REPRICING_CAUSES for line in statement.lines):
         log_parts.append("repricing accepted")

@@ -11,10 +11,11 @@ from gpuledger.billing.pricing.costs import exact_cost
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
-from gpuledger.billing.rules.apportion import round_to_money
+from gpuledger.billing.rules.apportion import as_money, round_to_money
 from gpuledger.books.adjustments import biller_as_closed, key_of, posted_for, sums_of
 from gpuledger.books.bill import Bill, variant_of
 from gpuledger.books.explanation import Subject
+from gpuledger.books.relation import relate_to_statement
 from gpuledger.books.statement import OpenMonth
 from gpuledger.core import times
 from gpuledger.core.errors import InputError, did_you_mean
@@ -53,12 +54,15 @@ def of_team(biller: Biller, team: str, during: Interval) -> Subject:
     charges, settings = biller.charges(during, ["team"]), biller.pricing.settings
     if team not in (teams := {usage.team or "" for usage in (*charges.held, *charges.unused)}):
         raise InputError(f"{team!r} held no GPU in this period.{did_you_mean(team, teams)}")
-    units, steps = part_of_fleet_cost(charges.held, Filter({"team": [glob.escape(team)]}, {})), []
+    own = Filter({"team": [glob.escape(team)]}, {})
+    units, steps = part_of_fleet_cost(charges.held, own), []
     if unused := [usage for usage in charges.unused if usage.team == team]:
-        cost = money(round_to_money(exact_cost(unused), minor_digits(settings.currency)), settings.currency)
-        steps.append(f"Its statement also has {cost} for reserved GPUs that it did not use, on lines of their own.")
+        extra = money(round_to_money(exact_cost(unused), minor_digits(settings.currency)), settings.currency)
+        steps.append(f"Its statement also has {extra} for reserved GPUs that it did not use, on lines of their own.")
     if any(rule.spread for rule in settings.team):
         steps.append("This is its own usage. Its statement may also have shared cost, on lines of their own.")
+    cost = as_money(units, minor_digits(settings.currency))
+    steps += filter(None, [relate_to_statement(biller.snapshot, biller.pricing, during, own, cost)])
     return Subject(team, during, lambda usage: usage.team == team, units=units, steps=steps)
 
 

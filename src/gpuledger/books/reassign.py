@@ -19,8 +19,8 @@ from gpuledger.books.credits import require_team
 from gpuledger.books.reassign_lookup import find_runs, is_over, time_covered
 from gpuledger.core import times
 from gpuledger.core.actor import user_name
-from gpuledger.core.errors import InputError
-from gpuledger.core.findings import Finding, counted
+from gpuledger.core.errors import InputError, did_you_mean
+from gpuledger.core.findings import Finding, counted, some_of
 from gpuledger.core.money import minor_digits
 from gpuledger.core.times import Interval
 from gpuledger.ledger.reassignments import all_reassignments, reassignments_in_force, save_reassignment
@@ -75,10 +75,12 @@ def reassign(
     if payer.team:
         require_team(Biller(snapshot, pricing), payer.team, times.month_name(min(usage.day for usage in before)))
     after = _read_usage(snapshot, pricing, [*in_force, new], found, new.during_ms)
+    if payer.grant:
+        _require_grant(pricing, payer.grant, after)
     if _who_pays(before) == _who_pays(after):
         repeated = [one for usage in before if usage.reassigned for one in usage.reassigned.by]
         if not repeated:
-            raise InputError(f"{payer.team} pays for {new.full_name} already.")
+            raise InputError(f"{payer.grant or payer.team} pays for {new.full_name} already.")
         return _describe(snapshot, pricing, "unchanged", max(repeated, key=lambda one: one.id), before, before)
     findings = [] if all(map(is_over, runs.values())) else [_not_finished(new)]
     if not isinstance(snapshot, Transaction):
@@ -130,15 +132,23 @@ def _read_usage(
     if found is None:
         return []
     biller = Biller(snapshot, replace(pricing, reassignments=tuple(reassignments)))
-    lines = biller.lines(during, ["month", "team", "workload", "uid"], (), found.workloads())
+    lines = biller.lines(during, ["month", "day", "team", "workload", "uid"], (), found.workloads())
     return [usage for usage in lines if usage.team is not None]
 
 
+def _require_grant(pricing: Pricing, grant: str, usages: Sequence[PricedUsage]) -> None:
+    """Refuses a grant that the team did not hold on one of the days of use."""
+    for team, day in sorted({(usage.team or "", usage.day) for usage in usages}):
+        if grant not in (held := pricing.cost_centres.names_for(team, day)):
+            raise InputError(
+                f"{team} has no grant or cost centre {grant!r} on {day}, when the workload ran."
+                f"{did_you_mean(grant, held)} It has {some_of(held, 10) or 'none'}. "
+                "Add a [[cost_centre]], name the grant's team, or give a period within the grant's dates."
+            )
+
+
 def _who_pays(usages: Sequence[PricedUsage]) -> set[object]:
-    return {
-        (*usage.values.values(), usage.reassigned.grant if usage.reassigned else None, usage.is_refunded)
-        for usage in usages
-    }
+    return {(*usage.values.values(), usage.booking.centres, usage.is_refunded) for usage in usages}
 
 
 def _not_finished(reassignment: Reassignment) -> Finding:

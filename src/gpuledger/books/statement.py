@@ -20,8 +20,10 @@ from gpuledger.billing.pricing.pool_findings import energy_findings, pool_findin
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.apportion import as_money
-from gpuledger.books.adjustments import Correction, find_corrections
+from gpuledger.books.adjustments import Correction, biller_as_closed, find_corrections
 from gpuledger.books.bill import Bill, line_id
+from gpuledger.books.changes.moves import BilledMonth
+from gpuledger.books.changes.parts import split_changes
 from gpuledger.books.reconciliation.reconciler import Reconciler, reconcile_month
 from gpuledger.core import times
 from gpuledger.core.errors import InputError, did_you_mean
@@ -69,7 +71,7 @@ class OpenMonth:
             currency=settings.currency,
             issuer=settings.export.issuer,
             total=sum((line.amount for line in self.lines), zero),
-            previous_total=sum((total for total, _ in previous.values()), zero) if previous else None,
+            previous_total=sum((line.amount for line in previous.lines), zero) if previous else None,
             lines=self.lines,
             teams=list(self._summarize_teams(previous, zero)),
             days=bill.days,
@@ -78,14 +80,17 @@ class OpenMonth:
             breaks=self.reconciler.breaks,
         )
 
-    def _summarize_teams(self, previous: dict[str, tuple[Decimal, float]], zero: Decimal) -> Iterator[TeamSummary]:
+    def _summarize_teams(self, previous: BilledMonth | None, zero: Decimal) -> Iterator[TeamSummary]:
         totals, top = _totals(self.lines), _top_workloads(self.bill)
         by_team: dict[str, list[PricedUsage]] = {team: [] for team in totals}
         for usage in self.bill.chargeable:
             by_team.setdefault(usage.team or "", []).append(usage)
+        before = _totals(previous.lines if previous else ())
+        this = BilledMonth(self.bill.month, self.lines, self.bill.biller)
+        changes = split_changes(previous, this, by_team) if previous else {}
         for team, usages in sorted(by_team.items()):
             used = measures.holder_measures([usage for usage in usages if not usage.reservation])
-            previous_total, previous_hours = previous.get(team, (None, None))
+            previous_total, previous_hours = before.get(team, (None, None))
             yield TeamSummary(
                 team=team,
                 number=None,
@@ -101,6 +106,7 @@ class OpenMonth:
                 previous_held_gpu_hours=previous_hours,
                 top_workloads=top.get(team, []),
                 reconciliation=self.reconciler.weigh_team(team),
+                change=changes.get(team, UNSET),
             )
 
     def _findings(self) -> Iterator[Finding]:
@@ -181,17 +187,19 @@ def _totals(lines: Iterable[StatementLine]) -> dict[str, tuple[Decimal, float]]:
     return totals
 
 
-def _previous(bill: Bill) -> dict[str, tuple[Decimal, float]]:
-    """Returns `_totals` of the month before."""
+def _previous(bill: Bill) -> BilledMonth | None:
+    """Returns the month before as its statement has it, or None if it has nothing to compare with."""
     month, records = times.month_after(bill.month, -1), bill.biller.snapshot.records
     if month in records.closed():
-        return _totals(records.lines(month))
+        lines = records.lines(month)
+        return BilledMonth(month, lines, biller_as_closed(bill.biller, month)) if lines else None
     try:
         previous = OpenMonth(bill.biller, month, daily=False)
-        return _totals(previous.lines if previous.bill.charges.fleet or previous.corrections else ())
     except InputError:
         # Last month is only shown for comparison, and one that cannot be priced must not hold this one up.
-        return {}
+        return None
+    has_something = previous.lines and (previous.bill.charges.fleet or previous.corrections)
+    return BilledMonth(month, previous.lines, bill.biller) if has_something else None
 
 
 def _top_workloads(bill: Bill) -> dict[str, list[TopWorkload]]:
@@ -218,4 +226,4 @@ def _rank(workload: tuple[tuple[str | None, ...], Sequence[PricedUsage]]) -> tup
 def _workload(usages: Sequence[PricedUsage], currency: str) -> TopWorkload:
     row: dict[str, Any] = usages[0].values | measures.compute_measures(_WORKLOAD_MEASURES, usages)
     row["cost"] = costs.money_if_priced(costs.rounded_cost(usages), usages, currency)
-    return TopWorkload(**{name: row[name] for name in TopWorkload.__struct_fields__})
+    return TopWorkload(**{name: row[name] for name in TopWorkload.__struct_fields__ if name in row})

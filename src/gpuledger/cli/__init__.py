@@ -17,6 +17,7 @@ from gpuledger.cli import (
     budget,
     capacity,
     certify,
+    changes,
     compare,
     demo,
     departments,
@@ -69,6 +70,7 @@ _SECTIONS: dict[str, tuple[Callable[..., None] | typer.Typer, ...]] = {
     "Keep the books": (
         reconcile.reconcile,
         statement.statement,
+        changes.changes,
         statement.close,
         statement.credit,
         reassign.reassign,

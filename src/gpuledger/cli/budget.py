@@ -32,6 +32,7 @@ def budget(
 
 def _print(console: "Console", result: "gpuledger.BudgetReport") -> None:
     from gpuledger.cli.tables import Column, bar, print_table, text_column
+    from gpuledger.model.results.usage import BUDGET_NOTE
 
     def amount(title: str, key: str, drop_rank: int = 0) -> Column:
         def cell(row: Row) -> str:
@@ -58,3 +59,4 @@ def _print(console: "Console", result: "gpuledger.BudgetReport") -> None:
     ]
     if result.rows:
         print_table(console, columns, result.rows)
+        console.print(f"\n{BUDGET_NOTE}", style="dim")

@@ -74,6 +74,10 @@ def _print(console: "Console", result: "gpuledger.Comparison", zone: str) -> Non
         if measure == "cost":
             columns.append(column("change", model, "change", 1))
     print_table(console, columns, result.rows, result.totals)
+    if measure == "cost":
+        console.print(
+            "\nThese are today's figures, without the idle cost, adjustments and credits of a statement.", style="dim"
+        )
     if any(totals[model]["change"] for model in others):
         console.print("\nThe change in each bill if prices were scaled to bring in the same total:\n")
         scaled = [column(model, model, "change_at_same_total") for model in others]

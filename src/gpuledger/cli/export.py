@@ -40,7 +40,7 @@ def export(
         Option(
             "--view",
             metavar="VIEW",
-            help="Choose the table for csv and parquet: lines (default), days, teams or months.",
+            help="Choose the table for csv and parquet: lines (default), days, teams, months or workloads.",
         ),
     ] = None,
     out: Annotated[

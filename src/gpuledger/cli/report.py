@@ -98,6 +98,8 @@ def _print_report(console: "Console", result: "gpuledger.Report", zone: str, tit
     for key, what in (("unused_cost", "for reserved GPUs that were not used"), ("idle_cost", "for the platform")):
         if totals[key]:
             console.print(f"Statements add {formatting.money(totals[key], result.currency)} {what}")
+    if result.statement_note:
+        console.print(result.statement_note)
     if result.provisional:
         console.print("Provisional: a pool is divided again until its month ends")
     if capacity := totals["capacity_gpu_hours"]:

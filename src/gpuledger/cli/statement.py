@@ -1,5 +1,6 @@
 """The commands that show a month, close it and correct it."""
 
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -23,7 +24,7 @@ Reason = Annotated[
 ]
 _OUTCOMES = {
     "closed": "{month} is closed.",
-    "already_closed": "{month} was closed already. Nothing has changed.",
+    "already_closed": "{month} was closed already, and its statement has not changed.",
     "would_close": "{month} can be closed. This was a dry run, and nothing has changed.",
     "refused": "{month} was not closed. Fix what is listed below, or pass --force with a --reason.",
 }
@@ -78,6 +79,9 @@ def close(
         bool, Option("--force", help="Close the month although a close check fails. This needs --reason.")
     ] = False,
     reason: Reason = None,
+    mail: Annotated[
+        bool, Option("--mail", help="Then mail each team its statement. A repeat mails only those who lack it.")
+    ] = False,
     all_findings: options.AllFindings = False,
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
@@ -85,7 +89,7 @@ def close(
 ) -> None:
     """Freeze a month's statement for good.
 
-    Exits with 1 if a close check fails. Later changes become adjustments in the next open month.
+    Exits with 1 if a close check or a mail fails. Later changes become adjustments in the next open month.
     """
     from msgspec.structs import replace
 
@@ -93,12 +97,13 @@ def close(
         raise InputError("--force and --reason go together: say why the month is closed despite the refusal.")
     with progress_bar() as progress:
         books = gpuledger.Ledger(ledger, config=config, progress=progress)
-        result = books.close(month, dry_run=dry_run, force=reason, accept_repricing=accept_repricing)
+        result = books.close(month, dry_run=dry_run, force=reason, accept_repricing=accept_repricing, mail=mail)
     rules_to_paste = [one.remedy.split("\n")[1:] for one in result.findings if one.code == "unmapped_usage"]
     findings = [
         replace(one, remedy="") if one.code == "unmapped_usage" and "\n" in one.remedy else one
         for one in result.findings
     ]
+    findings += result.mailing.findings if result.mailing else ()
 
     def table(console: "Console") -> None:
         if dry_run or result.outcome != "refused":
@@ -107,12 +112,14 @@ def close(
         console.print(_OUTCOMES[result.outcome].format(month=result.statement.month), style="bold")
         if result.settings:
             console.print(printable(f"It was priced with {result.settings}."), soft_wrap=True)
+        if result.mailing:
+            console.print(_describe_mailing(result.mailing))
         if rules := dict.fromkeys("\n".join(map(printable, rule)) for rule in rules_to_paste if rule):
             console.print("\nFor the usage with no team, add these after the other team rules:\n")
             console.print("\n\n".join(rules), soft_wrap=True)
 
     show(_view(result, result.statement, findings, table), output, all_findings)
-    if result.outcome == "refused":
+    if result.outcome == "refused" or (result.mailing and result.mailing.has_failed):
         raise Exit(1)
 
 
@@ -167,6 +174,16 @@ def log(
             console.print("Nothing is on record yet.")
 
     show(View({"entries": rows}, gpuledger.LogEntry.__struct_fields__, rows, table), output)
+
+
+def _describe_mailing(mailing: "gpuledger.Mailing") -> str:
+    counts = Counter[str](row.outcome for row in mailing.rows)
+    labels = {"sent": "sent", "already_sent": "sent before", "failed": "failed"}
+    return (
+        "Statements by mail: "
+        + (", ".join(f"{counts[key]:,} {labels[key]}" for key in labels if key in counts) or "none")
+        + "."
+    )
 
 
 def _view(

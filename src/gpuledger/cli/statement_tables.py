@@ -1,14 +1,16 @@
 """Prints a statement on the terminal."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 
 from msgspec.structs import asdict
 from rich.console import Console
 
+from gpuledger.cli.output import Row
 from gpuledger.cli.tables import Column, money_column, number_column, print_reconciled_part, print_table, text_column
 from gpuledger.core import formatting
 from gpuledger.core.formatting import printable
-from gpuledger.model.results.statements import Statement
+from gpuledger.model.results.statements import Statement, TeamSummary, describe_difference
 
 
 def print_statement(console: Console, statement: Statement, every_line: bool) -> None:
@@ -20,20 +22,16 @@ def print_statement(console: Console, statement: Statement, every_line: bool) ->
         title += f", department {statement.department}"
     console.print(printable(title), style="bold")
     console.print(printable(f"{_status(statement)} Billed by {statement.model} hours.") + "\n", style="dim")
+    if difference := describe_difference(statement):
+        console.print(difference + "\n")
     if not statement.lines:
         console.print("It has no lines.")
     elif every_line:
         _print_lines(console, statement)
     else:
         _print_teams(console, statement)
-    if own and own.top_workloads:
-        console.print()
-        columns = [text_column("workload", "top workloads"), text_column("namespace", drop_rank=2)]
-        columns += [number_column("held", "held_gpu_hours"), number_column("busy", "busy_gpu_hours", drop_rank=1)]
-        print_table(
-            console, [*columns, money_column("cost", "cost", statement.currency)], [*map(asdict, own.top_workloads)]
-        )
     if own:
+        _print_spenders(console, own, statement.currency)
         console.print(
             f"\nLast month: {formatting.money(own.previous_total, statement.currency)}. "
             f"{formatting.percent(own.coverage, 1)} of held time has an activity reading; "
@@ -52,6 +50,30 @@ def print_statement(console: Console, statement: Statement, every_line: bool) ->
             )
     if statement.checksum:
         console.print(f"\nChecksum {statement.checksum}", style="dim", soft_wrap=True)
+
+
+def _print_spenders(console: Console, own: TeamSummary, currency: str) -> None:
+    held, cost = number_column("held", "held_gpu_hours"), money_column("cost", "cost", currency)
+    for title, spenders in (("users", own.users), ("jobs", own.jobs)):
+        rows = [asdict(one) | {"name": one.name or "(others)", "users": ", ".join(one.users)} for one in spenders or ()]
+        count = number_column("workloads", "workloads", drop_rank=1, decimals=0)
+        _print_filled(console, [text_column("name", title), text_column("users", drop_rank=2), count, held, cost], rows)
+    names = [text_column("workload", "top workloads"), text_column("namespace", drop_rank=2)]
+    names += [text_column("job_name", "name", drop_rank=3), text_column("user", drop_rank=4)]
+    busy = number_column("busy", "busy_gpu_hours", drop_rank=1)
+    _print_filled(console, [*names, held, busy, cost], [asdict(one) for one in own.top_workloads])
+
+
+def _print_filled(console: Console, columns: Sequence[Column], rows: Sequence[Row]) -> None:
+    """Prints a table after an empty line, if it has any rows."""
+    if rows:
+        console.print()
+        print_table(console, _filled(columns, rows), rows)
+
+
+def _filled(columns: Sequence[Column], rows: Sequence[Row]) -> list[Column]:
+    """Returns the columns that have a value in some row."""
+    return [column for column in columns if any(column.cell(row) != formatting.UNKNOWN for row in rows)]
 
 
 def _status(statement: Statement) -> str:
@@ -74,7 +96,8 @@ def _print_lines(console: Console, statement: Statement) -> None:
         money_column("amount", "amount", statement.currency, style="bold"),
     ]
     total = {"billed_gpu_hours": None, "rate": None, "amount": statement.total}
-    print_table(console, columns, [asdict(line) for line in statement.lines], total)
+    rows = [asdict(line) for line in statement.lines]
+    print_table(console, _filled(columns, rows), rows, total)
 
 
 def _print_teams(console: Console, statement: Statement) -> None:
@@ -98,4 +121,9 @@ def _print_teams(console: Console, statement: Statement) -> None:
         money_column("total", "total", statement.currency, style="bold"),
         money_column("last month", "previous_total", statement.currency, drop_rank=4),
     ]
-    print_table(console, columns, sorted(rows.values(), key=lambda row: -(row["total"] or 0)), total)
+    print_table(
+        console,
+        _filled(columns, [*rows.values(), total]),
+        sorted(rows.values(), key=lambda row: -(row["total"] or 0)),
+        total,
+    )

@@ -1,6 +1,7 @@
 """Figures as people read them, in the terminal and on pages."""
 
 import re
+from collections.abc import Sequence
 from datetime import datetime
 from decimal import Decimal
 from math import floor
@@ -64,6 +65,11 @@ def moment(value: datetime | str | None, zone: str) -> str:
         return UNKNOWN
     instant = datetime.fromisoformat(value) if isinstance(value, str) else value
     return f"{instant.astimezone(ZoneInfo(zone)):%Y-%m-%d %H:%M}"
+
+
+def listed(items: Sequence[str]) -> str:
+    """Joins some items as a sentence does: "a, b and c"."""
+    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
 
 
 def spreadsheet_text(value: object) -> object:

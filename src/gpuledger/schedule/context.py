@@ -21,7 +21,8 @@ from gpuledger.model.results.usage import BudgetReport, Report
 from gpuledger.model.results.waste import WasteReport
 from gpuledger.model.settings.file import limited_content
 from gpuledger.model.settings.schema import Settings
-from gpuledger.model.settings.sections.schedule import Access
+from gpuledger.model.settings.sections.schedule import Access, Mail
+from gpuledger.schedule.delivery import MailServer
 
 
 class Questions(Protocol):
@@ -108,23 +109,11 @@ class TaskContext:
     """The lock whose holder runs the schedule."""
 
     def path(self, name: str) -> Path:
-        return self.folder / os.path.expanduser(name)  # noqa: PTH111 - Path's raises for an unknown user.
+        return _path_in(self.folder, name)
 
     def secret(self, file: str | None, variable: str | None) -> str | None:
         """Returns the secret in a file or variable. It is read at each use, so a new secret needs no restart."""
-        if file:
-            try:
-                secret = limited_content(self.path(file)).decode("utf-8-sig").rstrip("\r\n")
-            except ValueError as error:
-                cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else error
-                raise InputError(f"Cannot read {self.path(file)}: {cause}. Check the path and its rights.") from None
-        elif variable:
-            secret = os.environ.get(variable, "")
-        else:
-            return None
-        if not secret:
-            raise InputError(f"{self.path(file) if file else f'${variable}'} holds no secret. Put it there.")
-        return secret
+        return _read_secret(self.folder, file, variable)
 
     def connection(self, access: Access, timeout_seconds: float) -> Connection:
         headers = {name: self.secret(file, None) or "" for name, file in access.header_files.items()}
@@ -140,6 +129,32 @@ class TaskContext:
             headers=headers,
             timeout_seconds=timeout_seconds,
         )
+
+
+def open_mail_server(mail: Mail, folder: Path) -> MailServer:
+    """Returns the mail server with its password read. Relative paths start in `folder`."""
+    password = _read_secret(folder, mail.password_file, mail.password_env)
+    return MailServer(mail, password, str(_path_in(folder, mail.ca_file)) if mail.ca_file else None)
+
+
+def _path_in(folder: Path, name: str) -> Path:
+    return folder / os.path.expanduser(name)  # noqa: PTH111 - Path's raises for an unknown user.
+
+
+def _read_secret(folder: Path, file: str | None, variable: str | None) -> str | None:
+    if file:
+        try:
+            secret = limited_content(_path_in(folder, file)).decode("utf-8-sig").rstrip("\r\n")
+        except ValueError as error:
+            cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else error
+            raise InputError(f"Cannot read {_path_in(folder, file)}: {cause}. Check the path and its rights.") from None
+    elif variable:
+        secret = os.environ.get(variable, "")
+    else:
+        return None
+    if not secret:
+        raise InputError(f"{_path_in(folder, file) if file else f'${variable}'} holds no secret. Put it there.")
+    return secret
 
 
 def number_repeats(names: Iterable[str]) -> list[str]:

@@ -7,6 +7,7 @@ import smtplib
 import ssl
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from email.message import EmailMessage
 from email.utils import formatdate, make_msgid
 from typing import Any
@@ -28,6 +29,10 @@ _MOST_CHARACTERS = 600
 
 class DeliveryError(GpuLedgerError):
     """The receiver may not have got the message."""
+
+
+class MailRefused(DeliveryError):
+    """The server works, and refused this one mail or all of its recipients."""
 
 
 class Notification(Struct, frozen=True, kw_only=True):
@@ -108,26 +113,50 @@ def post(url: str, document: object, connection: Connection, receiver: str) -> N
         raise DeliveryError(f"{receiver} answered {answered}. Check its address and credentials.")
 
 
-def send_mail(
-    notifications: Sequence[Notification],
-    link: str | None,
-    to: Sequence[str],
-    mail: Mail,
-    password: str | None,
-    ca_file: str | None,
-) -> list[str]:
-    """Sends one mail, and returns the recipients that the server refused. If it refused all of them, this raises."""
-    message = EmailMessage()
-    message["From"], message["To"] = mail.sender, ", ".join(to)
-    # A name in the form of an encoded word would be decoded, into anything.
-    message["Subject"] = _headline(notifications).replace("=?", "= ?")
-    message["Date"], message["Message-ID"] = formatdate(usegmt=True), make_msgid(domain=mail.sender.partition("@")[2])
-    message["Auto-Submitted"] = "auto-generated"
-    message.set_content(_body(notifications, link), cte="quoted-printable")
-    port = mail.port or _MAIL_PORTS[mail.security]
-    try:
-        trust = None if mail.security == "none" else ssl.create_default_context(cafile=ca_file)
-        own_name = mail.sender.partition("@")[2]
+@dataclass(frozen=True)
+class MailServer:
+    """The SMTP server of the settings, with its password and the path of its CA's certificate."""
+
+    mail: Mail
+    password: str | None = field(repr=False)
+    ca_file: str | None
+
+    def compose(self, subject: str, text: str) -> EmailMessage:
+        message = EmailMessage()
+        message["From"], message["Date"] = self.mail.sender, formatdate(usegmt=True)
+        # A name in the form of an encoded word would be decoded, into anything.
+        message["Subject"] = _line(subject).replace("=?", "= ?")
+        message["Auto-Submitted"] = "auto-generated"
+        message.set_content(text, cte="quoted-printable")
+        return message
+
+    def send(self, message: EmailMessage, to: Sequence[str], key: str | None = None) -> list[str]:
+        """Sends one mail, and returns the recipients that the server refused. If it refused all of them, this raises.
+
+        Mails with the same `key` have the same Message-ID.
+        """
+        mail, own_name = self.mail, self.mail.sender.partition("@")[2]
+        message["To"] = ", ".join(to)
+        message["Message-ID"] = f"<{key}@{own_name}>" if key else make_msgid(domain=own_name)
+        port, failure = mail.port or _MAIL_PORTS[mail.security], DeliveryError
+        try:
+            return self._submit(message, to, port, own_name)
+        except smtplib.SMTPAuthenticationError as error:
+            cause = f"it refused the login with {error.smtp_code}"
+        except UnicodeError:
+            cause = "its name, the user or the password has a character that SMTP cannot carry"
+        except OSError as error:
+            if isinstance(error, smtplib.SMTPRecipientsRefused | smtplib.SMTPDataError):
+                failure = MailRefused
+            cause = _line(str(error) or type(error).__name__).rstrip(".")
+            if self.password:
+                for secret in (self.password, base64.b64encode(self.password.encode()).decode()):
+                    cause = cause.replace(secret, "***")
+        raise failure(f"Cannot send mail through {mail.host}:{port}: {cause}. Check [schedule.mail].")
+
+    def _submit(self, message: EmailMessage, to: Sequence[str], port: int, own_name: str) -> list[str]:
+        mail = self.mail
+        trust = None if mail.security == "none" else ssl.create_default_context(cafile=self.ca_file)
         if mail.security == "tls":
             server: smtplib.SMTP = smtplib.SMTP_SSL(mail.host, port, own_name, timeout=TIMEOUT_SECONDS, context=trust)
         else:
@@ -135,24 +164,20 @@ def send_mail(
         with closing(server):
             if mail.security == "starttls":
                 server.starttls(context=trust)
-            if mail.user and password:
-                server.login(mail.user, password)
+            if mail.user and self.password:
+                server.login(mail.user, self.password)
             refused = server.send_message(message, mail.sender, to)
             # The mail is delivered, whatever happens now.
             with suppress(OSError):
                 server.quit()
-    except smtplib.SMTPAuthenticationError as error:
-        cause = f"it refused the login with {error.smtp_code}"
-    except UnicodeError:
-        cause = "its name, the user or the password has a character that SMTP cannot carry"
-    except OSError as error:
-        cause = _line(str(error) or type(error).__name__).rstrip(".")
-        if password:
-            for secret in (password, base64.b64encode(password.encode()).decode()):
-                cause = cause.replace(secret, "***")
-    else:
         return sorted(refused)
-    raise DeliveryError(f"Cannot send mail through {mail.host}:{port}: {cause}. Check [schedule.mail].")
+
+
+def send_mail(
+    notifications: Sequence[Notification], link: str | None, to: Sequence[str], server: MailServer
+) -> list[str]:
+    """Sends the notifications in one mail, and returns the recipients that the server refused."""
+    return server.send(server.compose(_headline(notifications), _body(notifications, link)), to)
 
 
 def _headline(notifications: Sequence[Notification]) -> str:

@@ -110,7 +110,11 @@ def _usage(report: Report) -> Iterator[Metric]:
         ((team | {"measure": name}, row[f"{name}_gpu_hours"]) for team, row in teams for name in _TEAM_MEASURES),
     )
     currency = {"currency": report.currency}
-    yield _family("team_month_cost", "Cost this month.", ((team | currency, row["cost"]) for team, row in teams))
+    yield _family(
+        "team_month_cost",
+        "Cost of held GPUs this month, without the statement's other lines.",
+        ((team | currency, row["cost"]) for team, row in teams),
+    )
     yield _family(
         "team_month_coverage_ratio",
         "The part of this month's held time that was measured.",

@@ -12,7 +12,7 @@ from gpuledger.core.findings import Finding, counted
 from gpuledger.core.times import DAY_MS, parse_duration_ms
 from gpuledger.model.settings.sections.schedule import Mail, Notify
 from gpuledger.schedule import delivery
-from gpuledger.schedule.context import TaskContext
+from gpuledger.schedule.context import TaskContext, open_mail_server
 from gpuledger.schedule.delivery import Notification, key_of
 from gpuledger.schedule.notifications import NotificationFinder
 from gpuledger.schedule.tasks import Task
@@ -97,13 +97,11 @@ class Receiver(Task):
     def deliver(self, notifications: Sequence[Notification]) -> list[Finding]:
         context, notify, link = self.context, self._notify, self.context.settings.schedule.link
         if notify.kind == "mail":
-            mail = self._mail()
-            password = context.secret(mail.password_file, mail.password_env)
-            ca_file = str(context.path(mail.ca_file)) if mail.ca_file else None
+            server = open_mail_server(self._mail(), context.folder)
             remedy = "The other recipients got the mail, so it is not sent again. Correct `to`."
             return [
                 Finding("recipient_refused", "warning", address, f"The mail server refused {address}.", remedy)
-                for address in delivery.send_mail(notifications, link, notify.to, mail, password, ca_file)
+                for address in delivery.send_mail(notifications, link, notify.to, server)
             ]
         url = (notify.url or context.secret(notify.url_file, notify.url_env) or "").strip()
         if not is_url(url):

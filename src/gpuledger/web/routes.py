@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
 from gpuledger.model.results.capacity import CapacityReport
+from gpuledger.model.results.changes import Changes
 from gpuledger.model.results.costs import USUAL_OCCUPANCY, BreakEvenRates
 from gpuledger.model.results.departments import DepartmentTree
 from gpuledger.model.results.reassignments import ReassignResult
@@ -84,6 +85,7 @@ class CloseRequest(BaseModel):
     dry_run: bool = False
     force: str | None = Field(None, description="The reason for closing although a close check fails.")
     accept_repricing: bool = False
+    mail: bool = Field(False, description="Then mail each team its statement, unless it has been.")
 
 
 class CreditRequest(BaseModel):
@@ -274,11 +276,17 @@ def download(
     kind: Literal["html", "csv", "xlsx", "parquet", "focus", "journal"] = "csv",
     team: Team = None,
     department: Department = None,
-    view: Literal["lines", "days", "teams", "months"] | None = None,
+    view: Literal["lines", "days", "teams", "months", "workloads"] | None = None,
 ) -> Response:
     """The statement as a file. The journal is not for tenants."""
     file = views.download(month, kind, team=team, department=department, view=view)
     return Response(file.content, 200, {"Content-Disposition": f'attachment; filename="{file.name}"'}, file.media_type)
+
+
+@router.get("/changes", responses=describe_responses(Changes))
+def changes(views: Scoped, month: str | None = None, team: Team = None) -> Response:
+    """Why each team's statement differs from the one before. The month is by default the last that ended."""
+    return as_json(views.changes(month, team=team))
 
 
 @router.get("/explain", responses=describe_responses(Explanation))
@@ -340,7 +348,7 @@ def log(request: Request, views: Scoped, limit: Limit = limits.PAGE_ROWS, offset
 )
 def close(views: Scoped, month: Month, asked: CloseRequest | None = None) -> Response:
     """Freezes a month, or answers 409 with the close checks that fail. For admins."""
-    closing = views.close(month, **(asked or CloseRequest(force=None)).model_dump())
+    closing = views.close(month, **(asked or CloseRequest(force=None, mail=False)).model_dump())
     return as_json(closing, 409 if closing.outcome == "refused" else 200)
 
 

@@ -21,6 +21,7 @@ from gpuledger.api.queries.books import (
     StatementPartsQuery,
 )
 from gpuledger.api.queries.catalog import ExtentQuery, MonthsQuery, SourcesQuery
+from gpuledger.api.queries.changes import ChangesQuery, WorkloadCostsQuery
 from gpuledger.api.queries.departments import DepartmentTreeQuery, Members, MembersQuery, month_and_the_one_before
 from gpuledger.api.queries.planning import CapacityQuery, WastePartsQuery, WasteQuery
 from gpuledger.api.queries.timelines import NodeTimelineQuery, TeamTimelineQuery
@@ -35,9 +36,11 @@ from gpuledger.api.queries.usage import (
 )
 from gpuledger.api.queries.workloads import ExplainWorkloadQuery, FindWorkloadQuery, JobQuery, WorkloadTimelineQuery
 from gpuledger.api.served_ledger import RequestState
+from gpuledger.books.changes.report import keep_teams
 from gpuledger.books.department_tree import tree_of_statement
 from gpuledger.books.explanation_lookup import month_of_line
-from gpuledger.books.exports.views import VIEWS
+from gpuledger.books.exports.views import VIEW_NAMES
+from gpuledger.books.workload_costs import add_spenders, teams_on
 from gpuledger.core import times
 from gpuledger.core.actor import acting_as
 from gpuledger.core.errors import InputError
@@ -47,6 +50,7 @@ from gpuledger.core.times import Interval
 from gpuledger.model.departments import Reach
 from gpuledger.model.keys import CAPACITY_KEYS, COARSE_KEYS, QUEUE_KEYS, WASTE_KEYS
 from gpuledger.model.results.capacity import CapacityReport
+from gpuledger.model.results.changes import Changes
 from gpuledger.model.results.costs import BreakEvenRates
 from gpuledger.model.results.departments import DepartmentTree
 from gpuledger.model.results.reassignments import ReassignResult
@@ -313,13 +317,21 @@ class Views:
 
     def statement(self, month: str, *, team: str | None = None, department: str | None = None) -> Statement:
         statement: Statement = self._statement(month, team, department).value()
-        return statement
+        if statement.status == "closed" or statement.team is None:
+            return statement
+        return add_spenders(statement, self._answers.ask(WorkloadCostsQuery(statement.month), teams_on(statement)))
+
+    def changes(self, month: str | None = None, *, team: str | None = None) -> Changes:
+        month = parse_month(month, "`month`") if month else times.month_after(self.this_month, -1)
+        teams = self._scope(team, month_and_the_one_before(month, self._served.settings))
+        fleet = self._answers.ask(ChangesQuery(month), None, is_large=True)
+        return fleet if teams is None else keep_teams(fleet, teams)
 
     def download(
         self, month: str, kind: str, *, team: str | None = None, department: str | None = None, view: str | None = None
     ) -> Download:
         suffix, media_type = DOWNLOADS[one_of(list(DOWNLOADS), kind, "`kind`") or kind]
-        if one_of(list(VIEWS), view, "`view`") and kind not in ("csv", "parquet"):
+        if one_of(VIEW_NAMES, view, "`view`") and kind not in ("csv", "parquet"):
             raise InputError(f"`view` is for csv and parquet. Leave it out for {kind}.")
         if kind == "journal":
             self.require_fleet("The journal")
@@ -402,11 +414,19 @@ class Views:
         return run.metrics() + self._served.certification_metrics(is_leader=run.status().role != "standby")
 
     def close(
-        self, month: str, *, dry_run: bool = False, force: str | None = None, accept_repricing: bool = False
+        self,
+        month: str,
+        *,
+        dry_run: bool = False,
+        force: str | None = None,
+        accept_repricing: bool = False,
+        mail: bool = False,
     ) -> Closing:
         self._require_admin()
         with acting_as(self.caller.name):
-            return self._served.ledger.close(month, dry_run=dry_run, force=force, accept_repricing=accept_repricing)
+            return self._served.ledger.close(
+                month, dry_run=dry_run, force=force, accept_repricing=accept_repricing, mail=mail
+            )
 
     def credit(
         self,

@@ -28,7 +28,7 @@ def test_a_teams_page_holds_its_own_figures_alone():
         "October 2026 +2.00 $7.00",
         "Subtotal -$18.00",
         "CC-1 $212.00 CC-2 $140.00",
-        "train-0 prod 25.0 50% 90% $10.00",
+        "train-0 25.0 50% 90% $10.00",
         "90.0% coverage",
         "5e" * 32,
     ):

@@ -62,7 +62,7 @@ def sheets(path):
 def test_a_workbook_has_real_numbers_and_dates(books, tmp_path):
     ledger_of(books, november()).export("xlsx", tmp_path / "gpus.xlsx")
     found = sheets(tmp_path / "gpus.xlsx")
-    assert list(found) == ["Months", "Teams", "Lines", "Days"]
+    assert list(found) == ["Months", "Teams", "Lines", "Days", "Workloads", "Notes"]
     assert sum(row["amount"].value for row in found["Lines"]) == pytest.approx(496.83)
     assert found["Lines"][0]["amount"].number_format == "#,##0.00"
     assert found["Days"][0]["day"].value.date() == date(2026, 11, 2)

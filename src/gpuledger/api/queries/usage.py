@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 
+from msgspec.structs import replace
+
 from gpuledger.analysis.usage.queue import Queues
 from gpuledger.analysis.usage.usage import ReportLayout, build_report
 from gpuledger.api.arguments import Conditions
@@ -13,6 +15,7 @@ from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.books.comparison import compare_models
 from gpuledger.books.reconciliation.reconciler import Doubts, Reconciler
+from gpuledger.books.relation import relate_to_statement
 from gpuledger.core import times
 from gpuledger.core.period import AllData, Period
 from gpuledger.core.result_cache import Parts
@@ -51,6 +54,8 @@ class ReportQuery(PeriodQuery[Report]):
         report = build_report(biller, during, ReportLayout(self.by, where, self.sort, self.limit, self.with_checks))
         if not self.with_checks:
             return report
+        note = relate_to_statement(snapshot, pricing, during, where, report.totals["cost"])
+        report = replace(report, statement_note=note)
         fleet = biller if context.teams is None else context.fleet_biller(snapshot, pricing)
         return _reconcile(fleet, context, self.period, where).add_to_report(report)
 

@@ -1,6 +1,7 @@
 """Decides all that follows from the team: the department, the cost centres and the rate (rules 13 and 16)."""
 
 from datetime import date
+from fractions import Fraction
 from functools import cache
 
 from gpuledger.billing.pricing.priced_usage import Ruling
@@ -31,10 +32,18 @@ class Payers:
         return Booking(self.departments.path_of(team, day), self._cost_centres.of_usage(team, day, value_of))
 
     def rule(
-        self, team: str, team_rule: TeamRule | None, day: date, value_of: ValueOf, is_slurm_run: bool = False
+        self,
+        team: str,
+        team_rule: TeamRule | None,
+        day: date,
+        value_of: ValueOf,
+        is_slurm_run: bool = False,
+        grant: str | None = None,
     ) -> Ruling:
-        """Returns the ruling on some usage that a team pays for."""
+        """Returns the ruling on some usage that a team pays for. A `grant` takes the place of its cost centres."""
         booking = self.booking(team, day, value_of)
+        if grant:
+            booking = booking._replace(centres=((grant, Fraction(1)),))
         known = booking.key_values() | {"team": team}
         rate = self._rules.rate(day, lambda key: known[key] if key in known else value_of(key), is_slurm_run)
         return Ruling.at_rate(team, team_rule, rate)._replace(booking=booking)

@@ -327,9 +327,9 @@ class UsageReader:
             ruling = self._rulings.get(case) or self._rulings.setdefault(case, self._ask_rules(group, day, in_books))
             if self._reassigned and (covering := self._reassigned.covering(group)):
                 reassigned = Reassigned.under(covering, ruling)
-                if reassigned.team and reassigned.team != ruling.team:
-                    rule = self._rules.rule_naming(reassigned.team, day)
-                    ruling = self._ask_rates(group, day, in_books, reassigned.team, rule)
+                team = reassigned.team or ""
+                rule = ruling.team_rule if team == ruling.team else self._rules.rule_naming(team, day)
+                ruling = self._ask_rates(group, day, in_books, team, rule, reassigned.grant)
             if not (has_signal and in_books):
                 group["billed_us"] = group["estimated_us"] = 0
         if "team" in values:
@@ -365,7 +365,15 @@ class UsageReader:
         team, rule = self._rules.team(day, lambda key: self._lookup.getter(key)(group))
         return self._ask_rates(group, day, in_books, team, rule)
 
-    def _ask_rates(self, group: dict[str, Any], day: date, in_books: bool, team: str, rule: TeamRule | None) -> Ruling:
+    def _ask_rates(
+        self,
+        group: dict[str, Any],
+        day: date,
+        in_books: bool,
+        team: str,
+        rule: TeamRule | None,
+        grant: str | None = None,
+    ) -> Ruling:
         is_slurm_run = group["scheduler"] == "slurm"
-        ruling = self._payers.rule(team, rule, day, lambda key: self._lookup.getter(key)(group), is_slurm_run)
+        ruling = self._payers.rule(team, rule, day, lambda key: self._lookup.getter(key)(group), is_slurm_run, grant)
         return ruling if in_books else Ruling(team, rule, price=_FREE_OF_CHARGE, booking=ruling.booking)

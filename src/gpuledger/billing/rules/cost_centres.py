@@ -40,6 +40,11 @@ class CostCentres:
                 return position
         return None
 
+    def names_for(self, team: str, day: date) -> set[str]:
+        """Returns all the cost centres that some of a team's usage can be booked to on a day."""
+        in_force = (position for position in self._positions_for(team) if self._entries[position].in_force(day))
+        return {name for position in in_force for name, _ in self._centres[position] if name}
+
     def _find_positions(self, team: str) -> list[int]:
         fitting = {team, *(glob for glob in self._wild if fnmatchcase(team, glob))}
         return sorted(position for glob in fitting for position in self._by_glob.get(glob, ()))

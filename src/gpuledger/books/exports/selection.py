@@ -8,6 +8,15 @@ from gpuledger.core.formatting import number
 from gpuledger.core.period import parse_month
 from gpuledger.core.times import month_after
 from gpuledger.model.results.statements import Statement, split_by_team
+from gpuledger.model.results.workload_costs import WorkloadCosts
+
+# How each view that does not add up to the statement's total relates to it.
+PARTIAL_VIEWS = {
+    "days": "The days add up to the usage lines that have hours. The statement also has any shared cost, idle cost, "
+    "adjustments and credits.",
+    "workloads": "The workloads add up to the lines for held GPUs. The statement also has any unused reservations, "
+    "shared cost, idle cost, adjustments and credits.",
+}
 
 
 class MonthChoice:
@@ -59,3 +68,17 @@ def findings_about(statements: Sequence[Statement]) -> Iterator[Finding]:
         elif not statement.lines:
             message = f"The statement for {month} has no lines."
             yield Finding("month_empty", "warning", month, message, "Check --month, and that its data was ingested.")
+
+
+def findings_about_view(view: str | None) -> Iterator[Finding]:
+    if view in PARTIAL_VIEWS:
+        yield Finding("part_of_statement", "info", view, PARTIAL_VIEWS[view], "The view `lines` has them all.")
+
+
+def findings_about_workloads(workloads: Sequence[WorkloadCosts]) -> Iterator[Finding]:
+    for month in (one.month for one in workloads if not one.as_billed):
+        message = (
+            f"{month} was closed by a release that stored no workloads. These come from today's data, under the "
+            "settings of that close, and may not add up to its lines."
+        )
+        yield Finding("workloads_not_stored", "warning", month, message, "The lines have what was billed.")

@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 from gpuledger.books.exports.files import csv_cell, write_csv
 from gpuledger.core.formatting import printable
 from gpuledger.model.results.statements import LineDay, Statement
+from gpuledger.model.results.workload_costs import WorkloadCosts
 
 ColumnType = Literal["text", "date", "time", "hours", "ratio", "rate", "money"]
 Record = Mapping[str, Any]
@@ -143,6 +144,29 @@ VIEWS = {
         _days,
     ),
 }
+
+
+VIEW_NAMES = (*VIEWS, "workloads")
+_WORKLOAD_COLUMNS = _columns(
+    ("text", "month status statement team department_path cost_centre cluster namespace"),
+    ("text", "workload job_name owner user account gpu_model"),
+    ("hours", "held_gpu_hours busy_gpu_hours billed_gpu_hours"),
+    ("money", "cost"),
+    ("text", "currency note"),
+)
+
+
+def workloads_view(workloads: Sequence[WorkloadCosts]) -> TableView:
+    """Returns the view of these months' workloads. They are no part of a statement, and the warehouse lacks them."""
+    by_month = {one.month: one.rows for one in workloads}
+
+    def records(statement: Statement) -> Iterator[Record]:
+        numbers = statement_numbers(statement)
+        for row in by_month[statement.month]:
+            if row.team in numbers:
+                yield asdict(row) | {"statement": numbers[row.team]}
+
+    return TableView("workloads", _WORKLOAD_COLUMNS, records)
 
 
 def write_view_csv(file: BinaryIO, statements: Sequence[Statement], view: TableView) -> int:

@@ -2,25 +2,39 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC
 from typing import Any, BinaryIO
 
 import xlsxwriter
 
 from gpuledger.books.exports.files import scratch_folder
-from gpuledger.books.exports.views import VIEWS, ColumnType, TableView
+from gpuledger.books.exports.selection import PARTIAL_VIEWS, findings_about_workloads
+from gpuledger.books.exports.views import VIEWS, ColumnType, TableView, workloads_view
 from gpuledger.core.errors import InputError
 from gpuledger.core.money import minor_digits
 from gpuledger.core.progress import Progress
 from gpuledger.model.results.statements import Statement
+from gpuledger.model.results.workload_costs import WorkloadCosts
 
 MOST_ROWS = 1_048_575
 _WIDEST_TEXT = 66
+_NOTES = {
+    "Months, Teams, Lines": "Each of these adds up to the statement's total.",
+    "Days": PARTIAL_VIEWS["days"],
+    "Workloads": PARTIAL_VIEWS["workloads"],
+}
 _WIDTHS: Mapping[ColumnType, int] = {"date": 11, "time": 21, "money": 15, "rate": 13}
 
 
-def write_workbook(file: BinaryIO, statements: Sequence[Statement], progress: Progress) -> int:
-    longest = max(sum(len(one.days) for one in statements), sum(len(one.lines) for one in statements))
+def write_workbook(
+    file: BinaryIO, statements: Sequence[Statement], workloads: Sequence[WorkloadCosts], progress: Progress
+) -> int:
+    longest = max(
+        sum(len(one.days) for one in statements),
+        sum(len(one.lines) for one in statements),
+        sum(len(one.rows) for one in workloads),
+    )
     if longest > MOST_ROWS:
         raise InputError(
             f"These months have up to {longest:,} rows, and a sheet holds {MOST_ROWS:,}. "
@@ -42,10 +56,12 @@ def write_workbook(file: BinaryIO, statements: Sequence[Statement], progress: Pr
         book = xlsxwriter.Workbook(packed, {"constant_memory": True, "tmpdir": str(scratch)})
         formats = {kind: book.add_format({"num_format": pattern}) for kind, pattern in patterns.items()}
         heading = book.add_format({"bold": True, "bottom": 1, "bg_color": "#EEF2F5"})
-        for name, view in VIEWS.items():
+        views = VIEWS | {"workloads": _without_empty_columns(workloads_view(workloads), statements)}
+        for name, view in views.items():
             sheet = book.add_worksheet(name.capitalize())
             sheet.write_row(0, 0, list(view.columns), heading)
             count += _fill(sheet, view, statements, formats, progress)
+        _add_notes(book.add_worksheet("Notes"), workloads, heading)
         book.get_worksheet_by_name("Teams").activate()
         try:
             book.close()
@@ -55,24 +71,43 @@ def write_workbook(file: BinaryIO, statements: Sequence[Statement], progress: Pr
     return count
 
 
+def _without_empty_columns(view: TableView, statements: Sequence[Statement]) -> TableView:
+    empty = set(view.columns) - {"month", "status", "currency", "team", "workload"}
+    for record in (record for statement in statements for record in view.records(statement)):
+        empty = {name for name in empty if record[name] is None}
+    return replace(view, columns={name: kind for name, kind in view.columns.items() if name not in empty})
+
+
+def _add_notes(sheet: Any, workloads: Sequence[WorkloadCosts], heading: Any) -> None:
+    sheet.write_row(0, 0, ["sheet", "how it relates to the statement"], heading)
+    notes = [*_NOTES.items(), *(("Workloads", finding.message) for finding in findings_about_workloads(workloads))]
+    for row, note in enumerate(notes, 1):
+        sheet.write_row(row, 0, note)
+    sheet.set_column(0, 0, 20)
+    sheet.set_column(1, 1, 120)
+    sheet.freeze_panes(1, 0)
+
+
 def _fill(
     sheet: Any, view: TableView, statements: Sequence[Statement], formats: Mapping[str, Any], progress: Progress
 ) -> int:
     kinds = list(view.columns.values())
     # The filter's button covers the end of a heading.
     widths = [max(len(name) + 3, _WIDTHS.get(kind, 0)) for name, kind in view.columns.items()]
-    count = 0
+    count, filled = 0, set[int]()
     for done, statement in enumerate(statements):
         progress(f"Writing the sheet {sheet.name}", done / len(statements))
         for row in view.rows([statement]):
             count += 1
             for column, (kind, value) in enumerate(zip(kinds, row, strict=True)):
                 if value is not None:
+                    filled.add(column)
                     _write_cell(sheet, (count, column), kind, value, formats[kind])
                     if kind == "text":
                         widths[column] = max(widths[column], len(value) + 2)
     for column, width in enumerate(widths):
-        sheet.set_column(column, column, min(width, _WIDEST_TEXT))
+        # An empty column is hidden and not left out, so that formulas and programs find the others in their places.
+        sheet.set_column(column, column, min(width, _WIDEST_TEXT), None, {"hidden": count > 0 and column not in filled})
     sheet.freeze_panes(1, 0)
     sheet.autofilter(0, 0, count, len(kinds) - 1)
     return count

@@ -9,7 +9,10 @@ from msgspec.structs import replace
 
 from gpuledger.core.findings import Finding
 from gpuledger.model.results.base import Result
+from gpuledger.model.results.changes import Change, add_changes, explain_change
+from gpuledger.model.results.mailing import Mailing
 from gpuledger.model.results.reconciliation import Break, ReconciledPart
+from gpuledger.model.results.workload_costs import Spender
 
 LineKind = Literal["usage", "adjustment", "credit"]
 # `gpus` is for GPUs that were held, and `unused` for reserved ones that were not. `shared` is a part of a shared team's
@@ -72,6 +75,9 @@ class TopWorkload(Struct, frozen=True, kw_only=True):
     busy_gpu_hours: float | None
     coverage: float | None
     cost: Decimal | None
+    user: str | UnsetType | None = UNSET
+    job_name: str | UnsetType | None = UNSET
+    """The job's name, or the pod's owner. This and `user` are set where the team's `users` are."""
 
 
 class TeamSummary(Struct, frozen=True, kw_only=True):
@@ -91,6 +97,11 @@ class TeamSummary(Struct, frozen=True, kw_only=True):
     """This and `previous_total` are last month's, or None if the team had nothing then."""
     top_workloads: list[TopWorkload]
     reconciliation: ReconciledPart | UnsetType = UNSET
+    change: Change | UnsetType = UNSET
+    """Why the total differs from last month's. It is unset if no team had anything then."""
+    users: list[Spender] | UnsetType = UNSET
+    jobs: list[Spender] | UnsetType = UNSET
+    """This and `users` take a reading of every workload, so the whole fleet's open statement lacks them."""
 
 
 class Statement(Result, frozen=True, kw_only=True):
@@ -132,6 +143,8 @@ class Closing(Result, frozen=True, kw_only=True):
     """The findings of severity `error` are the reasons for a refusal."""
     settings: str | None = None
     """A text that says which settings were used, or None if the month was closed already."""
+    mailing: Mailing | None = None
+    """What became of the teams' statements, if they were to be mailed."""
 
 
 class Credit(Result, frozen=True, kw_only=True):
@@ -158,6 +171,7 @@ class LogEntry(Result, frozen=True, kw_only=True):
         "close",
         "credit",
         "reassign",
+        "mail",
         "retract",
         "expire",
         "rename",
@@ -167,6 +181,22 @@ class LogEntry(Result, frozen=True, kw_only=True):
     ]
     subject: str
     detail: str
+
+
+def part_of_statement(line: StatementLine) -> str:
+    """Returns what a line is summed under: its charge, `adjustments` or `credits`."""
+    return {"adjustment": "adjustments", "credit": "credits"}.get(line.kind) or line.charge or "gpus"
+
+
+def describe_difference(statement: Statement) -> str | None:
+    """Returns the sentence that says why the total differs from last month's, if there is one to compare with."""
+    changes = [summary.change for summary in statement.teams if summary.change]
+    whole = add_changes(changes)
+    # A department's part lacks the teams that have left it, so its own last month is not known.
+    if not changes or (statement.department and not statement.team):
+        return None
+    left = None if statement.previous_total is None else statement.previous_total - whole.total_before
+    return explain_change(whole, statement.month, statement.currency, statement.provisional, left)
 
 
 def split_by_team(statement: Statement) -> dict[str, Statement]:

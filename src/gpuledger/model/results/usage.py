@@ -27,6 +27,11 @@ from gpuledger.model.results.rows import (
     SampleRow,
 )
 
+BUDGET_NOTE = (
+    "Spending is not a statement's total: it counts late data and credits in the month that they are for, "
+    "and a statement has them in the month that posts them."
+)
+
 
 class Ingest(Result, frozen=True, kw_only=True):
     """One read of one source."""
@@ -138,6 +143,8 @@ class Report(Result, frozen=True, kw_only=True):
     totals: ReportTotals
     findings: list[Finding]
     reconciliation: ReconciledPart | None = None
+    statement_note: str | None = None
+    """For a report of one month, how its cost relates to that month's statement."""
 
     def to_arrow(self) -> Any:
         """Returns the rows as a `pyarrow.Table`."""

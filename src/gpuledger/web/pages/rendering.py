@@ -11,6 +11,7 @@ from jinja2 import Environment
 from gpuledger.core.findings import counted
 from gpuledger.core.html.templates import FORMAT_FILTERS, create_environment
 from gpuledger.model.measures import utilization_of_row
+from gpuledger.model.results.usage import BUDGET_NOTE
 from gpuledger.web.pages import formatting
 from gpuledger.web.pages.links import PERIOD_KEYS, Links
 
@@ -23,7 +24,7 @@ def _environment() -> Environment:
     for helper in (formatting.share, formatting.day_name, formatting.month_name, formatting.with_code, counted):
         templates.filters[helper.__name__] = helper
     templates.filters["utilization"] = utilization_of_row
-    templates.globals |= {"period_name": formatting.period_name, "PERIOD_KEYS": PERIOD_KEYS}
+    templates.globals |= {"period_name": formatting.period_name, "PERIOD_KEYS": PERIOD_KEYS, "budget_note": BUDGET_NOTE}
     templates.globals |= {"version": version("gpuledger"), "plotly_version": version("plotly")}
     return templates
 

@@ -6,6 +6,7 @@ from decimal import Decimal
 from fastapi import APIRouter, Request, Response
 
 from gpuledger.core.period import parse_month
+from gpuledger.model.results.statements import describe_difference
 from gpuledger.web.dependencies import Scoped
 from gpuledger.web.pages.layout import PageNumber, Paging, Soon, month_of, show, show_pending
 from gpuledger.web.views import NotFound
@@ -37,6 +38,7 @@ def statements(
         month=month,
         team=team,
         statement=statement,
+        difference=describe_difference(statement),
         teams=sorted(statement.teams, key=lambda one: -one.total),
         corrections=dict(corrections),
         paging=Paging(page),

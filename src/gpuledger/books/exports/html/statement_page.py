@@ -18,7 +18,7 @@ from gpuledger.core.money import minor_digits
 from gpuledger.core.progress import Progress
 from gpuledger.core.times import first_day
 from gpuledger.model.measures import utilization
-from gpuledger.model.results.statements import Statement, StatementLine, TeamSummary, split_by_team
+from gpuledger.model.results.statements import Statement, StatementLine, TeamSummary, describe_difference, split_by_team
 
 Key = TypeVar("Key", bound=Hashable)
 _TOP_WORKLOADS = 10
@@ -48,6 +48,9 @@ def statement_html(statement: Statement) -> str:
         "statement.html",
         statement=statement,
         whole=statement.team is None,
+        difference=describe_difference(statement),
+        own=statement.teams[0] if statement.team is not None and len(statement.teams) == 1 else None,
+        departments=sorted({line.department_path for line in statement.lines if line.department_path}),
         number=statement.teams[0].number if statement.team is not None and statement.teams else None,
         parts=[(title, _total(parts[part])) for part, title in _PARTS.items() if part in parts],
         teams=sorted(statement.teams, key=lambda summary: (-summary.total, summary.team)),
@@ -86,11 +89,11 @@ def write_pages(statement: Statement, folder: Path, progress: Progress) -> list[
     paths = []
     for done, (team, part) in enumerate(split_by_team(statement).items()):
         progress("Writing statements", done / len(statement.teams))
-        paths.append(write_page(part, folder / f"{statement.month}-{_file_stem(team)}.html"))
+        paths.append(write_page(part, folder / f"{statement.month}-{file_stem(team)}.html"))
     return [write_page(statement, month_page), *paths]
 
 
-def _file_stem(team: str) -> str:
+def file_stem(team: str) -> str:
     """Returns a team's file name. It depends on no other team, and is distinct even where letter case is ignored."""
     letters = unicodedata.normalize("NFKD", team).encode("ascii", "ignore").decode().lower()
     slug = re.sub(r"[^a-z0-9_]+", "-", letters)[:_LONGEST_SLUG].strip("-") or "team"

@@ -120,7 +120,7 @@ class Source(Access, frozen=True, kw_only=True):
 
 
 class Mail(Struct, frozen=True, kw_only=True):
-    """The SMTP server through which notifications are mailed."""
+    """The SMTP server through which notifications and statements are mailed."""
 
     host: Name
     """The server's name or address."""
@@ -158,7 +158,7 @@ class Schedule(Struct, frozen=True, kw_only=True):
     link: Name | None = None
     """A URL that ends each notification, such as that of the service."""
     mail: Mail | None = None
-    """The SMTP server for notifications by mail."""
+    """The SMTP server for notifications and statements by mail."""
     scheduler: Name | None = None
     """The address of a Dask scheduler, on whose cluster servers and Slurm are ingested."""
 

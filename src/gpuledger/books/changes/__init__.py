@@ -1,0 +1,1 @@
+"""Says why each team's statement differs from that of the month before."""
