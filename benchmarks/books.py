@@ -14,6 +14,7 @@ from benchmarks.commands import Cost, run_on
 from benchmarks.errors import BenchmarkError
 from benchmarks.large_fleet import TEAMS, account_name, jobs_of, model_of, team_name
 from benchmarks.large_ledger import FLEET, MONTH, MONTH_DAYS, PERIOD, POOL, RATES, held_by_team, large_copy
+from benchmarks.organisation import compare_statements
 from benchmarks.table import Row, at_most, megabytes, ratio, seconds
 from gpuledger import Ledger, Report
 
@@ -46,6 +47,7 @@ def measure(bench: Bench) -> list[Row]:
         Row(f"`gpuledger statement`, {TEAMS} HTML files", seconds(statements)),
         Row("Both commands", seconds(both), f"under {_LIMIT_SECONDS} s", median(both) < _LIMIT_SECONDS),
         Row("Peak memory of either", megabytes(peaks), "under 1 GB", max(peaks) < _LIMIT_BYTES),
+        *compare_statements(bench),
     ]
 
 
