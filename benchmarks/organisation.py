@@ -1,7 +1,6 @@
 """A month's statement with assets, a tree of departments and rates by node label, against a plain one."""
 
 import json
-
 from decimal import Decimal
 from pathlib import Path
 
@@ -43,8 +42,11 @@ def compare_statements(bench: Bench) -> list[Row]:
 
 
 def add_node_labels(folder: Path) -> None:
-    """Ingests one scrape of the nodes' labels. They hold for all time, since no other labels follow."""
-    at_ms = START.astype("datetime64[ms]").astype(int)
+    """Ingests one scrape of the nodes' labels, from after the month. A node's first labels hold for all time before.
+
+    A scrape within the month would look like a source that then fell silent, which is a break.
+    """
+    at_ms = (START + np.timedelta64(MONTH_DAYS + 1, "D")).astype("datetime64[ms]").astype(int)
     lines = (
         f'kube_node_labels{{cluster="{CLUSTER}",node="gpu{node:03}",label_tier="{_tier_of(node)}"}} 1 {at_ms}\n'
         for node in range(NODES)
@@ -61,9 +63,12 @@ def organisation_settings() -> str:
     for model in MODELS:
         nodes = f"gpu[{first_node:03}-{first_node + model.nodes - 1:03}]"
         price = Decimal(POOL) / len(MODELS) * _LIFE_MONTHS
-        entries.append(f'[[asset]]\nnodes = "{nodes}"\nprice = {price}\nfrom = 2026-01-01\nlife_months = {_LIFE_MONTHS}\n')
+        entries.append(
+            f'[[asset]]\nnodes = "{nodes}"\nprice = {price}\nfrom = 2026-01-01\nlife_months = {_LIFE_MONTHS}\n'
+        )
         entries += (
-            f'[[rate]]\nname = "{tier}"\nmatch = {{ "node_label:tier" = "{tier}" }}\ngpu_model = "*{model.partition}*"\n'
+            f'[[rate]]\nname = "{tier}"\nmatch = {{ "node_label:tier" = "{tier}" }}\n'
+            f'gpu_model = "*{model.partition}*"\n'
             f"per_gpu_hour = {Decimal(RATES[model.partition]) * factor}\n"
             for tier, factor in _TIERS.items()
         )

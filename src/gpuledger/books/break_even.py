@@ -16,7 +16,7 @@ from gpuledger.billing.pricing.pooling import with_uses
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules import assets
-from gpuledger.billing.rules.apportion import apportion, as_money, as_rate
+from gpuledger.billing.rules.apportion import apportion, as_money, as_rate, round_minor_units
 from gpuledger.billing.rules.pools import CostPart, Division, Use
 from gpuledger.billing.rules.supplies import name_of
 from gpuledger.core import times
@@ -168,12 +168,11 @@ def _totals(rows: Sequence[_Sums], figures: Sequence[CostFigures], occupancy: fl
         whole.unseen_us += row.unseen_us
         for part, amount in row.costs.items():
             whole.costs[part] += amount
-    totals = dict(_figures(whole, 0, occupancy, settings))
-    # Each column of money adds up as it is shown.
-    for name in ("cost", *(f"{part}_cost" for part in _PARTS)) if whole.costs else ():
-        totals[name] = sum(cast(Decimal | None, own.get(name)) or 0 for own in figures) + as_money(
-            0, minor_digits(settings.currency)
-        )
+    units = round_minor_units(whole.cost * 10 ** minor_digits(settings.currency))
+    totals = dict(_figures(whole, units, occupancy, settings))
+    # Each part is the sum of its column, as the rows show it.
+    for name in (f"{part}_cost" for part in _PARTS) if whole.costs else ():
+        totals[name] = sum(cast(Decimal, own.get(name)) for own in figures if own["cost"] is not None)
     return cast(CostFigures, totals)
 
 

@@ -34,6 +34,8 @@ def test_a_closed_month_passes_the_finops_validator(closed_books, tmp_path):
     rows, _ = exported(closed_books.ledger, "focus", months="2026-11")
     assert sums(rows, "InvoiceId", "BilledCost") == {team.number: str(team.total) for team in closed.teams}
 
+    assert {(row["HostProviderName"], row["ServiceProviderName"]) for row in rows} == {(closed.issuer, closed.issuer)}
+
     closed_books.ledger.export("focus", tmp_path / "focus.csv", months="2026-11")
     broken, passed = broken_and_passed_rules(tmp_path / "focus.csv")
     # It wants InvoiceId both empty (004) and filled (005) in every row.
