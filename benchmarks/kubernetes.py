@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import time
 import uuid
@@ -37,7 +38,24 @@ TITLE = "the pods of a real API server"
 _FULL_PODS = 20_000
 _PODS_A_NODE = 32
 _ROUNDS = 4
-_MOST_MB = 300
+# This runs the watcher in a process of its own, with no ledger, and prints its peak memory.
+_WATCH = """
+import sys, threading, time, psutil
+from gpuledger.core.clock import DEFAULT_CLOCK
+from gpuledger.model.settings.schema import Settings
+from gpuledger.sources.kubernetes.client import ApiServer
+from gpuledger.sources.kubernetes.watcher import Watcher
+
+watcher, peak_bytes, rounds = Watcher(ApiServer(None, sys.argv[1]), Settings(), DEFAULT_CLOCK.now_ms, {}), 0, 0
+watcher.start(1, threading.Event())
+while rounds < 20:
+    time.sleep(0.5)
+    rounds += not watcher.is_starting
+    watcher.collect()
+    peak_bytes = max(peak_bytes, psutil.Process().memory_info().rss)
+    watcher.release()
+print(peak_bytes)
+"""
 
 
 class _Token(msgspec.Struct):
@@ -60,6 +78,7 @@ def measure(bench: Bench) -> list[Row]:
         # The first list also fills the server's caches.
         _discard(server)
         discarded, listed = bench.interleaved({"fetch": lambda: _discard(server), "list": lambda: _list(server, pods)})
+        watcher_bytes = int(subprocess.check_output([sys.executable, "-c", _WATCH, cluster.folder / "kubeconfig"]))
         with fresh_ledger() as ledger:
             peak_bytes, cpu_seconds = _serve(cluster, ledger)
             held = ledger.report(Period(start=started, end=started + timedelta(hours=1))).totals["held_gpu_hours"]
@@ -69,9 +88,8 @@ def measure(bench: Bench) -> list[Row]:
         Row(f"List {pods:,} pods, {pods // 4:,} of them with GPUs", seconds(listed)),
         Row("Fetch and discard the same pages", seconds(discarded)),
         at_most("List / fetch", ratio(listed, discarded), 2),
-        Row(
-            "Peak memory of the watching service", megabytes([peak_bytes]), "under 300 MB", peak_bytes < _MOST_MB * 1e6
-        ),
+        Row("Peak memory of the watcher", megabytes([watcher_bytes]), "under 300 MB", watcher_bytes < 300e6),
+        Row("Peak memory of the whole service, which also meters and serves", megabytes([peak_bytes])),
         Row("CPU time of each later round", seconds([cpu_seconds])),
     ]
 

@@ -111,6 +111,15 @@ def test_labels_carry_a_pod_through_a_long_gap(server, books):
     assert breaks(books) == []
 
 
+def test_telemetry_that_is_on_its_way_is_no_break(server, books):
+    books.configure('[billing]\nmodel = "active"')
+    server.put(-1, "nodes", node(gpus=1)).put(10, "pods", pod("nlp/train", 0)).read(books, 0, 30 * MINUTE)
+    books.ingest(Recording().gpu("a", 0, 15 * MINUTE, "nlp/train"))
+    assert breaks(books) == []
+    server.read(books, HOUR)
+    assert breaks(books) == [("missing_data", 45 * MINUTE)]
+
+
 def test_an_old_condition_does_not_hide_an_earlier_outage_of_kube_state_metrics(server, books):
     server.put(-1, "nodes", node(gpus=1))
     scraped = Recording().pod("nlp/train", 0, 600).node("spec_unschedulable", 0, 0, 600)

@@ -55,6 +55,15 @@ def find_unwatched_time(scope: Scope, witnesses: Witnesses) -> list[Interval]:
     return [*filter(None, between), *(one.during for one in last if one.stopped_ms in witnesses.watch_ends)]
 
 
+def find_telemetry_awaited_ms(scope: Scope, witnesses: Witnesses) -> int:
+    """Returns from when telemetry is merely on its way, as a watch of the API server runs ahead of a server's reads."""
+    is_running = scope.period_end_ms is None or scope.period_end_ms > scope.now_ms
+    if not (is_running and witnesses.watch_ends and witnesses.telemetry):
+        return FOREVER_MS
+    newest_ms = witnesses.telemetry[-1][1]
+    return newest_ms if scope.now_ms - newest_ms < _NOT_YET_INGESTED_MS else FOREVER_MS
+
+
 def find_servers_read(witnesses: Witnesses, during: Interval) -> list[str]:
     """Returns the servers that were asked about some of the interval, and so answered with nothing."""
     return [

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from gpuledger.billing.rules.models import weighting_of
 from gpuledger.books.reconciliation.doubts import WORKLOAD_COLUMNS, Cause, Doubt, workload_in
 from gpuledger.books.reconciliation.scope import Scope
+from gpuledger.books.reconciliation.silences import find_telemetry_awaited_ms
 from gpuledger.core.times import HOUR_MS, HOUR_US
 from gpuledger.model.usage import Status
 
@@ -26,12 +27,15 @@ def check(scope: Scope) -> Iterator[Doubt]:
         return
     # A workload begins a moment before its first scrape, which leaves nothing in doubt.
     least_us = min(scope.settings.telemetry.max_gap_ms * 1000, HOUR_US // 2)
+    awaited_ms = {own: find_telemetry_awaited_ms(scope, scope.witnesses(own)) for own in scope.clusters}
+    is_due = " OR ".join(f"(cluster_id = {own:d} AND hour_ms <= {ms - HOUR_MS:d})" for own, ms in awaited_ms.items())
     for row in scope.usage().rows(
         f"""
         SELECT cluster_id, node, gpu_model, {", ".join(WORKLOAD_COLUMNS)}, sum(time_us - {measured})::BIGINT AS time_us,
                min(hour_ms) AS first_hour_ms, max(hour_ms) AS last_hour_ms
         FROM usage
         WHERE status = 'held' AND (time_us - {measured}) / time_us * bit_count(minutes) * 60e6 > {least_us:d}
+              AND ({is_due})
         GROUP BY ALL
         """
     ):
