@@ -10,30 +10,12 @@ import gpuledger
 from gpuledger.core.errors import InputError
 from gpuledger.setup.load import LoadedSettings
 from tests.scenario import DAY, HOUR, START, Books, Recording, exactly, period, spelled, stop_clock, unix
-from tests.sources.slurm.sacct import output
+from tests.sources.slurm.sacct import job, records
 
 FACTORS = """
 usage_factor = [{ qos = "high", factor = 2 }, { qos = "scavenger", factor = 0 }, { qos = "normal", factor = 1 }]
 """
 CENT_EACH = "rate = [{ per_service_unit = 0.01 }]\n"
-
-
-def job(number, start, end, billing, gpus=1, *, nodes="n1", qos="normal", account="a", **more):
-    tres = more.pop("tres", f"gres/gpu={gpus}")
-    return {
-        "JobID": str(number),
-        "Account": account,
-        "QOS": qos,
-        **dict.fromkeys(("Submit", "Start"), spelled(start)),
-        "End": spelled(end),
-        "ElapsedRaw": str(end - start),
-        "NodeList": nodes,
-        "AllocTRES": tres if billing is None else f"billing={billing},cpu=1,{tres},node=1",
-    } | more
-
-
-def records(*jobs):
-    return Recording(output(*jobs).splitlines())
 
 
 def units(books, by="team", during=None, **options):

@@ -77,6 +77,9 @@ def test_hours_after_a_failed_verdict_are_proposed_and_credited_once(books):
     assert (row.cost, row.credited, row.due, row.workloads) == (8, 6, 2, ["1", "3"])
     books.ledger.accept_credits(row.id)
     assert amounts(books.ledger.statement("2026-11"), "credit") == {"a": "-8.00"}
+    by_account = 'budget = [{ match = { account = "a" }, gpu_hours = 100 }]'
+    held = books.total("held", where="account=a")
+    assert books.configure(RATE + by_account).ledger.budget("2026-11").rows[0]["spent"] == held - 4
     with pytest.raises(gpuledger.InputError, match="No credit 'x'"):
         books.ledger.accept_credits("x")
 

@@ -22,7 +22,7 @@ import pytest
 from tests.testbed.servers import require
 
 NODES = ("n1", "n2", "n3")
-_CLIENTS = ("sacct", "sacctmgr", "sbatch", "scancel", "scontrol", "sinfo", "squeue")
+_CLIENTS = ("sacct", "sacctmgr", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "sreport")
 _PROGRAMS = (*_CLIENTS, "slurmctld", "slurmd", "slurmdbd", "munged", "mariadbd", "ip", "nsenter", "unshare")
 _UNSHARE = ("unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc")
 _WAIT_SECONDS = 90
@@ -66,7 +66,7 @@ AccountingStorageTRES=gres/gpu,gres/gpu:h100,gres/shard
 AccountingStoreFlags=job_comment
 NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[19321-19322] CPUs=16 Gres=gpu:h100:4
 NodeName=n3 NodeHostname=localhost NodeAddr=127.0.0.1 Port=19323 CPUs=16 Gres=gpu:h100:4,shard:16
-PartitionName=gpu Nodes=ALL Default=YES
+PartitionName=gpu Nodes=ALL Default=YES TRESBillingWeights=CPU=1,GRES/gpu=10,GRES/shard=3
 PartitionName=debug Nodes=n1
 """
 

@@ -123,16 +123,22 @@ class Books(Mailings):
         month: str | None = None,
         debit: bool = False,
         reference: str | None = None,
+        where: Where = (),
     ) -> Credit:
         """Lowers a team's bill, or with `debit` raises it.
 
-        A repeat with the same `reference` adds nothing, and one with no reference is refused.
+        A repeat with the same `reference` adds nothing, and one with no reference is refused. `where` names the usage
+        that the credit refunds, whose budgets and cost centres then get it.
         """
         pricing, reason = self._pricing(), closing.check_reason(reason)
         signed = line_amount(amount, debit, pricing.settings.currency)
         month = None if month is None else parse_month(month, "--month")
+        conditions = parse_where(where)
+        if conditions.unwanted:
+            raise InputError("A credit names the usage that it is for, so its conditions cannot have !=.")
         with self._writing() as transaction:
-            return add_credit(transaction, pricing, team, signed, reason, month, reference or None)
+            usage = dict(conditions.wanted)
+            return add_credit(transaction, pricing, team, signed, reason, month, reference or None, usage)
 
     def budget(self, month: str | None = None, *, team: str | None = None) -> BudgetReport:
         """Returns the budgets in force in a month, by default this one, as they stand at its end or now."""

@@ -160,12 +160,13 @@ class Bill:
             if share:
                 yield Part("idle", PLATFORM, share, description, key.cluster, key.gpu_model, key.place, name=key.name)
 
-    def book(self, team: str, units: int) -> list[Share]:
+    def book(self, team: str, units: int, usages: Sequence[PricedUsage] = ()) -> list[Share]:
         """Divides an amount that has no usage of its own, such as a credit, among a team's cost centres.
 
-        It goes where the team's own cost went in this month. If there was none, it goes by the days of the month.
+        It goes where the cost of `usages` went, or else the team's own cost in this month. If there was none, it goes
+        by the days of the month.
         """
-        groups = group_by_booking(self._usage_of_teams.get(team, ()))
+        groups = group_by_booking(usages or self._usage_of_teams.get(team, ()))
         weights = {booking: costs.exact_cost(own) for booking, own in groups.items()}
         if any(weights.values()):
             return divide_in_proportion(units, weights)

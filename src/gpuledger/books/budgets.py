@@ -1,64 +1,75 @@
-"""Sets spending against budgets. As in a report, late data counts in the month in which the GPUs were used."""
+"""Sets spending against budgets, and says where it is heading."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 from decimal import Decimal
-from fnmatch import fnmatchcase
 from fractions import Fraction
-from functools import cache
-from glob import has_magic
+from functools import cached_property
 from itertools import accumulate
-from typing import Any, cast
-from zoneinfo import ZoneInfo
+from typing import Any, NamedTuple, cast
 
 from gpuledger.analysis.usage import findings as usage_findings
 from gpuledger.analysis.usage.usage import not_ingested
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.apportion import round_minor_units, round_to_money
-from gpuledger.billing.rules.rules import matches
-from gpuledger.books.bill import Bill
+from gpuledger.books.budget_periods import BudgetPeriod, BudgetPeriods
+from gpuledger.books.spending import Account, Amount, Spending
 from gpuledger.core import times
 from gpuledger.core.findings import Finding, Severity
 from gpuledger.core.formatting import money, number, percent
+from gpuledger.core.globs import is_literal
 from gpuledger.core.money import minor_digits
-from gpuledger.core.times import DAY_MS, HOUR_MS, HOUR_US, Interval
+from gpuledger.core.times import DAY_MS, HOUR_MS, Interval
 from gpuledger.model.results.rows import BudgetRow
 from gpuledger.model.results.usage import BudgetReport
-from gpuledger.model.settings.schema import Budget
+from gpuledger.model.settings.sections.budgets import Budget
 
 _BURN_DAYS = 7
+_SPENDING_COLUMNS = ("spent", "balance", "spent_ratio", "burn_per_day", "forecast", "runs_out", "status")
 BUDGET_COLUMNS = (
-    *("name", "team", "unit", "from", "until", "budget", "spent", "balance", "spent_ratio"),
-    *("burn_per_day", "forecast", "runs_out", "status"),
+    *("name", "team", "unit", "from", "until", "budget"),
+    *_SPENDING_COLUMNS,
+    *("department", "topped_up", "carried_over"),
 )
 # A day of samples ends with its last scrape, a little short of the day.
 _LEAST_HISTORY_MS = DAY_MS - HOUR_MS
-# An amount is in GPU-hours, or in the currency's minor unit. Whole units stay integers, which are far quicker.
-Amount = Fraction | int
-Daily = dict[date, Amount]
+_UNIT_NAMES = {"gpu_hours": "GPU-hours", "service_units": "service units"}
+# The team or the department that a budget's row is for. It is None if the budget has one row for all.
+Holder = str | None
+
+
+class _Limit(NamedTuple):
+    """What a holder may spend in one period."""
+
+    base: Fraction
+    topped_up: Fraction
+    carried_over: Fraction
+
+    @property
+    def total(self) -> Fraction:
+        return self.base + self.topped_up + self.carried_over
 
 
 @dataclass(frozen=True)
 class _Burn:
     """The spending against one budget: so far, for each day lately, and as forecast for the budget's end."""
 
-    limit: Fraction
     spent: Amount
     per_day: Fraction | None
     forecast: Amount | None
     runs_out: date | None
-    daily: Daily
 
 
-def budget_interval(budget: Budget, month: str, zone: ZoneInfo) -> Interval | None:
-    """Returns the time that a budget covers as of a month, or None if it is not in force in that month."""
-    whole = times.month_interval(times.first_day(month), zone)
-    dates = times.dates_interval(budget.start, budget.until, zone)
-    if not times.overlap_ms(whole, dates):
-        return None
-    return dates if budget.per == "period" else (max(whole[0], dates[0]), min(whole[1], dates[1]))
+class _Standing(NamedTuple):
+    """One row of the report, with what its findings are made from."""
+
+    budget: Budget
+    row: dict[str, Any]
+    first_day: date
+    """The first day whose spending bears on the row, through what was carried over."""
+    unknown: list[PricedUsage]
 
 
 class Budgets:
@@ -66,139 +77,78 @@ class Budgets:
 
     def __init__(self, biller: Biller, month: str) -> None:
         self._biller, self._month, self._settings = biller, month, biller.pricing.settings
-        self._bill = cache(lambda own: Bill(biller, own, daily=True))
-        self._usage = cache(lambda during, keys: list(biller.lines(during, keys)))
-        self._spent_by_case: dict[object, dict[str, Daily]] = {}
-        self._spending: dict[int, Mapping[str | None, Daily]] = {}
-        self._in_force = [(one, budget_interval(one, month, self._settings.zone)) for one in self._settings.budget]
-        self._all_credits = biller.snapshot.records.credits()
-        self._unpriced_in = cache(lambda own: {id(one): one for one in self._bill(own).chargeable if one.lacks_rate})
+        self._spending = Spending(biller)
         self._digits = minor_digits(self._settings.currency)
         self._ingested = biller.snapshot.catalog.ingested()
         self._end_ms = times.month_interval(times.first_day(month), self._settings.zone)[1]
         # Time that has not been ingested yet is still to be forecast, and is not time in which nothing was spent.
         self._known_ms = min(biller.pricing.now_ms, self._ingested[-1][1] if self._ingested else 0, self._end_ms)
-        self._unpriced: dict[int, PricedUsage] = {}
 
     def report(self, team: str | None = None) -> BudgetReport:
         """Returns the budget report. With `team`, the report holds nothing of any other team or of the fleet."""
-        rows, findings = [], list[Finding]()
-        for position, (budget, during) in enumerate(self._in_force, 1):
-            if not during:
-                continue
-            for own, daily in self._by_team(budget, during).items():
-                if team not in (None, own):
-                    continue
-                name = budget.name or own or ("fleet" if not budget.match else f"budget[{position}]")
-                row = self._make_row(budget, name, own, during, self._compute_burn(budget, own, during, daily))
-                if daily or self._is_known(budget, own, during):
-                    findings += self._find_warnings(budget, row)
-                else:
-                    row |= dict.fromkeys(BUDGET_COLUMNS[BUDGET_COLUMNS.index("spent") :])
-                rows.append(row)
-        if not rows:
-            message = f"No budget{f' of {team}' if team else ''} is in force in {self._month}."
-            findings.append(Finding("no_budget", "info", "budget", message, "Add a [[budget]] to the settings."))
-        findings += usage_findings.unpriced_usage(
-            [usage for usage in self._unpriced.values() if team in (None, usage.team)]
-        )
-        if rows:
-            start_ms = times.midnight_ms(min(row["from"] for row in rows), self._settings.zone)
+        standings = [one for one in self._standings if team in (None, one.row["team"])]
+        known = (one for one in standings if one.row["spent"] is not None)
+        findings = [finding for one in known for finding in self._find_warnings(one.budget, one.row)]
+        if standings:
+            findings += _find_unknown_amounts(standings)
+            start_ms = times.midnight_ms(min(one.first_day for one in standings), self._settings.zone)
             so_far = start_ms, min(self._end_ms, self._biller.pricing.now_ms)
             findings += not_ingested(self._biller.snapshot, self._biller.pricing, so_far)
-        return BudgetReport(
-            month=self._month, currency=self._settings.currency, rows=cast(list[BudgetRow], rows), findings=findings
-        )
+        else:
+            message = f"No budget{f' of {team}' if team else ''} is in force in {self._month}."
+            findings.append(Finding("no_budget", "info", "budget", message, "Add a [[budget]] to the settings."))
+        rows = cast(list[BudgetRow], [one.row for one in standings])
+        return BudgetReport(month=self._month, currency=self._settings.currency, rows=rows, findings=findings)
 
-    def _is_known(self, budget: Budget, team: str | None, during: Interval) -> bool:
-        """Tells whether an absence of spending means that nothing was spent, and not that data or a rate is missing."""
-        unpriced = budget.amount and any(team in (None, usage.team) for usage in self._unpriced.values())
-        return bool(times.within([during], self._ingested)) and not unpriced
+    @cached_property
+    def _standings(self) -> list[_Standing]:
+        in_force = BudgetPeriods(self._settings).in_force(self._month)
+        return [standing for position, periods in in_force for standing in self._standings_of(position, periods)]
 
-    def _by_team(self, budget: Budget, during: Interval) -> Mapping[str | None, Daily]:
-        """Returns a budget's daily spending by team. It is summed once, however many reports are asked for."""
-        if id(budget) not in self._spending:
-            self._spending[id(budget)] = self._sum_by_team(budget, during)
-        return self._spending[id(budget)]
+    def _standings_of(self, position: int, periods: Sequence[BudgetPeriod]) -> Iterator[_Standing]:
+        """Yields a standing for each of a budget's holders in the last of the periods."""
+        budget, accounts = periods[-1].budget, [self._accounts_in(period) for period in periods]
+        holders = {holder for own in accounts for holder in own}
+        holders |= {one.to for period in periods for one in period.budget.top_up if one.to}
+        if not budget.holders or is_literal(budget.holders):
+            holders.add(budget.holders)
+        for holder in sorted(holders, key=lambda name: name or ""):
+            own, left = [by_holder.get(holder) or Account() for by_holder in accounts], Fraction()
+            for period, account in zip(periods, own, strict=True):
+                limit = self._limit_in(period, holder, left)
+                spent = round_minor_units(account.total) if budget.unit == "money" else account.total
+                left = max(limit.total - spent, Fraction())
+            name = budget.name or holder or ("fleet" if not budget.match else f"budget[{position}]")
+            row = {"name": name} | self._make_row(periods[-1], holder, limit, own[-1])
+            yield _Standing(budget, row, periods[0].first, [usage for account in own for usage in account.unknown])
 
-    def _sum_by_team(self, budget: Budget, during: Interval) -> Mapping[str | None, Daily]:
-        zone, spending = self._settings.zone, dict[str | None, Daily]()
-        first, until = (times.local_date(edge, zone) for edge in during)
-        if not budget.team or not has_magic(budget.team):
-            spending[budget.team] = {}
-        end_ms = min(during[1], self._end_ms)
-        for start_ms, _ in times.months_over(max(during[0], times.EARLIEST_MS), end_ms, zone):
-            by_team = self._spent(budget, times.month_name(times.local_date(start_ms, zone)))
-            is_one = budget.team and not has_magic(budget.team)
-            for team in by_team.keys() & {budget.team} if is_one else by_team:
-                if team == budget.team or fnmatchcase(team, budget.team or "*"):
-                    for day, amount in by_team[team].items():
-                        if first <= day < until:
-                            daily = spending.setdefault(budget.team and team, {})
-                            daily[day] = daily.get(day, 0) + amount
-        return dict(sorted(spending.items(), key=lambda item: item[0] or ""))
+    def _accounts_in(self, period: BudgetPeriod) -> dict[Holder, Account]:
+        """Returns the spending of each of the budget's holders in a period, up to the end of the report's month."""
+        budget, zone, accounts = period.budget, self._settings.zone, dict[Holder, Account]()
+        start_ms, end_ms = period.interval(self._settings)
+        for month_ms, _ in times.months_over(max(start_ms, times.EARLIEST_MS), min(end_ms, self._end_ms), zone):
+            in_month = self._spending.in_month(budget, times.month_name(times.local_date(month_ms, zone)))
+            is_for_one = budget.holders and is_literal(budget.holders)
+            for name in in_month.keys() & {budget.holders} if is_for_one else in_month:
+                if not budget.holders or budget.is_for(name):
+                    account = accounts.setdefault(budget.holders and name, Account())
+                    account.add(in_month[name], period.first, period.until)
+        return {holder: account for holder, account in accounts.items() if account != Account()}
 
-    def _spent(self, budget: Budget, month: str) -> dict[str, Daily]:
-        """Returns a month's daily spending by team. Budgets that differ only in their team share one result."""
-        case = month, budget.amount is None, repr(budget.match)
-        if case not in self._spent_by_case:
-            found = self._spent_by_case[case] = {}
-            for team, day, amount in self._amounts(budget, month):
-                daily = found.setdefault(team, {})
-                daily[day] = daily.get(day, 0) + amount
-        return self._spent_by_case[case]
+    def _limit_in(self, period: BudgetPeriod, holder: Holder, carried_over: Fraction) -> _Limit:
+        budget = period.budget
+        scale = 10**self._digits if budget.unit == "money" else 1
+        base = Fraction(budget.amount or repr(budget.gpu_hours or budget.service_units))
+        until = min(period.until, times.first_day(times.month_after(self._month)))
+        added = sum(one.add for one in budget.top_up if period.first <= one.on < until and one.to in (None, holder))
+        return _Limit(base * scale, Fraction(added) * scale, carried_over)
 
-    def _amounts(self, budget: Budget, month: str) -> Iterator[tuple[str, date, Amount]]:
-        """Yields the team, day and amount of all that counts against the budget in a month."""
-        bill = self._bill(month)
-        usages = bill.chargeable if budget.amount is None else []
-        if budget.match:
-            usages = self._usage(bill.interval, ("day", *budget.match))
-            usages = [usage for usage in usages if usage.team and matches(budget.match, usage.values.get)]
-        if budget.amount is None:
-            return (
-                (usage.team or "", usage.day, Fraction(usage.billed_us, HOUR_US))
-                for usage in usages
-                if not usage.is_refunded
-            )
-        self._unpriced |= self._unpriced_in(month)
-        return (
-            ((usage.team or "", usage.day, usage.cost or 0) for usage in usages) if budget.match else self._billed(bill)
-        )
-
-    def _billed(self, bill: Bill) -> Iterator[tuple[str, date, Amount]]:
-        """Yields the bill's amounts by team and day. An amount with no day is spread over the days that have usage."""
-        scale, teams = 10**self._digits, {line.id: line.team for line in bill.lines}
-        for own in bill.days:
-            numerator, denominator = own.amount.as_integer_ratio()
-            yield teams[own.line], own.day, numerator * scale // denominator
-        days = sorted({day.day for day in bill.days}) or [bill.first_day]
-        undated = [(line.team, line.amount) for line in bill.lines if line.billed_gpu_hours is None]
-        for team, amount in undated:
-            yield from ((team, day, Fraction(amount) * scale / len(days)) for day in days)
-
-    def _sum_credits(self, budget: Budget, team: str | None, during: Interval) -> Fraction:
-        """Returns the sum of the credits, each by the part of its month that the budget covers.
-
-        Credits count as spending at once, and are left out of the burn rate.
-        """
-        zone, total = self._settings.zone, Fraction()
-        for credit in self._all_credits if budget.amount and not budget.match else ():
-            month = credit.corrects or credit.month
-            whole = times.month_interval(times.first_day(month), zone)
-            if month <= self._month and team in (None, credit.team):
-                part = Fraction(times.overlap_ms(during, whole), whole[1] - whole[0])
-                total += Fraction(credit.amount) * 10**self._digits * part
-        return total
-
-    def _compute_burn(self, budget: Budget, team: str | None, during: Interval, daily: Daily) -> _Burn:
-        zone = self._settings.zone
-        limit = Fraction(budget.amount) * 10**self._digits if budget.amount else Fraction(budget.gpu_hours or 0)
-        spent, runs_out = self._sum_credits(budget, team, during), None
-        left, used = limit - spent, sum(daily.values())
+    def _compute_burn(self, during: Interval, limit: Fraction, account: Account) -> _Burn:
+        """Credits count as spending at once, and are left out of the burn rate."""
+        zone, daily, runs_out = self._settings.zone, account.spent, None
+        left, spent = limit - sum(account.credited.values()), account.total
         for day, so_far in zip(sorted(daily), accumulate(daily[day] for day in sorted(daily)), strict=True):
             runs_out = (runs_out or day) if so_far * left.denominator >= left.numerator else None
-        spent += used
         known_ms = max(during[0], min(self._known_ms, during[1]))
         since_ms = max(during[0], times.midnight_ms(times.local_date(known_ms, zone) - timedelta(_BURN_DAYS), zone))
         seen_ms = sum(times.overlap_ms((since_ms, known_ms), piece) for piece in self._ingested)
@@ -207,41 +157,53 @@ class Budgets:
         per_day = max(recent, Fraction()) * DAY_MS / seen_ms if seen_ms >= _LEAST_HISTORY_MS else None
         left_days = Fraction(during[1] - known_ms, DAY_MS)
         if self._biller.pricing.now_ms >= during[1] and self._end_ms >= during[1]:
-            return _Burn(limit, spent, per_day, spent, runs_out, daily)
+            return _Burn(spent, per_day, spent, runs_out)
         if per_day and not runs_out and (days := (limit - spent) / per_day) < left_days:
             runs_out = times.local_date(known_ms + int(days * DAY_MS), zone)
-        return _Burn(limit, spent, per_day, None if per_day is None else spent + per_day * left_days, runs_out, daily)
+        return _Burn(spent, per_day, None if per_day is None else spent + per_day * left_days, runs_out)
 
-    def _make_row(self, budget: Budget, name: str, team: str | None, during: Interval, burn: _Burn) -> dict[str, Any]:
+    def _make_row(self, period: BudgetPeriod, holder: Holder, limit: _Limit, account: Account) -> dict[str, Any]:
+        budget, during = period.budget, period.interval(self._settings)
+
         def to_row_value(value: Amount | None) -> Decimal | float | None:
             if value is None:
                 return None
-            return round_to_money(value, self._digits) if budget.amount else round(float(value), 6)
+            return round_to_money(value, self._digits) if budget.unit == "money" else round(float(value), 6)
 
-        at_risk = burn.forecast is not None and burn.forecast > burn.limit
-        rounded_spent = round_minor_units(burn.spent) if budget.amount else burn.spent
-        return {
-            "name": name,
-            "team": team,
-            "unit": "money" if budget.amount else "gpu_hours",
-            "from": times.local_date(during[0], self._settings.zone),
-            "until": times.local_date(during[1], self._settings.zone),
-            "budget": to_row_value(burn.limit),
+        burn = self._compute_burn(during, limit.total, account)
+        at_risk = burn.forecast is not None and burn.forecast > limit.total
+        rounded_spent = round_minor_units(burn.spent) if budget.unit == "money" else burn.spent
+        row = {
+            "team": holder if budget.team else None,
+            "unit": budget.unit,
+            "from": period.first,
+            "until": period.until,
+            "budget": to_row_value(limit.total),
             "spent": to_row_value(burn.spent),
-            "balance": to_row_value(burn.limit - rounded_spent),
-            "spent_ratio": round(float(burn.spent / burn.limit), 6),
+            "balance": to_row_value(limit.total - rounded_spent),
+            "spent_ratio": round(float(burn.spent / limit.total), 6),
             "burn_per_day": to_row_value(burn.per_day),
             "forecast": to_row_value(burn.forecast),
             "runs_out": burn.runs_out,
-            "status": "over" if burn.spent > burn.limit else "at_risk" if at_risk else "ok",
-            "days": [{"day": day, "spent": to_row_value(amount)} for day, amount in sorted(burn.daily.items())],
+            "status": "over" if burn.spent > limit.total else "at_risk" if at_risk else "ok",
+            "department": holder if budget.department else None,
+            "topped_up": to_row_value(limit.topped_up),
+            "carried_over": to_row_value(limit.carried_over),
+            "days": [{"day": day, "spent": to_row_value(amount)} for day, amount in sorted(account.spent.items())],
         }
+        # With no spending, nothing was spent only if there is data, and none of it lacks its amount.
+        if not account.spent and (account.unknown or not times.within([during], self._ingested)):
+            row |= dict.fromkeys(_SPENDING_COLUMNS)
+        return row
 
     def _find_warnings(self, budget: Budget, row: dict[str, Any]) -> Iterator[Finding]:
         def format_amount(key: str) -> str:
-            return money(row[key], self._settings.currency) if budget.amount else f"{number(row[key])} GPU-hours"
+            if budget.unit == "money":
+                return money(row[key], self._settings.currency)
+            return f"{number(row[key])} {_UNIT_NAMES[budget.unit]}"
 
-        name = row["name"] if row["team"] in (None, row["name"]) else f"{row['name']} ({row['team']})"
+        holder = row["team"] or row["department"]
+        name = row["name"] if holder in (None, row["name"]) else f"{row['name']} ({holder})"
         if passed := [threshold for threshold in budget.thresholds if row["spent_ratio"] >= threshold]:
             severity: Severity = "error" if row["status"] == "over" else "warning"
             spent, limit = format_amount("spent"), format_amount("budget")
@@ -251,3 +213,21 @@ class Budgets:
         if row["status"] == "at_risk":
             message = f"At {format_amount('burn_per_day')} a day, {name} runs out on {row['runs_out']}."
             yield Finding("budget_at_risk", "warning", name, message, f"The forecast is {format_amount('forecast')}.")
+
+
+def _find_unknown_amounts(standings: Sequence[_Standing]) -> Iterator[Finding]:
+    """Yields warnings about the usage that is missing from the budgets' spending."""
+
+    def unknown_in(unit: str) -> list[PricedUsage]:
+        own = [one for one in standings if one.budget.unit == unit and one.unknown]
+        # Budgets with different keys have the same hours in different groups, which must not be added together.
+        keys = [sorted(one.budget.match) for one in own]
+        fewest = min(keys, key=len, default=None)
+        alike = (one for one, own_keys in zip(own, keys, strict=True) if own_keys == fewest)
+        return list({id(usage): usage for one in alike for usage in one.unknown}.values())
+
+    findings = [
+        *usage_findings.unpriced_usage(unknown_in("money")),
+        *usage_findings.unknown_service_units(unknown_in("service_units"), "warning"),
+    ]
+    yield from {finding.code: finding for finding in findings}.values()

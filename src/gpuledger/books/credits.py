@@ -1,14 +1,17 @@
 """Adds a credit or a debit to a team's next open statement."""
 
+from collections.abc import Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.billing.rules.apportion import as_money
 from gpuledger.books.adjustments import next_open
+from gpuledger.books.refunds import RefundedUsage
 from gpuledger.core import times
 from gpuledger.core.actor import user_name
 from gpuledger.core.errors import InputError, did_you_mean
+from gpuledger.core.findings import some_of
 from gpuledger.core.formatting import money
 from gpuledger.core.money import minor_digits
 from gpuledger.ledger.store import Transaction
@@ -25,10 +28,12 @@ def add_credit(
     reason: str,
     month: str | None,
     reference: str | None,
+    usage: Mapping[str, Sequence[str]],
 ) -> Credit:
     """Adds a credit and returns it. A credit for a closed month goes on the next open month's statement.
 
-    A repeat with the same `reference` adds nothing, and returns the earlier credit.
+    `usage` has the globs of the usage that it refunds. A repeat with the same `reference` adds nothing, and
+    returns the earlier credit.
     """
     records, settings = transaction.records, pricing.settings
     closed, earlier = records.closed(), records.credits()
@@ -54,11 +59,15 @@ def add_credit(
         reason=reason,
         corrects=wanted if wanted in closed else None,
         reference=reference,
+        usage={key: list(dict.fromkeys(globs)) for key, globs in sorted(usage.items())},
     )
+    if usage and not RefundedUsage(Biller(transaction, pricing)).of(added):
+        raise InputError(f"No usage that {team} pays for in {wanted} fits those conditions. Check them and the month.")
     if not reference:
         _refuse_repeat(added, earlier)
     records.add_credit(added)
-    log_text = f"{money(amount, settings.currency)} in {added.month}: {reason}"
+    conditions = "".join(f", for {key}={some_of(globs)}" for key, globs in added.usage.items())
+    log_text = f"{money(amount, settings.currency)} in {added.month}{conditions}: {reason}"
     records.add_to_log(pricing.now_ms, user_name(), "credit", team, log_text)
     return added
 

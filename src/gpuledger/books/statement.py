@@ -25,6 +25,7 @@ from gpuledger.books.bill import Bill, line_id
 from gpuledger.books.changes.moves import BilledMonth
 from gpuledger.books.changes.parts import split_changes
 from gpuledger.books.reconciliation.reconciler import Reconciler, reconcile_month
+from gpuledger.books.refunds import RefundedUsage
 from gpuledger.core import times
 from gpuledger.core.errors import InputError, did_you_mean
 from gpuledger.core.findings import Finding
@@ -160,10 +161,12 @@ def known_months(snapshot: Snapshot, zone: ZoneInfo) -> list[str]:
 def credit_lines(bill: Bill, corrections: Sequence[Correction]) -> Iterator[StatementLine]:
     """Yields the month's credits. Each goes back to where the cost of the month that it is for was booked."""
     digits, corrected = minor_digits(bill.settings.currency), {one.bill.month: one.bill for one in corrections}
+    refunded = RefundedUsage(bill.biller)
     for credit in bill.biller.snapshot.records.credits():
         if credit.month == bill.month:
             own_bill = corrected.get(credit.corrects or "", bill)
-            for share in own_bill.book(credit.team, int(credit.amount.scaleb(digits))):
+            usages = refunded.of(credit) if credit.usage else ()
+            for share in own_bill.book(credit.team, int(credit.amount.scaleb(digits)), usages):
                 key = "credit", credit.id, share.cost_centre
                 yield StatementLine(
                     id=line_id(bill.month, *key, department_path=share.department_path),

@@ -47,7 +47,9 @@ def accept_credits(transaction: Transaction, pricing: Pricing, period: Interval,
             since = times.rfc3339(to_ms(row.start), pricing.settings.zone)
             reason = f"{number(row.held_gpu_hours)} GPU-hours on {row.node or row.gpu} after {row.cause}, from {since}"
             reference = f"{row.id}/{len(references_to(row.id, transaction.records.credits())) + 1}"
-            added.append(add_credit(transaction, pricing, row.team, -row.due, reason, row.month, reference))
+            hardware = {"gpu": [row.gpu]} if row.gpu else {"node": [row.node or ""]}
+            usage = {"cluster": [row.cluster], **hardware, "workload": row.workloads}
+            added.append(add_credit(transaction, pricing, row.team, -row.due, reason, row.month, reference, usage))
     return added
 
 

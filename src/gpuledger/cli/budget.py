@@ -39,17 +39,20 @@ def _print(console: "Console", result: "gpuledger.BudgetReport") -> None:
             value: Any = row[key]
             if row["unit"] == "money" or value is None:
                 return formatting.money(value, result.currency)
-            return f"{formatting.number(value)} h"
+            return f"{formatting.number(value)} {'h' if row['unit'] == 'gpu_hours' else 'SU'}"
 
         return Column(title, cell, drop_rank=drop_rank)
 
     console.print(f"Budgets in {result.month}\n" if result.rows else "Nothing to report.", style="bold")
-    has_teams = any(row["team"] not in (None, row["name"]) for row in result.rows)
+    rows: list[Any] = result.rows
+    holders = [key for key in ("department", "team") if any(row[key] not in (None, row["name"]) for row in rows)]
+    additions = [key for key in ("topped_up", "carried_over") if any(row[key] for row in rows)]
     columns = [
         text_column("name", "budget"),
-        *([text_column("team")] if has_teams else []),
+        *map(text_column, holders),
         text_column("until", drop_rank=4),
         amount("of", "budget", 1),
+        *(amount(key.replace("_", " "), key, 7) for key in additions),
         amount("spent", "spent"),
         Column("", lambda row: bar(row["spent_ratio"]), numeric=False, drop_rank=6, style="green"),
         amount("balance", "balance", 3),

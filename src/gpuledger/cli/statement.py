@@ -143,18 +143,23 @@ def credit(
             help="Name the credit. A repeat adds nothing, unless it has a new reference.",
         ),
     ] = None,
+    where: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=GLOB", help="Name the usage that is refunded, so that its budgets get the credit."),
+    ] = None,
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
 ) -> None:
     """Add a line to a team's statement by hand."""
     books = gpuledger.Ledger(ledger, config=config)
-    result = books.credit(team, amount, reason=reason, month=month, debit=debit, reference=reference)
+    result = books.credit(team, amount, reason=reason, month=month, debit=debit, reference=reference, where=where or ())
     message = printable(
         f"The statement of {result.month} has {formatting.money(result.amount, result.currency)} for {result.team}"
         f"{f', to correct {result.corrects}' if result.corrects else ''}: {result.reason}"
     )
     row = {name: getattr(result, name) for name in result.__struct_fields__}
+    row["usage"] = " ".join(f"{key}={','.join(globs)}" for key, globs in result.usage.items())
     show(View(result, list(row), [row], lambda console: console.print(message, soft_wrap=True)), output)
 
 

@@ -165,7 +165,7 @@ def _budgets(report: BudgetReport) -> Iterator[Metric]:
     for row in report.rows:
         by_team.setdefault(row["team"], []).append(row)
     labelled = [
-        ({"budget": name, "team": team or "", "unit": report.currency if row["unit"] == "money" else "gpu_hours"}, row)
+        ({"budget": name, "team": team or "", "unit": report.currency if row["unit"] == "money" else row["unit"]}, row)
         for team, rows in by_team.items()
         for name, row in zip(number_repeats(row["name"] for row in rows), rows, strict=True)
     ]

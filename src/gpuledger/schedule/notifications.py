@@ -11,7 +11,7 @@ from gpuledger.core import times
 from gpuledger.core.findings import Finding
 from gpuledger.core.formatting import money, number
 from gpuledger.core.period import Period
-from gpuledger.model.settings.schema import Budget
+from gpuledger.model.settings.sections.budgets import Budget
 from gpuledger.schedule.break_notifications import find_break_notifications
 from gpuledger.schedule.context import TaskContext
 from gpuledger.schedule.delivery import Notification, key_of

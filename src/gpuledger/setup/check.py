@@ -122,7 +122,7 @@ class _Review:
             where, place = self._locate(section, position)
             if where in already_reported or (section, position) in self._usage.empty_pool_months:
                 continue
-            if not place.startswith(f"{section}["):
+            if not place.startswith(f"{section}[") and section != "budget":
                 name, _, line = place.rpartition(" line ")
                 lines = csv_lines.setdefault(name, [])
                 if section == "team":
@@ -235,7 +235,7 @@ def _summarize(section: str, entry: Any) -> str:
     """Summarizes an entry in a few words."""
     conditions = {key: getattr(entry, key, None) for key in ("gpu_model", "cluster", "month", "nodes", "owner")}
     conditions |= {"name": entry.name} if section == "reservation" else {"team": getattr(entry, "team", None)}
-    conditions |= getattr(entry, "match", {})
+    conditions |= entry.conditions if section == "budget" else getattr(entry, "match", {})
     parts = [f"{key}={'|'.join(globs_in(value))}" for key, value in conditions.items() if value]
     parts += [f"{key} {day}" for key, day in (("from", entry.start), ("until", entry.until)) if day]
     if section == "team":

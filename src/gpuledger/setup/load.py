@@ -1,9 +1,10 @@
 """Loads a settings file and the CSV files that it names into settings that need no other file."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import astuple, replace
 
@@ -18,19 +19,23 @@ from gpuledger.model.settings.file import SettingsFile, at_line, error_in, limit
 from gpuledger.model.settings.overlaps import conditions_of, days_of, find_beaten, find_shadowed
 from gpuledger.model.settings.rate_order import comparable
 from gpuledger.model.settings.schema import CostCentre, JobTable, Rate, Settings, TeamRule
+from gpuledger.model.settings.sections.budgets import Budget
 from gpuledger.model.settings.sections.costs import CloudNode, Pool
 from gpuledger.model.settings.sections.departments import Department
 from gpuledger.setup.departments import Written, find_mistakes
 from gpuledger.setup.team_table import find_disagreements, make_cost_centres, make_departments
 from gpuledger.sources.tables import STANDARD_COLUMNS
+from gpuledger.sources.tables.budgets import read_budget_table
+from gpuledger.sources.tables.settings_table import SettingsTable
 from gpuledger.sources.tables.teams import TeamRow, read_team_table
 
+T = TypeVar("T")
 _MOST_IN_AN_ERROR = 30
 _POD_AND_JOB = "all of its keys must match, and nothing has both a namespace and an account"
 
 
 class CsvLine(NamedTuple):
-    """The line of a team CSV from which a rule came."""
+    """The line of a CSV file from which an entry came."""
 
     path: Path
     name: str
@@ -71,6 +76,12 @@ class LoadedSettings:
                 self._add_csv(table)
             elif table.struct:
                 self._teams.append((table.struct, table.path))
+        self._budgets: list[tuple[Budget, Origin]] = []
+        for table in self._tables(Budget):
+            if table.struct and table.struct.csv:
+                self._add_budget_csv(table)
+            elif table.struct:
+                self._budgets.append((table.struct, table.path))
         self._check_job_table()
         self._check_departments()
         self._centres = self._merge_cost_centres()
@@ -80,10 +91,13 @@ class LoadedSettings:
             teams, centres = (tuple(rule for rule, _ in own) for own in (self._teams, self._centres))
             departments = tuple(entry for entry, _ in self._departments)
             self.settings = replace(file.validator.top.struct, team=teams, cost_centre=centres, department=departments)
+            self.settings = replace(self.settings, budget=tuple(budget for budget, _ in self._budgets))
 
     def locate(self, section: str, index: int) -> tuple[str, str]:
         """Returns the file and line of an entry of `settings`, and the entry's name, such as `rate[2]`."""
-        moved = self._teams if section == "team" else self._centres if section == "cost_centre" else None
+        with_csv_rows: dict[str, Sequence[tuple[object, Origin]]]
+        with_csv_rows = {"team": self._teams, "cost_centre": self._centres, "budget": self._budgets}
+        moved = with_csv_rows.get(section)
         origin = moved[index][1] if moved else (section, index + 1)
         return self.where(origin), _place(origin)
 
@@ -141,28 +155,41 @@ class LoadedSettings:
         # A rule ahead of a CSV is the way to make an exception to it.
         return replace(finding, severity="warning") if isinstance(origin, CsvLine) else finding
 
-    def _add_csv(self, table: Table) -> None:
-        """Adds a rule for each row of the CSV file that a `[[team]]` names."""
+    def _read_csv(self, table: Table, reader: Callable[[bytes, str], SettingsTable[T]], code: str) -> list[T]:
+        """Returns the rows of the CSV file that an entry names. What was assumed of it gets findings with `code`."""
         name = table.values["csv"]
         path = self._file.path.parent / name
         try:
-            read = read_team_table(limited_content(path), str(path))
+            read = reader(limited_content(path), str(path))
         except (ValueError, SourceError) as error:
             cause, _, remedy = str(error).rstrip(".").partition(". ")
             remedy = remedy or "Give its path from the folder of the settings file"
-            return self._file.add(table.error("csv", f"{name!r} cannot be read: {cause}", remedy + "."))
+            self._file.add(table.error("csv", f"{name!r} cannot be read: {cause}", remedy + "."))
+            return []
         self._file.errors += [error_in(at_line(path, line), *messages) for line, *messages in read.errors]
         for line, message, remedy in read.assumptions:
             where = at_line(path, line)
-            self._assumptions.append(Finding("team_table_reading", "info", where, f"{where}: {message}", remedy))
-        for line, message in find_disagreements(read.rows):
+            self._assumptions.append(Finding(code, "info", where, f"{where}: {message}", remedy))
+        return read.rows
+
+    def _add_budget_csv(self, table: Table) -> None:
+        """Adds a budget for each row of the CSV file that a `[[budget]]` names."""
+        name, currency = table.values["csv"], self._file.validator.top.values.get("currency", Settings().currency)
+        reader = partial(read_budget_table, entry=table.struct, says_per="per" in table.given, currency=currency)
+        for line, budget in self._read_csv(table, reader, "budget_table_reading"):
+            self._budgets.append((budget, CsvLine(self._file.path.parent / name, name, line)))
+
+    def _add_csv(self, table: Table) -> None:
+        """Adds a rule for each row of the CSV file that a `[[team]]` names."""
+        name, rows = table.values["csv"], self._read_csv(table, read_team_table, "team_table_reading")
+        path = self._file.path.parent / name
+        for line, message in find_disagreements(rows):
             remedy = "Remove one of them, or give them `from` and `until`."
             self._file.errors.append(error_in(at_line(path, line), message, remedy))
-        for key in table.values.get("match", {}).keys() & {key for row in read.rows for key in row.match}:
+        for key in table.values.get("match", {}).keys() & {key for row in rows for key in row.match}:
             self._file.add(error_at((*table.path, "match", key), f"is also a column of {name}", "Keep one of them."))
         if table.struct:
-            self._add_rows(table.struct, read.rows, CsvLine(path, name, 0))
-        return None
+            self._add_rows(table.struct, rows, CsvLine(path, name, 0))
 
     def _add_rows(self, rule: TeamRule, rows: list[TeamRow], file: CsvLine) -> None:
         """Adds the team rules, cost centres and departments of a CSV's rows, within the rule's match and dates."""

@@ -68,7 +68,7 @@ class RuleUsage:
         self.without_department: Counter[str] = Counter()
         self._positions = {id(rule): n for own in (settings.team, settings.rate) for n, rule in enumerate(own)}
         self._budgets_of = _ByTeam([entry.team or "*" for entry in settings.budget])
-        budget_keys = (key for budget in settings.budget for key in budget.match)
+        budget_keys = (key for budget in settings.budget for key in budget.conditions)
         keys = sorted({"gpu_model", *budget_keys, *pricing.cost_centres.keys})
         months = list(times.months_over(*during, settings.zone))
         for done, month in enumerate(months):
@@ -115,7 +115,9 @@ class RuleUsage:
         for position in self._budgets_of.positions(team):
             budget = self._settings.budget[position]
             if _in_force_in_month(budget, first_day):
-                for usage in (usage for usage in usages if matches(budget.match, (usage.values | {"team": team}).get)):
+                for usage in (
+                    usage for usage in usages if matches(budget.conditions, (usage.values | {"team": team}).get)
+                ):
                     self.taken["budget", position][team] += _time_us(usage)
 
     def _add_pools(self, month: str, usages: list[PricedUsage]) -> None:

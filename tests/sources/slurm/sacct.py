@@ -10,6 +10,7 @@ from gpuledger.model.readings import Batch
 from gpuledger.model.runs import RUN_SCHEMA, gres_in
 from gpuledger.sources.run_options import Notes, RecordOptions
 from gpuledger.sources.slurm import saved
+from tests.scenario import Recording, spelled
 
 JOB = {
     "JobID": "1",
@@ -44,6 +45,25 @@ def output(*changes: dict, columns=None, without=(), delimiter="|") -> str:
     names = [name for name in columns or {**JOB, **{k: "" for one in changes for k in one}} if name not in without]
     rows = [{**JOB, "JobID": str(number), **change} for number, change in enumerate(changes, 1)]
     return "".join(delimiter.join(line) + "\n" for line in [names, *([row.get(n, "") for n in names] for row in rows)])
+
+
+def job(number, start, end, billing, gpus=1, *, nodes="n1", qos="normal", account="a", **more):
+    """A change to JOB, with times in seconds from a scenario's start."""
+    tres = more.pop("tres", f"gres/gpu={gpus}")
+    return {
+        "JobID": str(number),
+        "Account": account,
+        "QOS": qos,
+        **dict.fromkeys(("Submit", "Start"), spelled(start)),
+        "End": spelled(end),
+        "ElapsedRaw": str(end - start),
+        "NodeList": nodes,
+        "AllocTRES": tres if billing is None else f"billing={billing},cpu=1,{tres},node=1",
+    } | more
+
+
+def records(*jobs):
+    return Recording(output(*jobs).splitlines())
 
 
 @dataclass

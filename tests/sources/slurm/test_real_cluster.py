@@ -20,6 +20,7 @@ from gpuledger.sources.slurm.live import Slurm
 from tests.testbed.slurm import NODES, Cluster, slurm
 
 SACCT = "sacct --allusers --duplicates --starttime=now-1hour"
+FACTORS = {"normal": 0.5, "high": 2.5}
 
 
 @dataclass
@@ -44,6 +45,13 @@ class History:
             seconds[account] += int(elapsed) * sum(map(int, re.findall(r"gres/gpu=(\d+)", tres)))
         return seconds
 
+    def billing_seconds(self, by, factors=FACTORS, needs="gres/"):
+        seconds = Counter()
+        for key, qos, elapsed, tres in self.records(f"{by},QOS,ElapsedRaw,AllocTRES"):
+            if needs in tres and int(elapsed):
+                seconds[key] += int(re.search(r"billing=(\d+)", tres)[1]) * int(elapsed) * factors[qos]
+        return seconds
+
 
 @pytest.fixture(scope="module")
 def history(tmp_path_factory):
@@ -54,6 +62,10 @@ def history(tmp_path_factory):
         cluster.run("sacctmgr --immediate add account research")
         cluster.run("sacctmgr --immediate add account nlp,vision parent=research")
         cluster.run("sacctmgr --immediate add user root account=nlp,vision")
+        cluster.run(f"sacctmgr --immediate add qos high UsageFactor={FACTORS['high']}")
+        # This change falls in the same hour as the jobs, and only Slurm's log says that it came before them.
+        cluster.run(f"sacctmgr --immediate modify qos normal set UsageFactor={FACTORS['normal']}")
+        cluster.run("sacctmgr --immediate modify user root set qos+=high")
         start_jobs(history)
         history.early_ledger.ingest("sacct", gpuledger.Period(last="2h"))
         disturb_and_finish(history)
@@ -66,7 +78,7 @@ def start_jobs(history):
     awkward = "--job-name='a|b' --comment='one\ntwo|three'"
     jobs["single"] = cluster.submit(f"-A nlp --gres=gpu:h100:2 -w n1 {awkward}", until_told)
     cluster.wait("the first job", lambda: cluster.mapping("n1"))
-    jobs["wide"] = cluster.submit("-A vision --gres=gpu:2 -w n[1-2]", until_told)
+    jobs["wide"] = cluster.submit("-A vision --gres=gpu:2 -w n[1-2] --qos=high --wckey=nsf -J 'c\nd'", until_told)
     jobs["requeued"] = cluster.submit("-A nlp --gres=gpu:3 -w n3", until_told)
     jobs["shard"] = cluster.submit("-A root --gres=shard:1 -w n3", until_told)
     jobs["held"] = cluster.submit("-A nlp --gres=gpu:1 --hold", "true")
@@ -81,6 +93,7 @@ def disturb_and_finish(history):
     cluster, jobs = history.cluster, history.jobs
     cluster.run(f"scancel {jobs['withdrawn']} {jobs['shard']}")
     jobs["array"] = cluster.submit("-A vision --gres=gpu:1 --array=0-2", "sleep 2")
+    jobs["no GPU"] = cluster.submit("-A vision --cpus-per-task=3", "sleep 2")
     jobs["parts"] = cluster.submit("-A nlp --gres=gpu:1 : -A nlp --gres=gpu:2", "sleep 2")
     cluster.run(f"scontrol requeue {jobs['requeued']}")
     cluster.run(f"scontrol suspend {jobs['single']}")
@@ -126,6 +139,21 @@ def test_departments_come_from_slurms_accounts(history, books):
     }
 
 
+def service_unit_seconds(ledger, by, **options):
+    rows = ledger.report(gpuledger.Period(last="2h"), by=by, **options).rows
+    return {row[by]: row["service_units"] * 3600 for row in rows}
+
+
+def test_service_units_equal_billing_times_elapsed_times_the_usage_factor(history, books):
+    books.configure('[[inventory]]\nnodes = "n3"\ngpu_model = "h100"\ngpus_per_node = 4\nshards_per_gpu = 4\n')
+    books.ledger.ingest("sacct", gpuledger.Period(last="2h"))
+    expected = history.billing_seconds("JobID")
+    assert service_unit_seconds(books.ledger, "workload") == pytest.approx(expected, abs=0.01)
+    assert {history.jobs[name] for name in ("single", "wide", "requeued")} < expected.keys()
+    names = books.report(gpuledger.Period(last="2h"), by="job_name,wckey").rows
+    assert {("a|b", None), ("c d", "nsf")} < {(row["job_name"], row["wckey"]) for row in names}
+
+
 def test_a_later_ingest_completes_running_jobs(history):
     history.early_ledger.ingest("sacct")
     assert held_seconds(history.early_ledger) == +history.gpu_seconds()
@@ -134,9 +162,13 @@ def test_a_later_ingest_completes_running_jobs(history):
 @pytest.mark.parametrize("form", ["--parsable2 --format=ALL", "--parsable --delimiter=; --format=ALL", "--json"])
 def test_saved_output_gives_the_same(history, tmp_path, form):
     (tmp_path / "saved").write_text(history.cluster.run(f"{SACCT} {form}") + "\n")
-    ledger = gpuledger.Ledger(tmp_path / "ledger")
+    factors = "".join(f'[[usage_factor]]\nqos = "{qos}"\nfactor = {factor}\n' for qos, factor in FACTORS.items())
+    (tmp_path / "settings.toml").write_text(factors)
+    ledger = gpuledger.Ledger(tmp_path / "ledger", config=tmp_path / "settings.toml")
     ledger.ingest(tmp_path / "saved")
     assert held_seconds(ledger) == +history.gpu_seconds()
+    expected = history.billing_seconds("Account", needs="gres/gpu")
+    assert service_unit_seconds(ledger, "account") == pytest.approx(expected, abs=0.01)
 
 
 def test_what_a_window_holds(history):
@@ -158,6 +190,7 @@ def test_what_a_window_holds(history):
     (drained,), (reserved,) = facts[Subject(Kind.NODE, "n2")], facts[Subject(Kind.RESERVATION, "big")]
     assert (drained.get("state"), drained.get("reason"), drained.last_ms) == ("drained", "fan | psu", now_ms)
     assert (reserved.get("nodes"), reserved.get("accounts")) == ("n3", "nlp")
+    assert {span.get("factor") for span in facts[Subject(Kind.QOS, "normal")]} == {"1", "0.5"}
     assert facts[Subject(Kind.ACCOUNT, "nlp")][0].get("name") == "research"
     assert source.read(window)[-1].facts == facts
 
@@ -203,6 +236,13 @@ def test_a_resized_job_and_a_maintenance_reservation(history, books):
     books.ledger.ingest("sacct", recently)
     held_hours = books.total("held", during=recently, where=f"workload={job}")
     assert held_hours * 3600 == pytest.approx(8 * (resized - start) + 4 * (end - resized), abs=0.01)
+    first, second = (
+        int(re.search(r"billing=(\d+)", tres)[1]) for one, tres in history.records("JobID,AllocTRES") if one == job
+    )
+    expected = FACTORS["normal"] * (first * (resized - start) + second * (end - resized))
+    assert service_unit_seconds(books.ledger, "team", where=f"workload={job}")["root"] == pytest.approx(
+        expected, abs=0.01
+    )
     assert books.total("unavailable", during=recently, where="node=n3") > 0
 
 

@@ -7,7 +7,8 @@ from gpuledger.api.arguments import Conditions
 from gpuledger.api.queries.context import PeriodQuery, Query, QueryContext
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.books import explanation_lookup
-from gpuledger.books.budgets import Budgets, budget_interval
+from gpuledger.books.budget_periods import BudgetPeriods
+from gpuledger.books.budgets import Budgets
 from gpuledger.books.close import time_billed
 from gpuledger.books.explanation import build_explanation
 from gpuledger.books.month_to_date import month_to_date
@@ -59,8 +60,8 @@ class BudgetQuery(Query[BudgetReport]):
     team: str | None = None
 
     def usage_needed(self, context: QueryContext) -> Sequence[Interval]:
-        intervals = (budget_interval(budget, self.month, context.settings.zone) for budget in context.settings.budget)
-        return [interval for interval in intervals if interval]
+        in_force = BudgetPeriods(context.settings).in_force(self.month)
+        return sorted({period.interval(context.settings) for _, periods in in_force for period in periods})
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> BudgetReport:
         return Budgets(Biller(snapshot, context.pricing()), self.month).report(self.team)

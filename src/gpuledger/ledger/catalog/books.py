@@ -2,7 +2,6 @@
 
 import hashlib
 import zlib
-from decimal import Decimal
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -76,10 +75,12 @@ class Records:
 
     def credits(self) -> list[Credit]:
         rows = self._sql(f"SELECT {', '.join(_CREDIT_COLUMNS)} FROM credits ORDER BY id")
-        return [msgspec.convert(dict(zip(_CREDIT_COLUMNS, row, strict=True)), Credit) for row in rows]
+        stored = (dict(zip(_CREDIT_COLUMNS, row, strict=True)) for row in rows)
+        return [msgspec.convert(one | {"usage": msgspec.json.decode(one["usage"])}, Credit) for one in stored]
 
     def add_credit(self, credit: Credit) -> None:
-        values = [str(value) if isinstance(value, Decimal) else value for value in msgspec.structs.astuple(credit)]
+        as_text = {"amount": str(credit.amount), "usage": msgspec.json.encode(credit.usage).decode()}
+        values = list((msgspec.structs.asdict(credit) | as_text).values())
         self._sql(f"INSERT INTO credits ({', '.join(_CREDIT_COLUMNS)}) VALUES ({', '.join('?' * len(values))})", values)
 
     def log(self) -> list[LogEntry]:

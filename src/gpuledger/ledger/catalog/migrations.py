@@ -15,6 +15,8 @@ MIGRATIONS: dict[int, list[str]] = {
     2: [
         # The version of the accounting rules that a month was closed under. Format 1 had only version 2.
         "ALTER TABLE closings ADD COLUMN rules_version INTEGER NOT NULL DEFAULT 2",
+        # The conditions on the usage that a credit refunds, as JSON.
+        "ALTER TABLE credits ADD COLUMN usage TEXT NOT NULL DEFAULT '{}'",
         # One marker for the whole index has taken the place of these entries.
         "DELETE FROM state WHERE kind = 'bridged-gap-ms'",
     ],

@@ -123,8 +123,8 @@ BudgetRow = TypedDict(
     {
         "name": str,
         "team": str | None,
-        # Amounts are Decimal if the unit is money, and floats if it is GPU-hours.
-        "unit": Literal["money", "gpu_hours"],
+        # Amounts are Decimal if the unit is money, and otherwise floats.
+        "unit": Literal["money", "gpu_hours", "service_units"],
         "from": date,
         "until": date,
         "budget": Decimal | float,
@@ -136,6 +136,10 @@ BudgetRow = TypedDict(
         "forecast": Decimal | float | None,
         "runs_out": date | None,
         "status": Literal["ok", "at_risk", "over"] | None,
+        "department": str | None,
+        # These two are part of `budget`.
+        "topped_up": Decimal | float,
+        "carried_over": Decimal | float,
         "days": list[BudgetDay],
     },
 )

@@ -157,6 +157,8 @@ class Credit(Result, frozen=True, kw_only=True):
     reason: str
     corrects: str | None
     reference: str | None
+    usage: dict[str, list[str]] = field(default_factory=dict)
+    """For each key, the globs of the usage that the credit refunds. If it is empty, the credit is for the team."""
 
 
 class LogEntry(Result, frozen=True, kw_only=True):

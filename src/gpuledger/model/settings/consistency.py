@@ -22,6 +22,7 @@ from gpuledger.core.times import parse_duration_ms
 from gpuledger.model.keys import NODE_LABEL_PREFIX, is_prefixed, list_for_help, suggest_prefixed
 from gpuledger.model.settings import schema as settings
 from gpuledger.model.settings.cost_checks import find_overlapping_assets
+from gpuledger.model.settings.sections.budgets import LIMIT_KEYS, Budget, TopUp
 from gpuledger.model.settings.sections.costs import Asset, CloudNode, EnergyChange, Pool
 from gpuledger.model.settings.types import Dated
 from gpuledger.model.settings.validation import HIGHEST_AMOUNT, SettingsValidator
@@ -40,9 +41,13 @@ def find_inconsistencies(validator: SettingsValidator) -> Errors:
     currency = validator.top.values.get(
         "currency", None if "currency" in validator.top.given else settings.Settings().currency
     )
-    for table in (*validator.tables.get(Pool, ()), *validator.tables.get(settings.Budget, ())):
+    for table in (*validator.tables.get(Pool, ()), *validator.tables.get(Budget, ())):
         if currency in CURRENCY_CODES and "amount" in table.values:
             yield from _check_decimals(table, currency)
+    for table in validator.tables.get(TopUp, ()):
+        budget = next(one for one in validator.tables[Budget] if one.path == table.path[:2])
+        if currency in CURRENCY_CODES and "amount" in budget.values and "add" in table.values:
+            yield from _check_decimals(table, currency, "add")
     yield from _check_platform_idle(validator)
     for table in validator.tables.get(Asset, ()):
         for key in sorted({"price", "residual", "monthly"} & table.values.keys()):
@@ -155,12 +160,26 @@ def _check_reservation(table: Table) -> Errors:
 
 
 def _check_budget(table: Table) -> Errors:
-    yield from _require_exactly_one(table, "amount", "gpu_hours")
+    yield from _require_exactly_one(table, *LIMIT_KEYS, "csv")
     yield from _check_match(table, settings.BUDGET_MATCH_KEYS)
     if table.values.get("amount") == 0:
         yield table.error("amount", "cannot be 0", "Give more than zero, or remove the budget.")
+    if {"team", "department"} <= table.given:
+        yield table.error(None, "has `team` and `department`", "For each team of a department, put it in `match`.")
+    if "csv" in table.given:
+        if "top_up" in table.given:
+            yield table.error("top_up", "cannot go with `csv`", "Give the top-up a row in the file.")
+        return
     if table.values.get("per") == "period" and not {"from", "until"} <= table.given:
         yield table.error("per", "is a period with no start or no end", "Give both `from` and `until`.")
+    elif table.values.get("carry_over") and "from" not in table.given:
+        yield table.error("carry_over", "needs the budget's first month", "Give `from`.")
+    for number, top_up in enumerate(table.struct.top_up if table.struct else (), 1):
+        path = (*table.path, "top_up", number)
+        if not table.struct.in_force(top_up.on):
+            yield error_at((*path, "on"), "is not among the budget's days", "Check it, or top up another budget.")
+        if top_up.to and not table.struct.is_for(top_up.to):
+            yield error_at((*path, "to"), f"{top_up.to!r} does not have this budget", "Check it, or leave it out.")
 
 
 _CHECKS: dict[Any, Callable[[Table], Errors]] = {
@@ -178,7 +197,7 @@ _CHECKS: dict[Any, Callable[[Table], Errors]] = {
     CloudNode: _check_scope,
     EnergyChange: lambda table: _require_whole_months(table, "the price of energy changes with the month"),
     settings.Reservation: _check_reservation,
-    settings.Budget: _check_budget,
+    Budget: _check_budget,
 }
 
 

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, field
 from gpuledger.core.times import parse_duration_ms
 from gpuledger.model.keys import BOOKING_KEYS, keys_of_rule
 from gpuledger.model.metrics import Signal
+from gpuledger.model.settings.sections.budgets import Budget
 from gpuledger.model.settings.sections.capacity import Planning, Quota
 from gpuledger.model.settings.sections.costs import Asset, CloudNode, Energy, Idle, Pool
 from gpuledger.model.settings.sections.departments import Department
@@ -93,27 +94,6 @@ class Reservation(Dated, frozen=True, kw_only=True):
     """The team that pays. By default it is the nodes' owner, or the one team of a Slurm reservation's accounts."""
     cluster: Name | None = None
     """A glob that limits the entry to some clusters."""
-
-
-class Budget(Dated, frozen=True, kw_only=True):
-    """A limit that spending is compared with. A budget has either `amount` or `gpu_hours`."""
-
-    name: Name | None = None
-    """What the budget is called in reports and notifications."""
-    team: Name | None = None
-    """A glob of teams, each of which gets a budget of its own. With no `team` or `match`, it is the fleet's."""
-    match: Match = {}
-    """Globs that limit the budget to some usage. The keys are a rate's, and `gpu_model`."""
-    amount: Decimal | None = None
-    """The limit in money."""
-    gpu_hours: Annotated[float, Meta(gt=0, le=1e12)] | None = None
-    """The limit in billed GPU-hours."""
-    service_units: Annotated[float, Meta(gt=0, le=1e15)] | None = None
-    """The limit in service units."""
-    per: Literal["month", "period"] = "month"
-    """Whether the limit is for each month, or for the whole period from `from` to `until`."""
-    thresholds: tuple[Annotated[float, Meta(gt=0, le=10)], ...] = (0.8, 1.0)
-    """The fractions of the limit at which a warning is given."""
 
 
 class Rate(Dated, frozen=True, kw_only=True):

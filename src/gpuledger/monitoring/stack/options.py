@@ -4,7 +4,8 @@ from decimal import Decimal
 
 from msgspec import Struct
 
-from gpuledger.model.settings.schema import Budget, Telemetry
+from gpuledger.model.settings.schema import Telemetry
+from gpuledger.model.settings.sections.budgets import Budget
 from gpuledger.model.settings.sections.waste import Waste
 
 # The remote-write and federation filters keep the series whose names have these prefixes.

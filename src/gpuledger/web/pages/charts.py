@@ -173,9 +173,8 @@ def burn(budget: Mapping[str, Any], currency: str) -> Chart | None:
         Series("forecast", forecast, HELD, "dot"),
         Series("budget", [budget["budget"]] * len(days), OVER, "dash"),
     ]
-    return over_time(
-        [day.isoformat() for day in days], series, currency if budget["unit"] == "money" else "GPU-hours", height=200
-    )
+    unit = {"money": currency, "gpu_hours": "GPU-hours", "service_units": "service units"}[budget["unit"]]
+    return over_time([day.isoformat() for day in days], series, unit, height=200)
 
 
 def timeline_charts(timeline: Timeline, zone: str) -> dict[str, Chart | None]:
