@@ -142,7 +142,7 @@ def ledger_of(books, *statements, progress=None):
         def months(self):
             return sorted(by_month)
 
-        def statement(self, month, *, team=None):
+        def statement(self, month, *, team=None, department=None):
             return by_month.get(month) or statement([], month, closed=False, total=Decimal("0.00"))
 
     return Written(books.path, config=books.config, progress=progress)
