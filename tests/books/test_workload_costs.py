@@ -1,5 +1,7 @@
 """Statements that say who spent the money, and how other totals relate to them."""
 
+import re
+
 import openpyxl
 import pytest
 
@@ -60,6 +62,16 @@ def test_the_spreadsheet_has_every_workload_as_it_was_billed_and_shows_no_empty_
         assert empty == hidden
     rows, result = exported(spent.ledger, "csv", months="2026-11", view="workloads")
     assert (len(rows), rows[1]["job_name"], result.findings[0].code) == (14, "'" + FORMULA, "part_of_statement")
+
+
+def test_statements_say_what_was_reassigned_without_naming_the_other_team(spent):
+    spent.ledger.reassign("20", team="b", reason="Wrong <account>")
+    spent.ledger.reassign("1", refund=True, reason="Outage")
+    a, b = (words(spent.ledger.statement("2026-11", team=team)) for team in "ab")
+    assert "20 was moved to another team (reassignment 1): Wrong &lt;account&gt;." in a
+    assert "1 was refunded (reassignment 2): Outage." in a and "Outage" not in b
+    assert "20 was moved to b (reassignment 1)" in b
+    assert re.search(r"refunded · line \S+ 1.00 1.00 \$0.00 \$0.00", a)
 
 
 def test_a_department_sees_only_the_workloads_of_its_own_time(books):

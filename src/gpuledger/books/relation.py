@@ -75,7 +75,7 @@ def _may_be_added(snapshot: Snapshot, pricing: Pricing, month: str, is_shown: Ca
     is_possible = {
         "unused": bool(settings.reservation),
         "shared": any(rule.spread for rule in settings.team),
-        "idle": is_shown(PLATFORM) and bool(settings.pool),
+        "idle": is_shown(PLATFORM) and bool(settings.pool or settings.asset or settings.cloud_node),
         "adjustments": bool(months_corrected_in(month, records.closed())),
         "credits": any(credit.month == month and is_shown(credit.team) for credit in records.credits()),
     }

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from gpuledger.analysis.usage import findings
 from gpuledger.analysis.usage.places import add_places
+from gpuledger.analysis.usage.reassignment_notes import describe_by_team
 from gpuledger.analysis.usage.run_findings import run_findings
 from gpuledger.analysis.usage.usage import not_ingested
 from gpuledger.billing.pricing import costs, measures
@@ -86,6 +87,7 @@ class OpenMonth:
         by_team: dict[str, list[PricedUsage]] = {team: [] for team in totals}
         for usage in self.bill.chargeable:
             by_team.setdefault(usage.team or "", []).append(usage)
+        reassignments = describe_by_team(self.bill.held)
         before = _totals(previous.lines if previous else ())
         this = BilledMonth(self.bill.month, self.lines, self.bill.biller)
         changes = split_changes(previous, this, by_team) if previous else {}
@@ -108,6 +110,7 @@ class OpenMonth:
                 top_workloads=top.get(team, []),
                 reconciliation=self.reconciler.weigh_team(team),
                 change=changes.get(team, UNSET),
+                reassignments=reassignments.get(team, UNSET),
             )
 
     def _findings(self) -> Iterator[Finding]:

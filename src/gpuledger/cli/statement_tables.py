@@ -31,6 +31,8 @@ def print_statement(console: Console, statement: Statement, every_line: bool) ->
     else:
         _print_teams(console, statement)
     if own:
+        for note in own.reassignments or ():
+            console.print(printable(note), soft_wrap=True)
         _print_spenders(console, own, statement.currency)
         console.print(
             f"\nLast month: {formatting.money(own.previous_total, statement.currency)}. "

@@ -16,7 +16,8 @@ _RATE_DECIMALS = 12
 def write_parquet(file: BinaryIO, statements: Sequence[Statement], view: TableView) -> int:
     # Types follow the currency, not the values, so that files of different months can be read together.
     # Only a rate that would lose digits widens its column.
-    rates = {line.rate for statement in statements for line in statement.lines if line.rate is not None}
+    lines = (line for statement in statements for line in statement.lines)
+    rates = {rate for line in lines for rate in (line.rate, line.service_unit_rate) if rate}
     rate_decimals = max([_RATE_DECIMALS, *(len(f"{rate:f}".partition(".")[2].rstrip("0")) for rate in rates)])
     types = {
         "text": pa.string(),

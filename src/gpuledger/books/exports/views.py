@@ -1,11 +1,12 @@
-"""Lays statements out as flat tables. CSV, Parquet, xlsx and the warehouse all have these columns."""
+"""Lays statements out as flat tables. CSV, Parquet, xlsx and the warehouse all use these views."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any, BinaryIO, Literal
 
+from msgspec import UNSET
 from msgspec.structs import asdict
 
 from gpuledger.books.exports.files import csv_cell, write_csv
@@ -69,7 +70,8 @@ def _teams(statement: Statement) -> Iterator[Record]:
 def _lines(statement: Statement) -> Iterator[Record]:
     numbers = statement_numbers(statement)
     for line in statement.lines:
-        yield asdict(line) | {"statement": numbers[line.team], "line": line.id}
+        fields = {name: None if value is UNSET else value for name, value in asdict(line).items()}
+        yield fields | {"statement": numbers[line.team], "line": line.id}
 
 
 def _days(statement: Statement) -> Iterator[Record]:
@@ -126,7 +128,9 @@ VIEWS = {
             ("hours", "held_gpu_hours billed_gpu_hours"),
             ("rate", "rate"),
             ("money", "amount"),
-            ("text", "currency corrects cause"),
+            ("text", "currency corrects cause department_path rate_name"),
+            ("hours", "service_units"),
+            ("rate", "service_unit_rate"),
         ),
         _lines,
     ),
@@ -146,6 +150,12 @@ VIEWS = {
 }
 
 
+# The warehouse keeps the columns that its tables were made with, since its user may have no right to alter them.
+_NOT_IN_THE_WAREHOUSE = ("department_path", "rate_name", "service_units", "service_unit_rate")
+WAREHOUSE_VIEWS = [
+    replace(view, columns={name: kind for name, kind in view.columns.items() if name not in _NOT_IN_THE_WAREHOUSE})
+    for view in VIEWS.values()
+]
 VIEW_NAMES = (*VIEWS, "workloads")
 _WORKLOAD_COLUMNS = _columns(
     ("text", "month status statement team department_path cost_centre cluster namespace"),

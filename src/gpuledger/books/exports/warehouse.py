@@ -10,7 +10,7 @@ from typing import Any
 import psycopg
 from psycopg import sql
 
-from gpuledger.books.exports.views import VIEWS, ColumnType
+from gpuledger.books.exports.views import WAREHOUSE_VIEWS, ColumnType
 from gpuledger.core.errors import InputError, SourceError
 from gpuledger.core.progress import Progress
 from gpuledger.ledger.catalog.postgres_url import cause_of, name_of, parameters_of
@@ -85,7 +85,7 @@ class Warehouse:
         ).fetchall()
         if not found:
             cursor.execute(sql.SQL("CREATE SCHEMA {}").format(sql.Identifier(self._schema)))
-        for view in VIEWS.values():
+        for view in WAREHOUSE_VIEWS:
             if (view.table,) in found:
                 continue
             table = self._table(view.table)
@@ -106,12 +106,12 @@ class Warehouse:
                     f"DELETE FROM {self._schema}.months WHERE month = '{month}'"
                 )
         months = [*checksums, *(month for month, status, _ in stored if every_month and status == "open")]
-        for view in VIEWS.values():
+        for view in WAREHOUSE_VIEWS:
             cursor.execute(sql.SQL("DELETE FROM {} WHERE month = ANY(%s)").format(self._table(view.table)), [months])
 
     def _copy(self, cursor: Cursor, statement: Statement) -> int:
         count = 0
-        for view in VIEWS.values():
+        for view in WAREHOUSE_VIEWS:
             columns = sql.SQL(", ").join(map(sql.Identifier, view.columns))
             with cursor.copy(sql.SQL("COPY {} ({}) FROM STDIN").format(self._table(view.table), columns)) as copy:
                 for row in view.rows([statement]):

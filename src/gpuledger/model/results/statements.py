@@ -99,6 +99,8 @@ class TeamSummary(Struct, frozen=True, kw_only=True):
     reconciliation: ReconciledPart | UnsetType = UNSET
     change: Change | UnsetType = UNSET
     """Why the total differs from last month's. It is unset if no team had anything then."""
+    reassignments: list[str] | UnsetType = UNSET
+    """A sentence for each workload of the month that was moved to or from the team, or refunded."""
     users: list[Spender] | UnsetType = UNSET
     jobs: list[Spender] | UnsetType = UNSET
     """This and `users` take a reading of every workload, so the whole fleet's open statement lacks them."""

@@ -9,11 +9,13 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec import UNSET
+
 from gpuledger.books.exports.files import cannot_write, whole_file
 from gpuledger.books.exports.html import statement_chart
 from gpuledger.books.exports.html.environment import render
 from gpuledger.books.exports.views import known_sum, mean_coverage
-from gpuledger.core.formatting import UNKNOWN, money, printable
+from gpuledger.core.formatting import UNKNOWN, money, number, printable
 from gpuledger.core.money import minor_digits
 from gpuledger.core.progress import Progress
 from gpuledger.core.times import first_day
@@ -114,7 +116,7 @@ def _total(lines: Iterable[StatementLine]) -> Decimal:
 def _usage_rows(statement: Statement, usage: Sequence[StatementLine]) -> list[dict[str, Any]]:
     """Returns the usage table. A team sees each of its lines, and the whole month has a row for each model and rate."""
     whole = statement.team is None
-    groups = _group_by(usage, lambda line: (line.charge, line.cluster, line.gpu_model, line.rate) if whole else line.id)
+    groups = _group_by(usage, lambda line: _hardware_and_price(line) if whole else line.id)
     has_clusters = len({line.cluster for line in usage if line.cluster}) > 1
     rows = []
     for lines in sorted(groups.values(), key=lambda own: (list(_PARTS).index(own[0].charge or "gpus"), -_total(own))):
@@ -122,9 +124,10 @@ def _usage_rows(statement: Statement, usage: Sequence[StatementLine]) -> list[di
         notes = [_PARTS["unused"] if first.charge == "unused" else None, first.cluster if has_clusters else None]
         if first.charge in ("gpus", "unused"):
             title = first.gpu_model or "Unknown model"
+            notes += [first.rate_name or None, _describe_service_units(lines, statement.currency)]
         elif whole:
             title = "Shared cost, moved between teams" if first.charge == "shared" else _PARTS["idle"]
-            notes.append(first.gpu_model)
+            notes += [first.gpu_model, first.rate_name or None]
         else:
             title = first.description
         rows.append(
@@ -134,11 +137,25 @@ def _usage_rows(statement: Statement, usage: Sequence[StatementLine]) -> list[di
                 "id": None if whole else first.id,
                 "held": known_sum(line.held_gpu_hours for line in lines),
                 "billed": known_sum(line.billed_gpu_hours for line in lines),
-                "rate": first.rate,
+                "rate": first.rate if len({line.rate for line in lines}) == 1 else None,
                 "amount": _total(lines),
             }
         )
     return rows
+
+
+def _hardware_and_price(line: StatementLine) -> Hashable:
+    """Returns what the lines of one row have in common. Lines in service units each have their own hourly rate."""
+    price = line.rate if line.service_unit_rate is UNSET else ("service units", line.service_unit_rate)
+    return line.charge, line.cluster, line.gpu_model, line.rate_name, price
+
+
+def _describe_service_units(lines: Sequence[StatementLine], currency: str) -> str | None:
+    if (rate := lines[0].service_unit_rate) is UNSET:
+        return None
+    return (
+        f"{number(sum(line.service_units or 0 for line in lines), 2)} service units at {_format_rate(rate, currency)}"
+    )
 
 
 def _centre_rows(centres: dict[str | None, list[StatementLine]]) -> list[tuple[str | None, list[str], Decimal]]:
