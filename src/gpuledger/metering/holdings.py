@@ -19,7 +19,7 @@ from gpuledger.metering.pods import LABEL_FACTS, PodRecord, records_of, same_pod
 from gpuledger.metering.spans import Nearby, Timeline, by_fact, end_of, lasting_timeline
 from gpuledger.model.evidence import Kind, Span, Subject
 from gpuledger.model.fractions import CARD_OF_NAME, SIDE_FACTS
-from gpuledger.model.hardware import profile_in, slice_share
+from gpuledger.model.hardware import resource_share
 from gpuledger.model.reservation_pods import is_reservation_name
 from gpuledger.model.usage import Workload, WorkloadRow
 
@@ -243,16 +243,12 @@ def _record_rows(workload: Workload, record: PodRecord, labels: list[Span]) -> l
             state=record.state,
             owner=record.owner,
             priority_class=record.priority_class,
-            gpus=sum(count * _share_of(resource) for resource, count in record.requests) or None,
+            gpus=sum(count * resource_share(resource) for resource, count in record.requests) or None,
             known_until_ms=record.known[1] if record.state == "Pending" else record.end_ms,
             labels=json.dumps(from_exporter | own),
         )
         for from_ms, until_ms, own in labels_and_annotations(record.labels, record.annotations)
     ]
-
-
-def _share_of(resource: str) -> float:
-    return slice_share(profile_in(resource), "") if profile_in(resource) else 1.0
 
 
 def _label_rows(workload: Workload, namings: list[Span], max_gap_ms: int) -> list[WorkloadRow]:

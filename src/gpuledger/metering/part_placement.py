@@ -15,6 +15,7 @@ from gpuledger.metering.device_allocations import (
     share_out,
     take_in_order,
 )
+from gpuledger.metering.fleet import DECLARED
 from gpuledger.metering.holdings import Holding
 from gpuledger.metering.node_state import Card
 from gpuledger.metering.part_sizes import PartSizer, Portion, holds_parts, load_of
@@ -67,9 +68,14 @@ class PartPlacer:
             else:
                 unplaced.append((portion, portion.amount))
         by_card: dict[tuple[str, str], Amounts] = {}
+        uuids = {allocation.card.uuid for allocation in self._placement.allocations}
+        # A card that only the inventory knows has no UUID, and may be any that no exporter shows.
+        has_declared = any(uuid.startswith(DECLARED) for uuid in uuids)
         for (card, _), portions in sorted(by_device.items()):
-            amounts = _scale_to_device(portions)
-            (by_card.setdefault((card, portions[0].profile), []) if card else unplaced).extend(amounts)
+            if card in uuids or (card and not has_declared):
+                by_card.setdefault((card, portions[0].profile), []).extend(_scale_to_device(portions))
+            else:
+                unplaced += _scale_to_device(portions)
         for (card, profile), amounts in by_card.items():
             self._place_on_card(card, profile, amounts)
         return self._place_on_reserved_cards(unplaced)

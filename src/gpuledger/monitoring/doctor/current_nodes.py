@@ -22,8 +22,8 @@ from gpuledger.metering.pod_parts import Parts, find_parts
 from gpuledger.metering.pods import records_of
 from gpuledger.metering.spans import DEFAULT_STEP_MS, value_at
 from gpuledger.model.evidence import DEFAULT_CLUSTER, Facts, Kind, Origin
-from gpuledger.model.fractions import ALLOCATION_GAUGES, CARD_MEMORY_GAUGES, SIDE_FACTS, resources_of
-from gpuledger.model.hardware import GPU_LIKE_PATTERN, SliceCounts
+from gpuledger.model.fractions import ALLOCATION_GAUGES, CARD_MEMORY_GAUGES, SIDE_FACTS
+from gpuledger.model.hardware import SliceCounts
 from gpuledger.model.metrics import (
     KUBE_CLAIMS,
     KUBE_NODE_CONDITION,
@@ -38,7 +38,7 @@ from gpuledger.model.results.reconciliation import BreakCode
 from gpuledger.model.settings.inventory import Inventory
 from gpuledger.model.usage import Demand, Workload
 from gpuledger.monitoring.doctor.server import Row, Server
-from gpuledger.sources.exporters.kube_state import own, resource_pattern
+from gpuledger.sources.exporters.kube_state import own, request_pattern
 from gpuledger.sources.exporters.normalise import Normaliser
 from gpuledger.sources.prometheus.selectors import quoted
 from gpuledger.sources.samples import Samples
@@ -129,10 +129,9 @@ def _pod_rows(server: Server, ago_ms: int) -> list[Row]:
     telemetry = server.settings.telemetry
     cluster_labels = filter(str.isidentifier, ("cluster", *telemetry.labels_for("cluster")))
     same_pod = f"on ({', '.join(cluster_labels)}, namespace, pod, exported_namespace, exported_pod)"
-    gpu_like = "|".join([resource_pattern(telemetry), *resources_of(telemetry, devices=False), GPU_LIKE_PATTERN])
     asking = [name for name in server.normaliser.fractions.vocabulary.asking_names if name.isidentifier()]
     gpu_requests = [
-        server.current(KUBE_REQUESTS[:1], f"resource=~{quoted(f'(?i:{gpu_like})')}"),
+        server.current(KUBE_REQUESTS[:1], f"resource=~{quoted(request_pattern(telemetry))}"),
         server.current([KUBE_CLAIMS]),
         *(server.current([KUBE_POD_ANNOTATIONS], f'{name}!=""') for name in asking if name.startswith("annotation_")),
     ]

@@ -49,6 +49,14 @@ def resource_pattern(telemetry: Telemetry) -> str:
     return "|".join([GPU_RESOURCE_PATTERN, *resources_of(telemetry, devices=True), *of_site])
 
 
+def request_pattern(telemetry: Telemetry) -> str:
+    """Returns a pattern for every resource whose requests are read. It is short, as servers limit a query's length."""
+    names = [*resources_of(telemetry, devices=True), *resources_of(telemetry, devices=False)]
+    names += [re.sub(r"\W", "_", name, flags=re.A) for name in telemetry.gpu_resources]
+    unlike = [name for name in names if not re.fullmatch(GPU_LIKE_PATTERN, name, re.IGNORECASE)]
+    return f"(?i:{'|'.join([GPU_RESOURCE_PATTERN, GPU_LIKE_PATTERN, *unlike])})"
+
+
 def own(labels: Labels, name: str) -> str:
     """Returns a label of the object that a series describes. Without honorLabels, that is the `exported_` label."""
     value = labels.get("exported_" + name) or labels.get(name, "")

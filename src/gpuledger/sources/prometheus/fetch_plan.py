@@ -14,7 +14,6 @@ from gpuledger.model.fractions import (
     MEASURED_MEMORY_GAUGES,
     POD_METRICS,
 )
-from gpuledger.model.hardware import GPU_LIKE_PATTERN
 from gpuledger.model.metrics import (
     DCGM_METRICS,
     KUBE_CLAIMS,
@@ -121,8 +120,7 @@ class LiveSource:
         )
         self._gpu_resources = "resource=~" + quoted(f"(?i:{kube_state.resource_pattern(normaliser.telemetry)})")
         self._amounts = normaliser.fractions.vocabulary.amount_resources
-        known = "|".join([kube_state.resource_pattern(normaliser.telemetry), *self._amounts])
-        gpu_like = quoted(f"(?i:{known}|{GPU_LIKE_PATTERN})")
+        gpu_like = quoted(kube_state.request_pattern(normaliser.telemetry))
         self._requests = Selector(KUBE_REQUESTS, (f"resource=~{gpu_like}",), _POD_LABELS)
 
     def windows(self, start_ms: int, end_ms: int) -> Iterator[Window]:
