@@ -1,5 +1,6 @@
 """Departments above teams: the tree, its keys, and what closed statements keep."""
 
+import csv
 import random
 from collections import Counter
 from decimal import Decimal
@@ -79,6 +80,16 @@ def test_a_departments_statement_has_its_part_of_a_team_that_moved(faculty):
     assert [(one.held_gpu_hours, len(one.top_workloads)) for one in part.teams] == [(5, 1), (4, 0), (10, 1)]
     with pytest.raises(gpuledger.InputError, match="Did you mean 'science'"):
         faculty.ledger.statement("2026-11", department="sciense")
+
+
+def test_a_departments_export_has_its_own_lines_and_workloads(faculty):
+    assert faculty.ledger.close("2026-11").outcome == "closed"
+    found = {}
+    for view, column in (("lines", "amount"), ("workloads", "cost")):
+        faculty.ledger.export("csv", faculty.folder / "out.csv", department="arts", view=view)
+        rows = csv.DictReader((faculty.folder / "out.csv").read_text("utf-8-sig").splitlines())
+        found[view] = [(row["team"], row["department_path"], row[column]) for row in rows]
+    assert found["lines"] == found["workloads"] == [("mover", "arts", "12.00")]
 
 
 def test_a_closed_statement_keeps_its_departments_and_a_new_tree_adjusts_nothing(faculty):

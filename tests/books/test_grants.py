@@ -74,8 +74,9 @@ def test_unused_reserved_time_goes_by_its_day(books):
 
 
 def test_a_workload_can_be_moved_to_another_grant(books):
-    with_table(books, RENEWED).ingest(ACROSS).ledger.reassign("1", grant="OLD", reason="It was agreed")
-    assert by_centre(books) == books.column("cost", "cost_centre", during=NOVEMBER) == {"OLD": "80.00"}
+    with_table(books, RENEWED + "lab,other,NIH,,\n").ingest(ACROSS)
+    books.ledger.reassign("1", grant="NIH", reason="It ran under the wrong account")
+    assert by_centre(books) == books.column("cost", "cost_centre", during=NOVEMBER) == {"NIH": "80.00"}
 
 
 def closed_by_whole_months(books, monkeypatch, table):

@@ -62,7 +62,7 @@ def test_as_people_save_it(books, table, encoding):
         ("team,user,department\na,b,x\na,c,y", "line 3.*the team 'a' in 'y', and teams.csv line 2 puts it in 'x'"),
         ("team,user,department\na,b,Physics\nc,d,physics", "line 3: The department 'physics' is 'Physics'"),
         ("team,user,department\na,b,x > y\nc,d,z > y", "line 3.*puts 'y' in 'z', and teams.csv line 2 in 'x'"),
-        ("team,user,department\na,b,x > y\nc,d,y > x", "line 3 makes a cycle"),
+        ("team,user,department\na,b,x > y\nc,d,y > x", "line 3: This row makes a cycle"),
         ("team,user,department\na,b,x > > y", "line 2.*has an empty level"),
         ("team,user,from\na,b,01/02/2026", "line 2.*day first or the month first"),
         ("team,user,from\na,b,13/02/2026\na,c,02/13/2026", "line 3.*month first, and line 2"),

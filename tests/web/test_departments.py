@@ -26,6 +26,7 @@ department = [
 ]
 budget = [
     { team = "*", amount = 500 },
+    { department = "*", amount = 700 },
     { name = "whole-year", team = "mover", amount = 900, per = "period", from = 2026-10-01, until = 2027-10-01 },
 ]
 """
@@ -101,7 +102,8 @@ def test_what_cannot_be_cut_is_given_only_for_a_time_wholly_inside(served):
     served.get("science", "timelines/team", 403, name="mover", month="2026-11")
     assert served.get("science", "timelines/team", name="mover", month="2026-10")["totals"]["held_gpu_hours"] == 1
     served.get("arts", "timelines/team", 404, name="mover", month="2026-10")
-    assert [row["team"] for row in served.get("science", "budget", month="2026-11")["rows"]] == ["optics"]
+    budgets = served.get("science", "budget", month="2026-11")["rows"]
+    assert {row["name"]: row["spent"] for row in budgets} == {"science": "34.00", "physics": "34.00", "optics": "20.00"}
     assert [row["team"] for row in served.get("science", "compare", month="2026-11")["rows"]] == ["optics"]
 
 
@@ -119,6 +121,13 @@ def test_no_route_or_page_has_a_trace_of_another_department(served):
                 assert [one for one in TRACES if one in text] == [], (path, query)
                 answered += response.status_code == 200
     assert answered > 30
+
+
+@pytest.mark.parametrize("query", ["kind=html", "kind=xlsx", "kind=csv&view=workloads", "kind=xlsx&team=mover"])
+def test_a_file_has_only_the_workloads_of_the_departments_own_time(served, query):
+    with served.client("science") as client:
+        text = text_of(client.get(f"/api/v1/statements/2026-11/download?{query}"))
+    assert "secret" not in text and "mover" in text
 
 
 def test_a_token_needs_a_department_that_exists(served):

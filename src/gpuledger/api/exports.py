@@ -9,6 +9,8 @@ from msgspec.structs import replace
 
 from gpuledger.api.arguments import one_of
 from gpuledger.api.base import LedgerBase, PathLike
+from gpuledger.api.queries.departments import MembersQuery, month_and_the_one_before
+from gpuledger.books.department_statement import departments_on, part_within
 from gpuledger.books.exports.files import whole_file
 from gpuledger.books.exports.focus import write_focus
 from gpuledger.books.exports.journal import journal_findings, write_journal
@@ -20,9 +22,10 @@ from gpuledger.books.exports.selection import (
     select_team,
 )
 from gpuledger.books.exports.views import VIEW_NAMES, VIEWS, workloads_view, write_view_csv
-from gpuledger.books.workload_costs import add_spenders
-from gpuledger.core.errors import InputError, needing_extra
+from gpuledger.books.workload_costs import add_spenders, workloads_on
+from gpuledger.core.errors import InputError, did_you_mean, needing_extra
 from gpuledger.ledger.settings_history import changes_between
+from gpuledger.model.departments import Reach
 from gpuledger.model.results.exports import ExportResult
 from gpuledger.model.results.statements import Statement
 from gpuledger.model.results.workload_costs import WorkloadCosts
@@ -70,6 +73,7 @@ class Exports(LedgerBase):
         *,
         months: str | Iterable[str] = (),
         team: str | None = None,
+        department: str | None = None,
         view: str | None = None,
     ) -> ExportResult:
         """Writes statements to `out`, a path or a binary stream. The `warehouse` kind has no `out`.
@@ -79,15 +83,21 @@ class Exports(LedgerBase):
         """
         choice = MonthChoice([months] if isinstance(months, str) else list(months))
         _check_arguments(kind, out is not None, choice, team, view)
+        if kind == "warehouse" and department is not None:
+            raise InputError("The warehouse gets whole months. Leave out --department.")
         warehouse = self._open_warehouse() if kind == "warehouse" else None
         target = self._check_outside_ledger(out) if isinstance(out, str | os.PathLike) else out
         statements = list(self._read_statements(choice))
         if not statements:
             raise InputError(f"{self.path} has no data for these months. Check --ledger and --month, or ingest first.")
+        if department is not None:
+            statements = self._select_department(statements, department)
         if team is not None:
             statements = select_team(statements, team)
         has_workloads = kind == "xlsx" or view == "workloads"
-        workloads = [self.workload_costs(one.month, team=team) for one in statements if has_workloads]
+        workloads = [
+            workloads_on(one, self.workload_costs(one.month, team=team)) for one in statements if has_workloads
+        ]
 
         destination, rows = None, 0
         if warehouse:
@@ -121,6 +131,17 @@ class Exports(LedgerBase):
             statement = self.statement(month)
             if month in known or month in choice.named or statement.lines:
                 yield statement
+
+    def _select_department(self, statements: Sequence[Statement], department: str) -> list[Statement]:
+        reach, parts = Reach(frozenset([department])), []
+        for statement in statements:
+            members = self._ask(MembersQuery(reach, month_and_the_one_before(statement.month, self._settings)))
+            if part := part_within(statement, reach, members.always):
+                parts.append(part)
+        if not parts:
+            hint = did_you_mean(department, departments_on(statements))
+            raise InputError(f"The department {department!r} has no statement in these months.{hint}")
+        return parts
 
     def _write(
         self,

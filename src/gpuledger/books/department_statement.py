@@ -16,11 +16,16 @@ from gpuledger.model.results.statements import Statement, TeamSummary, split_by_
 def department_part(statement: Statement, department: str, stayed: Collection[str]) -> Statement:
     if part := part_within(statement, Reach(frozenset([department])), stayed):
         return part
-    known = {level for line in statement.lines for level in levels_of(line.department_path or None)}
+    known = departments_on([statement])
     raise InputError(
         f"The statement of {statement.month} has nothing for the department {department!r}."
         f"{did_you_mean(department, known)} `gpuledger departments --month {statement.month} --statement` lists them."
     )
+
+
+def departments_on(statements: Iterable[Statement]) -> set[str]:
+    paths = {line.department_path or None for statement in statements for line in statement.lines}
+    return {level for path in paths for level in levels_of(path)}
 
 
 def part_within(statement: Statement, reach: Reach, stayed: Collection[str]) -> Statement | None:

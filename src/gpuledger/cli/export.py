@@ -35,6 +35,9 @@ def export(
         ),
     ] = None,
     team: Annotated[options.Text, Option("--team", metavar="TEAM", help="Export only this team's statements.")] = None,
+    department: Annotated[
+        options.Text, Option("--department", metavar="NAME", help="Export only this department's lines.")
+    ] = None,
     view: Annotated[
         options.Text,
         Option(
@@ -70,7 +73,9 @@ def export(
     stream = io.BytesIO()
     with progress_bar() as progress:
         books = gpuledger.Ledger(ledger, config=config, progress=progress)
-        result = books.export(kind, stream if piped else path, months=months or (), team=team, view=view)
+        result = books.export(
+            kind, stream if piped else path, months=months or (), team=team, department=department, view=view
+        )
     sys.stdout.buffer.write(stream.getbuffer())
     sys.stdout.flush()
 

@@ -23,6 +23,11 @@ class Written(NamedTuple):
     where: str
     """The file and the line."""
 
+    @property
+    def subject(self) -> str:
+        """What a message calls the entry when it has already given the entry's line."""
+        return self.place if self.place.startswith("department[") else "This row"
+
 
 class Mistake(NamedTuple):
     where: str
@@ -58,7 +63,7 @@ def _find_two_parents(written: Sequence[Written]) -> Iterator[Mistake]:
         for one, other in _find_clashes(own, "parent"):
             subject = repr(name) if name else "Slurm's accounts"
             message = (
-                f"{one.place} puts {subject} in {one.entry.parent!r}, and {other.place} in {other.entry.parent!r}, "
+                f"{one.subject} puts {subject} in {one.entry.parent!r}, and {other.place} in {other.entry.parent!r}, "
                 "at the same time."
             )
             yield Mistake(one.where, message, "Give them `from` and `until`, or give the departments different names.")
@@ -74,7 +79,7 @@ def _find_teams_in_two(written: Sequence[Written]) -> Iterator[Mistake]:
         wider = [one for other in wild if other != glob and includes(other, glob) for one in by_glob[other]]
         for one, other in _find_clashes([*own, *wider], "name"):
             message = (
-                f"{one.place} puts the team {glob!r} in {one.entry.name!r}, and {other.place} puts it in "
+                f"{one.subject} puts the team {glob!r} in {one.entry.name!r}, and {other.place} puts it in "
                 f"{other.entry.name!r} at the same time."
             )
             yield Mistake(one.where, message, "Keep it in one, or date its move with `until` and `from`.")
@@ -101,7 +106,9 @@ def _find_cycle(written: Sequence[Written]) -> Iterator[Mistake]:
         if cycle := _cycle_in(in_force):
             last = [one for one in in_force if one.entry.name in cycle and one.entry.parent in cycle][-1]
             since = "" if day == date.min else f" from {day}"
-            message = f"{last.place} makes a cycle of departments{since}: {' is in '.join(map(repr, reversed(cycle)))}."
+            message = (
+                f"{last.subject} makes a cycle of departments{since}: {' is in '.join(map(repr, reversed(cycle)))}."
+            )
             yield Mistake(last.where, message, "Remove or change one `parent`.")
             return
 

@@ -5,13 +5,20 @@ can be filtered are cut to that time. Any other answer is given only for a team 
 """
 
 import dataclasses
+from collections.abc import Sequence
+from zoneinfo import ZoneInfo
+
+from msgspec.structs import replace
 
 from gpuledger.analysis.usage.team_scope import Teams
 from gpuledger.api.arguments import Conditions
 from gpuledger.api.queries.catalog import ExtentQuery
 from gpuledger.api.queries.departments import Members, MembersQuery
+from gpuledger.core import times
 from gpuledger.core.times import Interval
+from gpuledger.model.results.rows import BudgetRow
 from gpuledger.model.results.service import NotFound
+from gpuledger.model.results.usage import BudgetReport
 from gpuledger.web.access import Caller
 from gpuledger.web.answers import Answers
 from gpuledger.web.errors import Forbidden
@@ -56,3 +63,18 @@ class Scope:
 
     def limit(self, where: Conditions) -> Conditions:
         return dataclasses.replace(where, reach=self._caller.reach)
+
+    def keep_budgets(
+        self, fleet: BudgetReport, of_teams: Sequence[BudgetReport], zone: ZoneInfo, with_departments: bool
+    ) -> list[BudgetReport]:
+        """Returns the budgets of the departments and teams that were within reach for all of a budget's time so far."""
+        month_end_ms = times.month_interval(times.first_day(fleet.month), zone)[1]
+
+        def members_for(row: BudgetRow) -> Members:
+            start_ms, end_ms = times.dates_interval(row["from"], row["until"], zone)
+            return self.members((max(start_ms, times.EARLIEST_MS), min(end_ms, month_end_ms)))
+
+        parts = [part for part in of_teams if all(row["team"] in members_for(row).always for row in part.rows)]
+        of_departments = (row for row in fleet.rows if with_departments and row["department"])
+        rows = [row for row in of_departments if row["department"] in members_for(row).departments]
+        return [replace(fleet, rows=rows, findings=[]), *parts] if rows else parts

@@ -22,7 +22,7 @@ from gpuledger.api.queries.books import (
 )
 from gpuledger.api.queries.catalog import ExtentQuery, MonthsQuery, SourcesQuery
 from gpuledger.api.queries.changes import ChangesQuery, WorkloadCostsQuery
-from gpuledger.api.queries.departments import DepartmentTreeQuery, Members, MembersQuery, month_and_the_one_before
+from gpuledger.api.queries.departments import DepartmentTreeQuery, MembersQuery, month_and_the_one_before
 from gpuledger.api.queries.planning import CapacityQuery, WastePartsQuery, WasteQuery
 from gpuledger.api.queries.timelines import NodeTimelineQuery, TeamTimelineQuery
 from gpuledger.api.queries.usage import (
@@ -55,7 +55,6 @@ from gpuledger.model.results.costs import BreakEvenRates
 from gpuledger.model.results.departments import DepartmentTree
 from gpuledger.model.results.reassignments import ReassignResult
 from gpuledger.model.results.reconciliation import Acceptance, ReconciledPart, Reconciliation
-from gpuledger.model.results.rows import BudgetRow
 from gpuledger.model.results.service import DataHealth, DayCoverage, MonthStatus, MonthToDate, NotFound, Timeline
 from gpuledger.model.results.statements import Closing, Credit, LogEntry, Statement
 from gpuledger.model.results.usage import BudgetReport, Comparison, Explanation, Job, QueueReport, Report
@@ -219,27 +218,12 @@ class Views:
         teams = self._scope(team, self._month(month))
         each = self._answers.cached(BudgetPartsQuery(month), None)
         if teams is not None and self.caller.reach:
-            return self._budgets_within_reach(each, teams, with_departments=team is None)
+            whole, parts = each.value(), _parts_of(each, teams)
+            return redaction.redact_budgets(whole, self._scopes.keep_budgets(whole, parts, self._zone, team is None))
         if teams is None:
             fleet: BudgetReport = each.value()
             return fleet
         return self._answers.cut(each, teams, lambda fleet: redaction.redact_budgets(fleet, _parts_of(each, teams)))
-
-    def _budgets_within_reach(self, each: CachedResult, teams: frozenset[str], with_departments: bool) -> BudgetReport:
-        """Keeps the budgets of teams and departments that were within the caller's reach for all of a budget's time."""
-        fleet: BudgetReport = each.value()
-
-        def members_for(row: BudgetRow) -> Members:
-            start_ms, end_ms = times.dates_interval(row["from"], row["until"], self._zone)
-            return self._scopes.members((max(start_ms, times.EARLIEST_MS), min(end_ms, self._month(fleet.month)[1])))
-
-        parts = [
-            part for part in _parts_of(each, teams) if all(row["team"] in members_for(row).always for row in part.rows)
-        ]
-        of_departments = [row for row in fleet.rows if with_departments and row.get("department") and not row["team"]]
-        if rows := [row for row in of_departments if row.get("department") in members_for(row).departments]:
-            parts.insert(0, replace(fleet, rows=rows, findings=[]))
-        return redaction.redact_budgets(fleet, parts)
 
     def month_to_date(self, team: str, month: str | None = None) -> MonthToDate:
         month = parse_month(month, "`month`") if month else self.this_month

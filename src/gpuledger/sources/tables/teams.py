@@ -88,7 +88,7 @@ def _add_row(line: int, record: dict[str, str], order: DateOrder, table: Setting
 
 
 def _departments_in(cell: str) -> tuple[str, ...]:
-    return () if cell in ("", "-") else tuple(level.strip() for level in cell.split(MARK))
+    return () if cell in ("", "-") else tuple(" ".join(level.split()) for level in cell.split(MARK))
 
 
 def _addresses_in(cell: str, line: int, table: SettingsTable[TeamRow]) -> tuple[str, ...]:
