@@ -124,6 +124,13 @@ def test_a_rate_for_service_units_leaves_pods_to_the_rate_for_hours(books):
     assert list(LoadedSettings(books.config).remarks()) == []
 
 
+def test_a_break_is_valued_at_what_the_teams_hours_came_to(books):
+    inventory = 'inventory = [{ nodes = "n1", gpu_model = "H100", gpus_per_node = 1 }]'
+    books.configure(FACTORS + CENT_EACH + inventory).ingest(records(job(1, 0, HOUR, 300), job(2, 0, HOUR, 300)))
+    (overbooked,) = books.ledger.reconcile(period(0, DAY)).breaks
+    assert (overbooked.gpu_hours, overbooked.cost) == (1, 3)
+
+
 def test_the_billing_model_does_not_change_what_service_units_cost(books):
     books.configure(FACTORS + CENT_EACH).ingest(records(job(1, 0, HOUR, 100)))
     assert books.column("cost", model="effective") == {"a": "1.00"}

@@ -21,7 +21,7 @@ def print_statement(console: Console, statement: Statement, every_line: bool) ->
     if statement.department:
         title += f", department {statement.department}"
     console.print(printable(title), style="bold")
-    console.print(printable(f"{_status(statement)} Billed by {statement.model} hours.") + "\n", style="dim")
+    console.print(printable(f"{_status(statement)} Billed by {statement.basis}.") + "\n", style="dim")
     if difference := describe_difference(statement):
         console.print(difference + "\n")
     if not statement.lines:

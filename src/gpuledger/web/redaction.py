@@ -28,7 +28,7 @@ _OWN = {
     *("no_occupancy", "no_sm_activity", "no_utilization", "no_memory_used", "reservation_pod", "nothing_held"),
     *("period_not_ingested", "wait_unknown", "queue_not_current", "not_measured", "idle_not_confirmed"),
     *("changed_since_close", "budget_threshold", "budget_at_risk", "samples_expired", "reassigned"),
-    *("part_of_owner", "annotation_not_stored"),
+    *("part_of_owner", "annotation_not_stored", "usage_factor_unknown", "billing_unknown"),
 }
 # These list what else the fleet has, or name the ledger's folder.
 _EMPTY = {"no_match", "empty_period", "no_data"}

@@ -7,7 +7,7 @@ import time
 import tomllib
 from collections import Counter
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -152,6 +152,24 @@ def test_service_units_equal_billing_times_elapsed_times_the_usage_factor(histor
     assert {history.jobs[name] for name in ("single", "wide", "requeued")} < expected.keys()
     names = books.report(gpuledger.Period(last="2h"), by="job_name,wckey").rows
     assert {("a|b", None), ("c d", "nsf")} < {(row["job_name"], row["wckey"]) for row in names}
+
+
+def test_sreport_has_no_usage_factor_and_counts_jobs_without_gpus(history):
+    def hour(hours_from_now):
+        return f"{datetime.now(UTC) + timedelta(hours=hours_from_now):%Y-%m-%dT%H:00:00}"
+
+    # sreport shows only hours that have passed, so slurmdbd sums this one early and its sums are moved a week back.
+    cluster, week = history.cluster, 7 * 24
+    cluster.run(f"sacctmgr --immediate rollup {hour(-1)} {hour(1)}")
+    for table in ("lab_usage_hour_table", "lab_assoc_usage_hour_table"):
+        move = f"UPDATE {table} SET time_start = time_start - {week * 3600}"
+        cluster.run(f"mariadb --no-defaults --socket={cluster.folder}/db.sock slurm_acct_db -e '{move}'")
+    report = "sreport --noheader --parsable2 -t seconds --tres=billing cluster AccountUtilizationByUser"
+    during = f"Start={hour(-week - 2)} End={hour(-week + 2)}"
+    used = int(cluster.run(f"{report} {during} Accounts=vision format=Used").splitlines()[0])
+    unweighted = dict.fromkeys(FACTORS, 1)
+    assert used == history.billing_seconds("Account", unweighted, needs="cpu=")["vision"]
+    assert used > history.billing_seconds("Account", unweighted)["vision"]
 
 
 def test_a_later_ingest_completes_running_jobs(history):

@@ -22,6 +22,7 @@ from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.run_records import held_intervals, uids
 from gpuledger.model.measures import HEALTH_SUMS
+from gpuledger.model.results.base import describe_basis
 from gpuledger.model.results.rows import JobCard, JobRun
 from gpuledger.model.results.usage import Job
 from gpuledger.model.runs import RUN_SCHEMA
@@ -209,13 +210,16 @@ def build_job_report(
             Finding("nothing_held", "info", found.name, message, "A workload holds nothing until it has a node.")
         )
     billing_models = {line.terms.model for line in held} or {pricing.model or pricing.settings.billing.model}
+    model = billing_models.pop() if len(billing_models) == 1 else "mixed"
+    in_service_units = {line.in_service_units for line in held}
     return Job(
         workload=found.name,
         owner=found.owner,
         namespace=namespace or None,
         cluster=found.cluster,
         team=", ".join(sorted({line.values["team"] or "" for line in held})) or None,
-        model=billing_models.pop() if len(billing_models) == 1 else "mixed",
+        model=model,
+        basis=describe_basis(model, False in in_service_units, True in in_service_units),
         currency=currency,
         runs=cast(list[JobRun], runs),
         cards=cast(list[JobCard], cards),

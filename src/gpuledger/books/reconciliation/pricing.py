@@ -1,17 +1,19 @@
 """Gives each doubt the team and the price that its time has on the bill, or would have."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from fractions import Fraction
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+from gpuledger.billing.pricing.costs import exact_cost
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.measures import with_status
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.books.reconciliation.doubts import WORKLOAD_COLUMNS, Doubt
 from gpuledger.core import times
-from gpuledger.core.times import Interval
+from gpuledger.core.times import HOUR_US, Interval
 from gpuledger.ledger.query.usage import BUCKET
 from gpuledger.model.settings.inventory import Inventory
 from gpuledger.model.usage import KEY_COLUMNS, Status
@@ -36,6 +38,7 @@ class StakePricer:
         self._settings = settings = biller.pricing.settings
         self._cluster_ids = {name: cluster_id for cluster_id, name in biller.snapshot.catalog.clusters().items()}
         self._inventory = cache(lambda cluster, day: Inventory(settings, cluster, day))
+        self._mean_price = cache(self._find_mean_price)
         self._parts_of_teams = cache(self._divide_cluster)
 
     @cached_property
@@ -48,7 +51,8 @@ class StakePricer:
         priced = self._biller.price_groups(self._period, self._keys, map(self._as_usage, doubts))
         for doubt, usage in zip(doubts, priced, strict=True):
             if doubt.workload:
-                yield Stake(doubt, doubt.time_us, usage.team, usage.price, self._admits_any_part(usage))
+                price = self._mean_price(usage.team, usage.rate) if usage.lacks_service_units else usage.price
+                yield Stake(doubt, doubt.time_us, usage.team, price, self._admits_any_part(usage))
                 continue
             supply = usage.supply if doubt.node else None
             price = self._biller.hardware_price(doubt.during[0], doubt.cluster, usage.gpu_model, supply)
@@ -63,6 +67,13 @@ class StakePricer:
     def _admits_any_part(self, usage: PricedUsage) -> bool:
         """Tells whether the filter keeps the usage. A doubt touches each cost centre that the usage is split over."""
         return any(self._where.admits(usage.values | {"cost_centre": name}) for name, _ in usage.booking.centres)
+
+    def _find_mean_price(self, team: str | None, rate: Decimal | None) -> Fraction | None:
+        """Returns what a team's GPU-hour came to at a rate for service units, of which a doubt has none."""
+        alike = (one for one in self.held if one.in_service_units and (one.team, one.rate) == (team, rate))
+        priced = [one for one in alike if one.unit_price is not None]
+        billed_us = sum(one.billed_us for one in priced)
+        return exact_cost(priced) * HOUR_US / (billed_us * priced[0].minor_units) if billed_us else None
 
     def _divide_cluster(self, cluster: str) -> Mapping[tuple[str | None, bool], Fraction]:
         """Returns the parts of a cluster's held time, by team and by whether the filter lets them through."""

@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import replace
 
 from gpuledger.core.findings import Finding
-from gpuledger.model.results.base import Result
+from gpuledger.model.results.base import Result, describe_basis
 from gpuledger.model.results.changes import Change, add_changes, explain_change
 from gpuledger.model.results.mailing import Mailing
 from gpuledger.model.results.reconciliation import Break, ReconciledPart
@@ -134,6 +134,12 @@ class Statement(Result, frozen=True, kw_only=True):
     reconciliation: ReconciledPart | UnsetType = UNSET
     breaks: list[Break] | UnsetType = UNSET
     """In a month closed under ledger format 1, this and `reconciliation` are unset, and absent from the JSON."""
+
+    @property
+    def basis(self) -> str:
+        """What the month was billed by, in words."""
+        in_service_units = {line.service_units is not UNSET for line in self.lines if line.rate is not None}
+        return describe_basis(self.model, False in in_service_units, True in in_service_units)
 
 
 class Closing(Result, frozen=True, kw_only=True):

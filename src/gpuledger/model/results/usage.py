@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from gpuledger.core.findings import Finding
 from gpuledger.model.measures import REPORT_COLUMNS, PricedMeasures
-from gpuledger.model.results.base import Result
+from gpuledger.model.results.base import Result, describe_basis
 from gpuledger.model.results.reconciliation import ReconciledPart
 from gpuledger.model.results.rows import (
     BudgetRow,
@@ -146,6 +146,11 @@ class Report(Result, frozen=True, kw_only=True):
     statement_note: str | None = None
     """For a report of one month, how its cost relates to that month's statement."""
 
+    @property
+    def basis(self) -> str:
+        """What the usage was billed by, in words."""
+        return describe_basis(self.model, bool(self.rates), bool(self.service_unit_rates))
+
     def to_arrow(self) -> Any:
         """Returns the rows as a `pyarrow.Table`."""
         import pyarrow as pa
@@ -179,6 +184,8 @@ class Job(Result, frozen=True, kw_only=True):
     cluster: str
     team: str | None
     model: str
+    basis: str
+    """What the workload was billed by, in words."""
     currency: str
     runs: list[JobRun]
     cards: list[JobCard]
