@@ -6,10 +6,19 @@ from fractions import Fraction
 import pytest
 
 import gpuledger
+from gpuledger.billing.pricing.costs import exact_cost
+from gpuledger.billing.pricing.pricer import Biller
+from gpuledger.billing.pricing.reader import Pricing
+from gpuledger.model.evidence import Kind, Span, Subject, pairs
+from gpuledger.model.readings import Batch
+from gpuledger.pipeline.ingest.commit import Window
+from gpuledger.pipeline.ingest.sources import kinds
+from gpuledger.setup.load import read_settings
 from tests.books.cloud import STEP, Cloud
 from tests.books.exports.statements import exported, sums
 from tests.books.months import NOVEMBER, amounts, errors
-from tests.scenario import DAY, HOUR, Recording, Sacct, period
+from tests.pipeline.ingest.test_source_protocol import DrainLog
+from tests.scenario import DAY, H100, HOUR, Recording, Sacct, period, unix
 
 
 def price(supply, per_hour, more=""):
@@ -84,6 +93,33 @@ def test_the_cost_reaches_budgets_waste_and_the_exports(books):
     assert sums(focus, "x_RateName", "BilledCost") == {"on-demand": "660.48"}
     journal, _ = exported(books.ledger, "journal", months="2026-11")
     assert sum(Decimal(row["debit"] or 0) for row in journal) == Decimal("660.48")
+
+
+def test_a_teams_own_view_and_a_question_that_names_no_node(books):
+    cloud = one_day().machine("n2", 0, 8 * HOUR, "spot")
+    books.configure(ON_DEMAND + price("spot", 8)).ingest(cloud)
+    start_ms, end_ms, now_ms = (round(unix(at) * 1000) for at in (0, DAY, 40 * DAY))
+    pricing = Pricing(read_settings(books.config), None, None, now_ms)
+    with books.ledger._store.read() as snapshot:
+        biller = Biller(snapshot, pricing, teams=frozenset("a"))
+        assert exact_cost(biller.lines((start_ms, end_ms), ["workload"])) == 16512
+        # The capacity is 192 hours at 3.44, and 64 at 1.00.
+        assert biller.hardware_price(start_ms, "default", H100) == Fraction("2.83")
+
+
+class PowerLog(DrainLog):
+    def windows(self, plan, workers, staging):
+        event = Span("out_of_service", pairs(state="powered down"), "", *plan.period, 0)
+        yield Window([Batch("default", facts={Subject(Kind.NODE, "n1"): [event]})], plan.period)
+
+
+def test_a_node_that_slurm_powered_down_is_not_paid_for(books, monkeypatch):
+    books.configure('cloud_node = [{ nodes = "n1", per_hour = 10 }]')
+    books.ingest(Recording().gpu(0, 0, HOUR, "a/p").gpu(0, 5 * HOUR, 6 * HOUR, "a/p"))
+    assert books.ledger.statement("2026-11").total == 60
+    monkeypatch.setattr(kinds, "SOURCES", (PowerLog, *kinds.SOURCES))
+    books.ledger.ingest("drains", period(HOUR, 5 * HOUR))
+    assert books.ledger.statement("2026-11").total == 20
 
 
 def test_a_node_whose_life_is_not_known_has_no_price(books):

@@ -156,16 +156,26 @@ def test_rollups_give_what_hourly_rows_give(tmp_path, seed):
                 assert sorted(map(repr, ask(both[0]))) == sorted(map(repr, ask(both[1]))) != []
 
 
-@pytest.mark.parametrize("model", ["held", "effective"])
-def test_a_teams_costliest_workloads_are_found_without_pricing_all(tmp_path, model):
-    """`split` is last on either model of GPU, and first in all. The others of no price rank by held time."""
+@pytest.mark.parametrize(
+    ("model", "rates", "leader"),
+    [
+        ("held", {}, "j0"),
+        ("effective", {}, "j0"),
+        ("held", {"A": 1, "B": 2}, "j1"),
+        ("effective", {"A": 1, "B": 1}, "j7"),
+        ("effective", {"A": 2, "B": 1}, "j6"),
+    ],
+)
+def test_a_teams_costliest_workloads_are_found_without_pricing_all(tmp_path, model, rates, leader):
+    """`split` is last on either model of GPU, so only its total can rank it. Usage of no price ranks by held time."""
     rows = [held(START_MS, n, f"j{n}", HOUR_US - n, HOUR_US - n, n / 10, gpu_model="AB"[n % 2]) for n in range(8)]
     rows += [held(START_MS, 8 + n, "split", HOUR_US - 9, HOUR_US - 9, 0.1, gpu_model="AB"[n]) for n in range(2)]
-    settings = Settings(billing=Billing(model=model))
+    rate = tuple(Rate(gpu_model=name, per_gpu_hour=Decimal(price)) for name, price in rates.items())
+    settings = Settings(billing=Billing(model=model), rate=rate)
     with store_of(tmp_path / "ledger", [((START_MS, START_MS + DAY_MS), rows)], settings).read() as snapshot:
         lines = Biller(snapshot, Pricing(settings, None, None, WHOLE[1])).usage_of_costliest(WHOLE, ["workload"], 1)
         found = {line.values["workload"] for line in lines}
-    assert found == {"split", "j0", "j1", *("j6", "j7") * (model == "effective")}
+    assert found == {"split", leader}
 
 
 def test_a_report_by_day_reads_no_hourly_row_and_still_fills_gaps_and_spills(tmp_path):

@@ -39,12 +39,14 @@ _HELD = Status.HELD.value
 class KeyLookup:
     """Gives the values of all keys but those of time, for the usage of one period."""
 
-    def __init__(self, snapshot: Snapshot, settings: Settings, during: Interval) -> None:
+    def __init__(
+        self, snapshot: Snapshot, settings: Settings, during: Interval, node_labels: NodeLabels | None = None
+    ) -> None:
         self._settings = settings
         self._attributes = Attributes(snapshot, during, settings.telemetry.max_gap_ms)
         self._pod_keys = PodKeys(self._attributes, settings.telemetry)
         self._clusters = snapshot.catalog.clusters()
-        self.node_labels = NodeLabels(snapshot, settings.zone, settings.telemetry.max_gap_ms)
+        self.node_labels = node_labels or NodeLabels(snapshot, settings.zone, settings.telemetry.max_gap_ms)
         self._local_date = cache(lambda instant_ms: times.local_date(instant_ms, settings.zone))
         self._inventory = cache(lambda cluster, day: Inventory(settings, cluster, day))
 

@@ -67,7 +67,7 @@ def _time_with_cards(node: str, fleet: Fleet, facts: Facts, max_gap_ms: int) -> 
         stays = [(start_ms, end_ms) for start_ms, end_ms, card in timeline if card.in_fleet]
         yield from stays
         # A stay ends at the card's last reading, which lasts for one more interval (rule 1).
-        for span in facts[Subject(Kind.CARD, uuid)]:
+        for span in facts.get(Subject(Kind.CARD, uuid), ()):
             if span.fact == "host" and times.within(stays, [(span.last_ms, span.last_ms + 1)]):
                 yield span.last_ms, end_of(span, max_gap_ms)
 

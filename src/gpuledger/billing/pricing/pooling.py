@@ -2,13 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.rules.pools import Division, Kind, Use, by_pool
 from gpuledger.billing.rules.supplies import name_of
 from gpuledger.core import times
 from gpuledger.core.times import HOUR_US, Interval
+
+# This gives the fields of a `Kind`. Building one for each of a month's many groups would be slow.
+kind_fields = attrgetter(*Kind._fields)
 
 
 class IdleKey(NamedTuple):
@@ -22,21 +26,19 @@ class IdleKey(NamedTuple):
     is_write_off: bool = False
 
 
-def kind_of(line: PricedUsage) -> Kind:
-    return Kind(line.cluster, line.gpu_model, line.rate, line.supply)
-
-
 def sum_uses(lines: Iterable[PricedUsage]) -> list[Use]:
     """Sums the usage that is in the books and in a pool, by all that decides its weight there."""
-    sums: dict[tuple[Kind, bool], list[int]] = {}
+    sums: dict[tuple[tuple[Any, ...], bool], list[int]] = {}
     for line in lines:
         if line.in_books and line.supply.pools:
-            own = sums.setdefault((kind_of(line), line.team is not None), [0, 0, 0, 0])
+            own = sums.setdefault((kind_fields(line), line.team is not None), [0, 0, 0, 0])
             own[0] += line.priced_us
             own[1] += line.time_us
             own[2] += line.power_measured_us
             own[3] += line.energy_joules
-    return [Use(kind, billed_us if is_paid else None, *rest) for (kind, is_paid), (billed_us, *rest) in sums.items()]
+    return [
+        Use(Kind(*kind), billed_us if is_paid else None, *rest) for (kind, is_paid), (billed_us, *rest) in sums.items()
+    ]
 
 
 def with_uses(

@@ -13,7 +13,7 @@ from gpuledger.billing.pricing.attributes import WorkloadId
 from gpuledger.billing.pricing.costs import exact_cost
 from gpuledger.billing.pricing.measures import with_status
 from gpuledger.billing.pricing.node_lives import read_node_lives
-from gpuledger.billing.pricing.pooling import IdleKey, idle_cost, kind_of, sum_uses
+from gpuledger.billing.pricing.pooling import IdleKey, idle_cost, kind_fields, sum_uses
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import Pricing, UsageReader
 from gpuledger.billing.pricing.unused import read_unused_usage
@@ -86,6 +86,8 @@ class Biller:
         self._divided: dict[str, dict[PoolId, Division]] = {}
         self._unused = cache(self._read_unused)
         self._pool_price = cache(self._sum_of_pools)
+        self._pool_price_on = cache(self._sum_of_pools_on)
+        self._mean_price = cache(self._mean_price_of)
         self._capacity_by_supply = cache(self._read_capacity_by_supply)
         # Capacity does not run into the future, though data may, by a moment.
         self._until_ms = times.hour_end_ms(
@@ -122,7 +124,7 @@ class Biller:
 
     def usage_of_costliest(self, month: Interval, keys: Sequence[str], count: int) -> Iterator[PricedUsage]:
         """Yields all the usage of each team's `count` costliest workloads, and that of a few other workloads."""
-        row_filter = UsageReader(self.snapshot, self.pricing, month, ()).costliest_workloads(count)
+        row_filter = UsageReader(self.snapshot, self.pricing, month, ()).costliest_workloads(count, self._apply_pools)
         return self._apply_pools(UsageReader(self.snapshot, self.pricing, month, keys, row_filter).read())
 
     def charges(self, during: Interval, keys: Sequence[str]) -> Charges:
@@ -177,17 +179,21 @@ class Biller:
         day, supplies = times.local_date(at_ms, self._settings.zone), self.pricing.supplies
         if day < (self._settings.books_start or day):
             return Fraction()
-        if supply is None and supplies.node_keys:
-            capacity_us = self._capacity_by_supply(times.month_name(day)).get((cluster, gpu_model or None), Counter())
-            prices = {own: self._price_of_supply(day, cluster, gpu_model, own) for own in capacity_us}
-            if known := [(price, capacity_us[own]) for own, price in prices.items() if price is not None]:
-                return sum((price * time_us for price, time_us in known), Fraction()) / sum(us for _, us in known)
+        if supply is None and supplies.node_keys and (mean := self._mean_price(day, cluster, gpu_model)) is not None:
+            return mean
         supply = supply or supplies.of(day, {"cluster": cluster, "gpu_model": gpu_model}.get)
         return self._price_of_supply(day, cluster, gpu_model, supply)
 
     def pools_for(self, line: PricedUsage) -> list[Division]:
         """Returns the pools that some usage pays a part of."""
         return self._pools_of(line.day, line.supply)
+
+    def _mean_price_of(self, day: date, cluster: str, gpu_model: str | None) -> Fraction | None:
+        capacity_us = self._capacity_by_supply(times.month_name(day)).get((cluster, gpu_model or None), Counter())
+        prices = ((self._price_of_supply(day, cluster, gpu_model, own), us) for own, us in capacity_us.items())
+        if not (known := [(price, time_us) for price, time_us in prices if price is not None]):
+            return None
+        return sum((price * time_us for price, time_us in known), Fraction()) / sum(time_us for _, time_us in known)
 
     def _price_of_supply(self, day: date, cluster: str, gpu_model: str | None, supply: Supply) -> Fraction | None:
         if not (divisions := self._pools_of(day, supply)):
@@ -265,11 +271,14 @@ class Biller:
         """Yields the usage, with the pools' price in place of the rate wherever a pool covers it."""
         for line in lines:
             chargeable = line.supply.pools and line.team is not None and line.in_books
-            if chargeable and (pooled := self._pool_price(line.day.replace(day=1), kind_of(line))):
+            if chargeable and (pooled := self._pool_price_on(line.day, *kind_fields(line))):
                 line.set_price(*pooled)
                 if line.is_refunded:
                     line.waive_price()
             yield line
+
+    def _sum_of_pools_on(self, day: date, *kind: Any) -> _PooledPrice | None:
+        return self._pool_price(day.replace(day=1), Kind(*kind))
 
     def _sum_of_pools(self, first_day: date, kind: Kind) -> _PooledPrice | None:
         """Returns the price of a billed hour in all its pools together, or None if the hour is in no pool."""

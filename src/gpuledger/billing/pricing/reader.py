@@ -4,21 +4,22 @@ The rows are grouped just finely enough for the keys that were asked for and the
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as replace_fields
 from datetime import date
 from decimal import Decimal
 from fractions import Fraction
-from functools import cache, cached_property
-from itertools import chain
+from functools import cache, cached_property, lru_cache, partial
+from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any
 
 from msgspec.structs import replace
 
-from gpuledger.billing.pricing.alike_nodes import find_stand_ins
+from gpuledger.billing.pricing.alike_nodes import AlikeNodes
 from gpuledger.billing.pricing.attributes import WorkloadId
+from gpuledger.billing.pricing.costliest import pick_costliest
 from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
 from gpuledger.billing.pricing.key_lookup import KeyLookup, format_time_key
 from gpuledger.billing.pricing.payers import Payers
@@ -56,6 +57,7 @@ NO_SUMS = dict.fromkeys((*_SUMS, *_WORKED_OUT), 0)
 
 
 _NOBODY = Ruling()
+PriceUsage = Callable[[Iterable[PricedUsage]], Iterable[PricedUsage]]
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,11 @@ class Pricing:
     def cost_centres(self) -> CostCentres:
         return CostCentres(self.settings)
 
+    @cached_property
+    def alike_nodes(self) -> Callable[[Snapshot], AlikeNodes]:
+        """A statement reads one month several times, and each reading needs the same labels and stand-ins."""
+        return lru_cache(maxsize=1)(partial(AlikeNodes, supplies=self.supplies))
+
     def payers(self, snapshot: Snapshot) -> Payers:
         return Payers(snapshot, self.settings, self.rules, self.cost_centres)
 
@@ -105,7 +112,8 @@ class UsageReader:
         self._keys = [key for key in dict.fromkeys(keys) if key != DAYS]
         self._settings = settings = pricing.settings
         self._clusters = snapshot.catalog.clusters()
-        self._rules, self._lookup = pricing.rules, KeyLookup(snapshot, settings, during)
+        self._rules, self._alike_nodes = pricing.rules, pricing.alike_nodes(snapshot)
+        self._lookup = KeyLookup(snapshot, settings, during, self._alike_nodes.labels)
         given = pricing.reassignments
         self._reassigned = ReassignedWorkloads(
             reassignments_in_force(snapshot) if given is None else given, during, self._lookup.attributes
@@ -126,13 +134,15 @@ class UsageReader:
         self._day_name = cache(lambda at_ms: format_time_key("day", at_ms, settings.zone))
         self._moment = cache(self._moment_at)
         self._rulings: dict[object, Ruling] = {}
-        self._supply = cache(self._supply_of)
+        self._getter = cache(self._lookup.getter)
+        self._hardware = cache(self._look_up_hardware)
         self._supply_needs_node = bool(pricing.supplies.node_keys)
         # A case is all that the rules can ask about a group: these columns, and the values of their other keys.
         columns = ["cluster_id", "gpu_model", "scheduler", *HOLDER_COLUMNS]
         columns += sorted(self._payers.keys & {*KEY_COLUMNS} - {"user"})
         self._case_columns = itemgetter(*columns)
-        self._case_getters = [self._lookup.getter(key) for key in self._payers.keys - {*columns, "team", "cluster"}]
+        looked_up_keys = self._payers.keys - {*columns, "team", "cluster"}
+        self._case_getters = [self._getter(key) for key in looked_up_keys if not key.startswith(NODE_LABEL_PREFIX)]
 
     def read(
         self,
@@ -165,7 +175,7 @@ class UsageReader:
                 else:
                     yield line
 
-    def costliest_workloads(self, count: int) -> RowFilter:
+    def costliest_workloads(self, count: int, apply_pools: PriceUsage) -> RowFilter:
         """Returns a filter that passes at least each team's `count` costliest workloads of a month.
 
         If the rules ask about single workloads, or price service units, any workload could be the costliest, and the
@@ -174,12 +184,18 @@ class UsageReader:
         if any(rate.per_service_unit is not None for rate in self._settings.rate):
             return {}
         names: set[str] = set()
-        for _, files, query in self._monthly_queries():
+        for terms, files, query in self._monthly_queries():
             if "workload" in query.by and not query.named:
                 return {}
             # A reassigned workload may take a place among the leaders of a team that does not pay for it.
             whole = replace_fields(query, by=[key for key in query.by if key not in ("workload", "uid")], named=())
-            names |= files.leading_workloads(whole, count + len(query.named)) | {*query.named}
+            groups = files.leading_workloads(whole, count + len(query.named))
+            held = {"status": _HELD, "workload": "", "uid": "", BUCKET: query.during[0]}
+            for group in groups:
+                group |= NO_SUMS | held | {"cluster": self._clusters[group["cluster_id"]]} | group
+            has_signal = [not models.weighting_of(terms) or one["gpu_model"] in query.fleet_means for one in groups]
+            priced = apply_pools(map(self._price_group, groups, repeat(terms), has_signal))
+            names |= pick_costliest(priced, count, frozenset(query.named))
         return {"workload": names}
 
     def _monthly_queries(
@@ -232,11 +248,8 @@ class UsageReader:
         """Returns a stand-in for each node that neither the rules nor the keys tell from another."""
         if any(reads_node(key) and not key.startswith(NODE_LABEL_PREFIX) for key in self._keys):
             return {}
-        files = UsageFiles(self._snapshot, self._snapshot.catalog.files(FileKind.USAGE, during), during)
-        seen = files.groups(UsageQuery(during, ["cluster_id", "node"], ["time_us"]))
-        nodes = {(self._clusters[one["cluster_id"]], one["node"]): one["cluster_id"] for one in seen if one["node"]}
-        found = find_stand_ins(nodes, self._lookup.node_labels, sorted(self._needed), self._pricing.supplies, during)
-        return {(nodes[cluster, node], node): stand_in for (cluster, node), stand_in in found.items()}
+        labels = tuple(sorted(key for key in self._needed if key.startswith(NODE_LABEL_PREFIX)))
+        return self._alike_nodes.stand_ins(during, labels)
 
     def read_declared(self, until_ms: int) -> Iterator[PricedUsage]:
         """Yields the capacity in the inventory that no usage accounts for."""
@@ -315,13 +328,14 @@ class UsageReader:
         """Returns a group of usage rows with its values of the keys, its team and its rate."""
         day, in_books, pricing_period, values = self._moment(group[BUCKET])
         values, ruling = values.copy(), _NOBODY
-        reassigned = None
+        reassigned, node = None, group["node"] if self._supply_needs_node else None
+        supply, node_labels = self._hardware(group["cluster"], group["gpu_model"], node, group[BUCKET])
         for key, value_of in self._value_getters:
             values[key] = value_of(group)
         if group["status"] != _HELD:
             has_signal = True
         else:
-            case: object = self._case_columns(group), pricing_period
+            case: object = self._case_columns(group), pricing_period, node_labels
             if self._case_getters:
                 case = case, *[value_of(group) for value_of in self._case_getters]
             ruling = self._rulings.get(case) or self._rulings.setdefault(case, self._ask_rules(group, day, in_books))
@@ -338,17 +352,21 @@ class UsageReader:
             booked = ruling.booking.key_values()
             values |= {key: booked[key] for key in self._booking_keys}
         usage = PricedUsage(group, values, day, terms, self._minor_units, ruling, has_signal or not in_books, in_books)
-        node = group["node"] if self._supply_needs_node else None
-        usage.supply = self._supply(group["cluster"], group["gpu_model"], node, group[BUCKET])
+        usage.supply = supply
         if reassigned:
             usage.reassigned = reassigned
             if reassigned.refund:
                 usage.waive_price()
         return usage
 
-    def _supply_of(self, cluster: str, gpu_model: str | None, node: str | None, at_ms: int) -> Supply:
-        hardware = {"cluster": cluster, "gpu_model": gpu_model, "node": node, BUCKET: at_ms}
-        return self._pricing.supplies.of(self._local_date(at_ms), lambda key: self._lookup.getter(key)(hardware))
+    def _look_up_hardware(
+        self, cluster: str, gpu_model: str | None, node: str | None, at_ms: int
+    ) -> tuple[Supply, tuple[str | None, ...]]:
+        """Returns some hardware's supply at an instant, and those of its node's labels that any rule asks about."""
+        supplies, hardware = self._pricing.supplies, {"cluster": cluster, "gpu_model": gpu_model, "node": node}
+        keys = (key for key in supplies.node_keys if key.startswith(NODE_LABEL_PREFIX))
+        labels = {key: self._lookup.node_labels.value(cluster, node, key, at_ms) for key in keys}
+        return supplies.of(self._local_date(at_ms), (hardware | labels).get), tuple(labels.values())
 
     def _moment_at(self, at_ms: int) -> tuple[date, bool, int, dict[str, str | None]]:
         """Returns an instant's day, whether the day is in the books, its pricing period, and the time keys' values.
@@ -362,7 +380,7 @@ class UsageReader:
         return day, day >= (self._settings.books_start or day), bisect_right(self._payers.dates, day), values
 
     def _ask_rules(self, group: dict[str, Any], day: date, in_books: bool) -> Ruling:
-        team, rule = self._rules.team(day, lambda key: self._lookup.getter(key)(group))
+        team, rule = self._rules.team(day, lambda key: self._getter(key)(group))
         return self._ask_rates(group, day, in_books, team, rule)
 
     def _ask_rates(
@@ -375,5 +393,5 @@ class UsageReader:
         grant: str | None = None,
     ) -> Ruling:
         is_slurm_run = group["scheduler"] == "slurm"
-        ruling = self._payers.rule(team, rule, day, lambda key: self._lookup.getter(key)(group), is_slurm_run, grant)
+        ruling = self._payers.rule(team, rule, day, lambda key: self._getter(key)(group), is_slurm_run, grant)
         return ruling if in_books else Ruling(team, rule, price=_FREE_OF_CHARGE, booking=ruling.booking)

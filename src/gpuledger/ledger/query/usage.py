@@ -51,26 +51,30 @@ class UsageFiles:
             )
         return {row["gpu_model"]: row["mean"] for row in rows}
 
-    def leading_workloads(self, query: UsageQuery, count: int) -> set[str]:
-        """Returns the names of the `count` workloads with the most billed time, and the most held time, in each group.
+    def leading_workloads(self, query: UsageQuery, count: int) -> list[dict[str, Any]]:
+        """Returns each group with its `count` workloads that have the most billed time, and the most held time.
 
-        A workload that is in several groups is always included, because no one group shows its total.
+        They are in the column `leaders`, each as its name, its billed time, its held time, and whether it is in other
+        groups too. Such a workload is always included, because no one group shows its total.
         """
         groups = ", ".join(query.by)
         billed = "billed_us" if query.weighting else "time_us"
+        orders = ["billed DESC, held DESC", "held DESC"] if query.weighting else ["held DESC"]
+        leads = (
+            f"row_number() OVER (PARTITION BY {groups} ORDER BY {order}, workload) <= {count:d}" for order in orders
+        )
         with self._planner(replace(query, by=[*query.by, "workload"], sums=["time_us"]), {}) as planner:
-            rows = planner.select(
+            return planner.select(
                 f"""
-                DISTINCT workload FROM (
-                    SELECT {groups}, workload, sum({billed})::BIGINT AS billed, sum(time_us)::BIGINT AS held
-                    FROM summed WHERE status = 'held' GROUP BY ALL
-                )
-                QUALIFY count(*) OVER (PARTITION BY cluster_id, namespace, workload) > 1
-                OR row_number() OVER (PARTITION BY {groups} ORDER BY billed DESC, held DESC, workload) <= {count:d}
-                OR row_number() OVER (PARTITION BY {groups} ORDER BY held DESC, workload) <= {count:d}
+                {groups}, list(row(workload, billed, held, is_split)) AS leaders FROM (
+                    SELECT *, count(*) OVER (PARTITION BY cluster_id, namespace, workload) > 1 AS is_split FROM (
+                        SELECT {groups}, workload, sum({billed})::BIGINT AS billed, sum(time_us)::BIGINT AS held
+                        FROM summed WHERE status = 'held' GROUP BY ALL
+                    )
+                    QUALIFY is_split OR {" OR ".join(leads)}
+                ) GROUP BY ALL
                 """
             )
-        return {row["workload"] for row in rows}
 
     def count_of_groups(self, columns: Sequence[str], step_ms: int | None) -> int:
         """Estimates how many groups these columns make in steps of time. It takes little memory, however many there
