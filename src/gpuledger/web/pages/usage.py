@@ -38,7 +38,7 @@ def usage(
     team: str = "",
     page: PageNumber = 1,
 ) -> Response:
-    key, paging = by or ("team" if views.caller.sees_fleet else "workload"), Paging(page)
+    key, paging = by or ("team" if views.caller.sees_fleet or views.caller.departments else "workload"), Paging(page)
     order = {"cost": [], "name": [key]}.get(sort, [sort])
     keys = PAGE_CHOICES[key].keys
     report = soon(
