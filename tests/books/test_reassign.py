@@ -4,6 +4,9 @@ import pytest
 
 import gpuledger
 from gpuledger import InputError, Period
+from gpuledger.ledger.catalog.files import FileKind
+from gpuledger.ledger.query import rollups
+from gpuledger.ledger.store import Store
 from tests.books.months import NOVEMBER, OCTOBER, RATE, amounts, errors, jobs
 from tests.scenario import DAY, HOUR, Books, Recording, Sacct, period
 from tests.web.conftest import Served, serving
@@ -143,6 +146,20 @@ def test_an_owners_pods_move_and_a_shared_name_is_refused(books):
     assert books.held() == books.held(model="active") == {"a": 3, "b": 9}
     wasted = {(one.subject, one.team) for one in ledger.waste(period(0, DAY)).findings if one.code == "held_idle"}
     assert {("a/PyTorchJob/x", "b"), ("a/x-run", "a")} <= wasted
+
+
+@pytest.mark.parametrize("model", ["held", "effective"])
+def test_rollups_give_a_moved_workload_what_the_hourly_rows_give(books, monkeypatch, model):
+    monkeypatch.setattr(rollups, "FEWEST_ROWS", 1)
+    books.configure(RATE + f'billing.model = "{model}"')
+    recording = Recording()
+    for card, pod in enumerate(("a/x", "a/y", "b/z")):
+        recording.gpu(card, 0, 6 * HOUR, pod, step=120, util=50, occupancy=0.5)
+    books.ingest(recording).ledger.reassign("x", team="b", **WHY)
+    with Store(books.path).read() as snapshot:
+        assert snapshot.catalog.files(FileKind.ROLLUPS)
+    hours = 6 if model == "held" else 3
+    assert books.column("billed") == {"a": hours, "b": 2 * hours}
 
 
 def test_a_pod_that_only_labels_named_stays_moved_when_its_record_arrives(books):

@@ -6,6 +6,7 @@ import openpyxl
 import pytest
 
 from gpuledger import Period
+from gpuledger.books.exports import workbook
 from gpuledger.books.exports.html.statement_page import statement_html
 from tests.books.exports.statements import exported
 from tests.books.exports.test_statement_page import words
@@ -62,6 +63,16 @@ def test_the_spreadsheet_has_every_workload_as_it_was_billed_and_shows_no_empty_
         assert empty == hidden
     rows, result = exported(spent.ledger, "csv", months="2026-11", view="workloads")
     assert (len(rows), rows[1]["job_name"], result.findings[0].code) == (14, "'" + FORMULA, "part_of_statement")
+
+
+def test_the_workloads_of_many_months_take_several_sheets(books, tmp_path, monkeypatch):
+    monkeypatch.setattr(workbook, "MOST_ROWS", 4)
+    books.configure(RATE).ingest(
+        jobs(*(f"{month}{n} a 1 {month}-05 1" for month in ("09", "10", "11") for n in (1, 2)))
+    )
+    books.ledger.export("xlsx", tmp_path / "all.xlsx")
+    found = sheets(tmp_path / "all.xlsx")
+    assert [len(found[name]) for name in ("Workloads", "Workloads 2")] == [4, 2]
 
 
 def test_statements_say_what_was_reassigned_without_naming_the_other_team(spent):

@@ -71,7 +71,9 @@ class ServedLedger:
 
     def render_statement(self, statement: Statement, kind: str, view: str | None) -> bytes:
         """Returns the statement as a file: a page, or one of the kinds of export."""
-        has_workloads = kind == "xlsx" or view == "workloads" or (kind == "html" and statement.status == "open")
+        # Only a team's own page lists users and jobs, and a closed statement has them already.
+        lacks_spenders = kind == "html" and statement.status == "open" and statement.team is not None
+        has_workloads = kind == "xlsx" or view == "workloads" or lacks_spenders
         workloads = [self._workloads_on(statement)] if has_workloads else []
         if kind == "html":
             statement = add_spenders(statement, workloads[0]) if workloads else statement

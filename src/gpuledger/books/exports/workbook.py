@@ -1,7 +1,7 @@
 """Writes every view as a sheet of one workbook. Numbers and dates keep their types, and text is never a formula."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC
 from typing import Any, BinaryIO
@@ -33,7 +33,7 @@ def write_workbook(
     longest = max(
         sum(len(one.days) for one in statements),
         sum(len(one.lines) for one in statements),
-        sum(len(one.rows) for one in workloads),
+        *(len(one.rows) for one in workloads),
     )
     if longest > MOST_ROWS:
         raise InputError(
@@ -56,11 +56,10 @@ def write_workbook(
         book = xlsxwriter.Workbook(packed, {"constant_memory": True, "tmpdir": str(scratch)})
         formats = {kind: book.add_format({"num_format": pattern}) for kind, pattern in patterns.items()}
         heading = book.add_format({"bold": True, "bottom": 1, "bg_color": "#EEF2F5"})
-        views = VIEWS | {"workloads": _without_empty_columns(workloads_view(workloads), statements)}
-        for name, view in views.items():
-            sheet = book.add_worksheet(name.capitalize())
+        for name, view, own in _list_sheets(statements, workloads):
+            sheet = book.add_worksheet(name)
             sheet.write_row(0, 0, list(view.columns), heading)
-            count += _fill(sheet, view, statements, formats, progress)
+            count += _fill(sheet, view, own, formats, progress)
         _add_notes(book.add_worksheet("Notes"), workloads, heading)
         book.get_worksheet_by_name("Teams").activate()
         try:
@@ -69,6 +68,23 @@ def write_workbook(
             raise error.args[0] from None
     file.write(packed.getbuffer())
     return count
+
+
+def _list_sheets(
+    statements: Sequence[Statement], workloads: Sequence[WorkloadCosts]
+) -> Iterator[tuple[str, TableView, Sequence[Statement]]]:
+    """Yields each sheet's name, view and months. The workloads of many months can take several sheets."""
+    yield from ((name.capitalize(), view, statements) for name, view in VIEWS.items())
+    sheets, room = list[list[Statement]](), -1
+    for statement, own in zip(statements, workloads, strict=True):
+        if len(own.rows) > room:
+            sheets.append([])
+            room = MOST_ROWS
+        sheets[-1].append(statement)
+        room -= len(own.rows)
+    view = _without_empty_columns(workloads_view(workloads), statements)
+    for number, months in enumerate(sheets, 1):
+        yield "Workloads" if number == 1 else f"Workloads {number}", view, months
 
 
 def _without_empty_columns(view: TableView, statements: Sequence[Statement]) -> TableView:
