@@ -20,6 +20,20 @@ METRICS = {
     "power": "DCGM_FI_DEV_POWER_USAGE",
     "temperature": "DCGM_FI_DEV_GPU_TEMP",
 }
+VLLM = {
+    "input": "vllm:prompt_tokens_total",
+    "cached": "vllm:prompt_tokens_cached_total",
+    "output": "vllm:generation_tokens_total",
+    "requests": "vllm:request_success_total",
+    "prefill": "vllm:request_prefill_time_seconds_sum",
+    "decode": "vllm:request_decode_time_seconds_sum",
+}
+LITELLM = {
+    "input": "litellm_input_tokens_metric_total",
+    "cached": "litellm_input_cached_tokens_metric_total",
+    "output": "litellm_output_tokens_metric_total",
+    "requests": "litellm_proxy_total_requests_metric_total",
+}
 
 
 def unix(seconds):
@@ -83,6 +97,28 @@ class Recording:
             self.series(
                 "kube_pod_status_phase", own | {"phase": "Succeeded"}, lambda at: int(at >= noticed), start, end
             )
+        return self
+
+    def counter(self, metric, labels, per_second, start, end, step=30, since=None):
+        """A counter that was 0 at `since`, or else at `start`. Its last sample is one step before `end`."""
+        zero_at = start if since is None else since
+        return self.series(metric, labels, lambda at: round(per_second * (at - zero_at), 6), start, end, step)
+
+    def vllm(self, name, model, start, end, step=30, since=None, **more):
+        """Keywords in VLLM are rates per second, and all others are labels. `name` is `namespace/pod`."""
+        rates = {"input": 0, "output": 0} | {key: more.pop(key) for key in list(more) if key in VLLM}
+        namespace, pod = name.split("/") if name else (None, None)
+        labels = {"namespace": namespace, "pod": pod, "model_name": model} | more
+        for key, rate in rates.items():
+            self.counter(VLLM[key], labels, rate, start, end, step, since)
+        return self
+
+    def litellm(self, caller, model, start, end, step=30, since=None, **more):
+        """A gateway's counters of one caller. Keywords in LITELLM are rates per second, and all others are labels."""
+        rates = {key: more.pop(key) for key in list(more) if key in LITELLM}
+        labels = {"namespace": "gateway", "pod": "litellm", "model": model, "team_alias": caller or "None"} | more
+        for key, rate in rates.items():
+            self.counter(LITELLM[key], labels, rate, start, end, step, since)
         return self
 
     def node(self, metric, value, start, end, node="n1", **labels):

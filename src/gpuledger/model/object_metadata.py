@@ -14,7 +14,15 @@ from msgspec import Struct, structs
 from gpuledger.model.evidence import Pairs, pairs
 from gpuledger.model.fractions import DIALECTS
 from gpuledger.model.hardware import label_key
-from gpuledger.model.pod_attributes import OWNER_LABELS, PROFILE_LABEL, PROFILE_OWNER, QUEUE_SOURCES, USER_SOURCES
+from gpuledger.model.pod_attributes import (
+    MODEL_LABEL,
+    OWNER_LABELS,
+    PROFILE_LABEL,
+    PROFILE_OWNER,
+    QUEUE_SOURCES,
+    ROLE_LABEL,
+    USER_SOURCES,
+)
 from gpuledger.model.settings.schema import Settings, Telemetry
 
 # In the detail of a fact `annotations`, this lists the names of the annotations whose values were not stored.
@@ -53,6 +61,8 @@ BUILT_IN = MetadataNames(
         *(label for row in OWNER_LABELS for label in (row.label, row.kind_label, row.only_with) if label),
         # This names the Workload with which Kueue admits a group of pods.
         "kueue.x-k8s.io/pod-group-name",
+        ROLE_LABEL,
+        MODEL_LABEL,
         # These tie the tenants of a card to its reservation pod.
         *(name for dialect in DIALECTS for name in dialect.labels),
     ),

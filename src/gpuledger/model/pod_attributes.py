@@ -42,6 +42,9 @@ QUEUE_SOURCES = (
     "annotation:scheduling.volcano.sh/queue-name",
 )
 
+# These give a serving pod's pool and model, where its token counters do not.
+ROLE_LABEL, MODEL_LABEL = "llm-d.ai/role", "llm-d.ai/model"
+
 # JupyterHub's annotation has the user's real name, and its label only a form of it that fits a label.
 USER_SOURCES = (
     "annotation:hub.jupyter.org/username",

@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gpuledger.core.times import Interval
+from gpuledger.model.counters import Counters
 from gpuledger.model.evidence import SPAN_GAP_MS, Facts, Origin
 from gpuledger.model.metrics import Signal
 
@@ -80,6 +81,8 @@ class Batch:
     """The time for which the source lists every run, so that what no run held was free."""
     skipped_rows: int = 0
     """How many rows of that time could not be read, and were left out at the user's wish."""
+    counters: Counters | None = None
+    """The samples of token counters."""
 
 
 def all_between(offsets: Ints, times_ms: Ints, start_ms: int, end_ms: int) -> bool:

@@ -21,12 +21,14 @@ class FileKind(StrEnum):
     READINGS = "readings"
     FACTS = "facts"
     RUNS = "runs"
+    COUNTERS = "counters"
     # These hold an expired day as it was before late records amended it. Like evidence, they cannot be made again.
     ORIGINALS = "originals"
-    # The next three kinds are derived from the evidence.
+    # The next four kinds are derived from the evidence.
     JOBS = "jobs"
     USAGE = "usage"
     ROLLUPS = "rollups"
+    TOKENS = "tokens"
 
 
 class FileEntry(NamedTuple):
@@ -49,7 +51,7 @@ class FileEntry(NamedTuple):
 
     @property
     def is_evidence(self) -> bool:
-        return self.kind not in (FileKind.JOBS, FileKind.USAGE, FileKind.ROLLUPS)
+        return self.kind not in (FileKind.JOBS, FileKind.USAGE, FileKind.ROLLUPS, FileKind.TOKENS)
 
     @property
     def is_compacted(self) -> bool:
@@ -145,8 +147,9 @@ class Catalog:
 
     def all_data(self) -> Interval | None:
         """Returns the time from the first instant that was ingested to the last, or None for an empty ledger."""
-        statement = "SELECT min(start_ms), max(end_ms) FROM files WHERE kind IN (?, ?, ?)"
-        start_ms, end_ms = self._sql(statement, [FileKind.READINGS, FileKind.FACTS, FileKind.RUNS]).fetchone()
+        statement = "SELECT min(start_ms), max(end_ms) FROM files WHERE kind IN (?, ?, ?, ?)"
+        kinds = [FileKind.READINGS, FileKind.FACTS, FileKind.RUNS, FileKind.COUNTERS]
+        start_ms, end_ms = self._sql(statement, kinds).fetchone()
         return None if start_ms is None else (start_ms, end_ms)
 
     def same_evidence(self, entry: FileEntry) -> FileEntry | None:

@@ -31,7 +31,7 @@ class SampleProvenance:
     ingest_sets: list[IngestSet]
     row: SmallInts
     times_ms: Ints
-    values: SmallInts
+    values: NDArray[np.signedinteger[Any]]
     set_number: SmallInts
 
     @classmethod
@@ -94,16 +94,18 @@ class SampleProvenance:
 
 def merge_samples(parts: Iterable[SampleProvenance]) -> SampleProvenance:
     """Merges samples so that a series is one row. Where sources differ on a value, the lower ones get further rows."""
-    samples = _concatenate(list(parts))
-    order, shares_instant = _order(samples)
-    samples = samples._only(order)
-    del order
-    if shares_instant.any():
-        samples = _without_copies(samples, shares_instant)
-        samples = _in_rows_of_rising_times(samples)
+    samples = _in_rows_of_rising_times(sort_without_copies(_concatenate(list(parts))))
     distinct = {ingest_set: number for number, ingest_set in enumerate(sorted(set(samples.ingest_sets)))}
     numbers = np.array([distinct[ingest_set] for ingest_set in samples.ingest_sets], np.int32)
     return replace(samples, ingest_sets=list(distinct), set_number=numbers[samples.set_number])
+
+
+def sort_without_copies(samples: SampleProvenance) -> SampleProvenance:
+    """Sorts samples by row and time, and keeps one of equal samples, with all their ingests."""
+    order, shares_instant = _order(samples)
+    samples = samples._only(order)
+    del order
+    return _without_copies(samples, shares_instant) if shares_instant.any() else samples
 
 
 def _concatenate(parts: list[SampleProvenance]) -> SampleProvenance:

@@ -19,6 +19,7 @@ from gpuledger.model.settings.sections.fractions import Dialect
 from gpuledger.model.settings.sections.schedule import Notify, Schedule, Source
 from gpuledger.model.settings.sections.service import Service
 from gpuledger.model.settings.sections.service_units import UsageFactor
+from gpuledger.model.settings.sections.token_counters import TokenDialect
 from gpuledger.model.settings.sections.waste import Waste
 from gpuledger.model.settings.types import Dated, Match, Name, Ratio
 
@@ -234,6 +235,8 @@ class Telemetry(Struct, frozen=True, kw_only=True):
     """Metrics of the site's own, each of which gives a signal."""
     dialect: tuple[Dialect, ...] = ()
     """Further names by which pods ask for a fraction of a card."""
+    inference: tuple[TokenDialect, ...] = ()
+    """Further metrics that count tokens, and further labels that name their model or caller."""
 
     @property
     def max_gap_ms(self) -> int:

@@ -34,6 +34,7 @@ from gpuledger.pipeline.derive.index import possible_usage_time, read_facts, tim
 from gpuledger.pipeline.derive.jobs import nodes_in, read_all_runs, upsert_jobs
 from gpuledger.pipeline.derive.shards import samples_during
 from gpuledger.pipeline.derive.tasks import ClusterMeter, MeteringTask, fingerprint, meter_hours
+from gpuledger.pipeline.derive.tokens import recount_all
 from gpuledger.pipeline.derive.usage_files import ChangedHours, UsageFileTask, file_intervals, write_usage
 from gpuledger.pipeline.workers import Workers
 
@@ -194,6 +195,7 @@ def rebuild(
             catalog.remove_files(expiry.unexpired(transaction, catalog.files(FileKind.USAGE, cluster_id=cluster_id)))
             everything = Changes({None: [(BEGINNING_MS, FOREVER_MS)]})
             remeter(transaction, cluster, everything, progress)
+            recount_all(transaction, cluster_id, settings, progress)
     if not catalog.files(cluster_id=cluster_id):
         catalog.remove_cluster(cluster_id)
         expiry.forget(transaction, cluster_id)

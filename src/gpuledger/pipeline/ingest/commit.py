@@ -28,9 +28,10 @@ from gpuledger.pipeline.derive.index import update_index, whole_days
 from gpuledger.pipeline.derive.jobs import nodes_in, upsert_jobs, with_order
 from gpuledger.pipeline.derive.remeter import prepare_index, remeter
 from gpuledger.pipeline.derive.tasks import ClusterMeter
+from gpuledger.pipeline.derive.tokens import recount
 from gpuledger.pipeline.ingest.checkpoints import Checkpoint, save_checkpoint
 from gpuledger.pipeline.ingest.clusters import check_cluster
-from gpuledger.pipeline.ingest.encode import EncodedBatch, encode_batch
+from gpuledger.pipeline.ingest.encode import EncodedBatch, EncodedFile, encode_batch
 from gpuledger.pipeline.ingest.unnamed_servers import refuse_another_cluster
 from gpuledger.pipeline.maintenance.repair import repair_files
 from gpuledger.pipeline.workers import Workers
@@ -60,6 +61,7 @@ class Committed:
     until_ms: int | None = None
     """The end of the last window."""
     has_records: bool = False
+    has_counters: bool = False
     cards: set[tuple[int, str]] = field(default_factory=set)
     """Each card, with the id of its cluster."""
     clusters: set[str] = field(default_factory=set)
@@ -131,6 +133,7 @@ class IngestWriter:
         committed.until_ms = covered[1]
         committed.sampled = _hull([interval for interval in (committed.sampled, sampled) if interval])
         committed.has_records |= has_records
+        committed.has_counters |= pending.has_counters
         committed.cards |= pending.cards
         committed.clusters |= clusters
 
@@ -171,6 +174,8 @@ class _WindowCommit:
         self._findings: list[Finding] = []
         self._left_out: dict[str, list[Interval]] = {}
         self._sampled: dict[int, list[Interval]] = {}
+        self._counted: dict[int, list[Interval]] = {}
+        self.has_counters = False
         self._replace, self._skips_expired = replace, skips_expired
         self.intervals: list[Interval] = []
         self.cards: set[tuple[int, str]] = set()
@@ -195,6 +200,9 @@ class _WindowCommit:
             self.covered.append(batch.covered)
         expired = expiry.expired(self._transaction, cluster_id) if self._skips_expired else []
         for file in batch.files:
+            if file.kind == FileKind.COUNTERS:
+                self._add_counters(batch.cluster, cluster_id, file)
+                continue
             facts = file.facts.decompress()
             if file.kind == FileKind.READINGS:
                 self.cards.update((cluster_id, name) for kind, name in facts if kind == Kind.CARD)
@@ -221,6 +229,17 @@ class _WindowCommit:
             changes = self._note_facts(cluster_id, pack_facts(nodes_in(batch.runs)))
             runs = with_order(batch.runs, self._ingest_id)
             self._findings += upsert_jobs(self._transaction, cluster_id, runs, changes, self._replace)
+
+    def _add_counters(self, cluster: str, cluster_id: int, file: EncodedFile) -> None:
+        """Stores a file of counters, unless its day is past its retention and so keeps the sums that it has."""
+        self.has_counters = True
+        if within([file.interval], expiry.expired(self._transaction, cluster_id)):
+            self.samples -= file.entries
+            self.intervals.append(file.interval)
+            self._left_out.setdefault(cluster, []).append(file.interval)
+        elif self._store_file(file.kind, cluster_id, file.interval, file.entries, file.content):
+            self._counted.setdefault(cluster_id, []).append(file.interval)
+            self._sampled.setdefault(cluster_id, []).append(file.interval)
 
     def _store_file(
         self, kind: FileKind, cluster_id: int, interval: Interval, entries: int, content: Buffer | bytes | FileEntry
@@ -267,6 +286,8 @@ class _WindowCommit:
             remeter(transaction, cluster, changes, progress)
             if amended := amend_expired_days(store, transaction, cluster, changes, progress):
                 findings.append(usage_amended(cluster.name, amended))
+        for cluster_id, intervals in self._counted.items():
+            findings += recount(transaction, cluster_id, intervals, self._settings, progress)
         for cluster_id, intervals in self._sampled.items():
             expiry.note_sampled(transaction, cluster_id, whole_days(intervals))
         findings += (samples_left_out(name, intervals) for name, intervals in self._left_out.items())

@@ -11,14 +11,17 @@ from gpuledger.core.times import DAY_MS, HOUR_MS, Interval, cut_at_multiples
 from gpuledger.ledger.catalog.files import FileEntry, FileKind
 from gpuledger.ledger.catalog.packed_facts import CompressedFacts
 from gpuledger.ledger.storage import parquet
+from gpuledger.ledger.storage.counter_files import counters_to_bytes
 from gpuledger.ledger.storage.folder import Files
 from gpuledger.ledger.store import Store
 from gpuledger.metering.label_facts import label_facts_in
+from gpuledger.model.counters import Counters
 from gpuledger.model.evidence import RECORDS, SKIPPED_ROWS, Span
 from gpuledger.model.readings import Batch, Readings
 from gpuledger.pipeline.derive.shards import Contents, contents_of
 
 _SAMPLES_A_FILE = 4_000_000
+_COUNTER_SAMPLES_A_FILE = 500_000
 
 
 class Destination(NamedTuple):
@@ -94,6 +97,9 @@ def encode_batch(batch: Batch, destination: Destination | None = None, is_share:
         contents = contents_of(readings) if is_share else None
         stored = content(FileKind.READINGS, interval, len(readings), parquet.readings_to_bytes(readings))
         files.append(EncodedFile(FileKind.READINGS, interval, len(readings), stored, label_facts, contents))
+    for counters in _split_counters(batch.counters) if batch.counters else ():
+        stored = content(FileKind.COUNTERS, counters.interval, len(counters), counters_to_bytes(counters))
+        files.append(EncodedFile(FileKind.COUNTERS, counters.interval, len(counters), stored, CompressedFacts({})))
     facts = batch.facts
     if batch.covered:
         # Equal spans are joined in the index, so the start is there to keep the counts of two files apart.
@@ -104,7 +110,8 @@ def encode_batch(batch: Batch, destination: Destination | None = None, is_share:
         interval = min(span.first_ms for span in spans), max(span.last_ms for span in spans) + 1
         stored = content(FileKind.FACTS, interval, len(spans), parquet.facts_to_bytes(facts))
         files.append(EncodedFile(FileKind.FACTS, interval, len(spans), stored, CompressedFacts(facts)))
-    return EncodedBatch(batch.cluster, files, len(batch.readings), batch.impossible_samples, batch.runs, batch.covered)
+    samples = len(batch.readings) + len(batch.counters or ())
+    return EncodedBatch(batch.cluster, files, samples, batch.impossible_samples, batch.runs, batch.covered)
 
 
 def _split_into_files(readings: Readings) -> Iterator[Readings]:
@@ -115,5 +122,15 @@ def _split_into_files(readings: Readings) -> Iterator[Readings]:
         of_day = readings.between(*day)
         hours = max(1, (day[1] - day[0]) * _SAMPLES_A_FILE // (max(1, len(of_day)) * HOUR_MS))
         for interval in cut_at_multiples(*day, hours * HOUR_MS) if len(of_day) > _SAMPLES_A_FILE else [day]:
+            if len(part := of_day.between(*interval)):
+                yield part
+
+
+def _split_counters(counters: Counters) -> Iterator[Counters]:
+    """Yields the counters of each file. They are cut as readings are, into smaller files."""
+    for day in cut_at_multiples(*counters.interval, DAY_MS):
+        of_day = counters.between(*day)
+        hours = max(1, (day[1] - day[0]) * _COUNTER_SAMPLES_A_FILE // (max(1, len(of_day)) * HOUR_MS))
+        for interval in cut_at_multiples(*day, hours * HOUR_MS) if len(of_day) > _COUNTER_SAMPLES_A_FILE else [day]:
             if len(part := of_day.between(*interval)):
                 yield part

@@ -46,7 +46,7 @@ def run_ingest(
     findings = source.conclude(plan, committed)
     ingest_id, ledger_findings = writer.finish()
     findings = [*findings, *ledger_findings]
-    if source.needs_gpu_series and not committed.cards and not committed.has_records:
+    if source.needs_gpu_series and not (committed.cards or committed.has_records or committed.has_counters):
         findings.append(_no_gpu_telemetry(source.display_name))
     return IngestResult(
         ingest=ingests.find(context.store, ingest_id),

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from gpuledger.core.times import Interval, cut_at_multiples, overlap_ms, union
 from gpuledger.ledger.catalog.files import COMPACTED, FileEntry, FileKind
-from gpuledger.ledger.storage import provenance, sample_provenance
+from gpuledger.ledger.storage import counter_files, provenance, sample_provenance
 from gpuledger.ledger.storage.folder import Files, entry_for
 from gpuledger.ledger.storage.provenance import EvidenceFile, IngestSet, MergedFile
 from gpuledger.ledger.storage.sample_provenance import SampleProvenance
@@ -23,6 +23,8 @@ def merge_files(kind: str, files: Sequence[EvidenceFile]) -> Iterator[MergedFile
     """Yields the files' content merged into one file. Job records give one file for each unbroken interval."""
     if kind == FileKind.READINGS:
         yield sample_provenance.merge_samples(map(SampleProvenance.of, files)).pack()
+    elif kind == FileKind.COUNTERS:
+        yield from counter_files.merge_counters(files)
     elif kind == FileKind.FACTS:
         yield from provenance.merge_facts(files)
     else:

@@ -28,6 +28,7 @@ from gpuledger.pipeline.derive.index import read_facts, update_index, whole_days
 from gpuledger.pipeline.derive.jobs import nodes_in, read_ordered_runs, upsert_jobs
 from gpuledger.pipeline.derive.remeter import prepare_index, rebuild, remeter
 from gpuledger.pipeline.derive.tasks import ClusterMeter
+from gpuledger.pipeline.derive.tokens import recount
 from gpuledger.pipeline.maintenance import merge
 from gpuledger.pipeline.workers import Workers
 
@@ -56,10 +57,12 @@ def remove_evidence(
     files = transaction.catalog.files_of(ingest_id)
     for done, entry in enumerate(files):
         progress("Removing evidence", done / len(files))
-        if entry.kind == FileKind.READINGS or entry.fingerprint == expiry.LABEL_FACTS_FILE:
+        if entry.kind in (FileKind.READINGS, FileKind.COUNTERS) or entry.fingerprint == expiry.LABEL_FACTS_FILE:
             _refuse_if_expired(transaction, entry.cluster_id, [entry.interval], ingest_id)
         _remove_from_file(transaction, entry, ingest_id, by_cluster.setdefault(entry.cluster_id, _Removed()))
     for cluster_id, removed in by_cluster.items():
+        counters = (one for one in files if (one.kind, one.cluster_id) == (FileKind.COUNTERS, cluster_id))
+        recount(transaction, cluster_id, (one.interval for one in counters), settings, progress)
         has_evidence = any(entry.is_evidence for entry in transaction.catalog.files(cluster_id=cluster_id))
         metering_cache, changes = MeteringCache(settings.telemetry.max_gap_ms), Changes()
         if not (removed.is_known and has_evidence):
@@ -110,6 +113,8 @@ def _remove_from_file(transaction: Transaction, entry: FileEntry, ingest_id: int
 
 
 def _note_removed(removed: _Removed, entry: FileEntry, own: EvidenceFile) -> None:
+    if entry.kind == FileKind.COUNTERS:
+        return
     if entry.kind == FileKind.RUNS:
         removed.runs += [runs for _, runs in provenance.reads_in(own)]
         return

@@ -33,6 +33,7 @@ from gpuledger.sources.exporters import amd, dcgm, fraction_gauges, fractions, k
 from gpuledger.sources.exporters.cluster_label import ClusterCorrector
 from gpuledger.sources.exporters.gpu_labels import KNOWN_LABELS, origin_of
 from gpuledger.sources.exporters.name_case import NameCase
+from gpuledger.sources.inference.counters import CounterReader, CounterTally
 from gpuledger.sources.samples import NO_TIME, Labels, Samples, first_label
 
 # The processes of one pod can add up to more than the device.
@@ -52,6 +53,7 @@ class Tally:
     gaps: int = 0
     long_gaps: int = 0
     from_the_future: int = 0
+    counters: CounterTally = field(default_factory=CounterTally)
 
     def add(self, more: "Tally") -> None:
         self.dropped += more.dropped
@@ -60,8 +62,10 @@ class Tally:
         self.gaps += more.gaps
         self.long_gaps += more.long_gaps
         self.from_the_future += more.from_the_future
+        self.counters.add(more.counters)
 
     def findings(self, where: str) -> Iterator[Finding]:
+        yield from self.counters.findings(where)
         if self.long_gaps > max(2, self.gaps / 10):
             yield Finding(
                 "sparse_samples",
@@ -123,6 +127,7 @@ class Normaliser:
         self.metrics = DCGM_METRICS | amd_metrics | AGENT_METRICS | self._site
         self._readable = POD_METRICS | self.metrics
         self.fractions = fractions.reader_for(telemetry)
+        self.counters = CounterReader(telemetry)
         self._clusters_seen: set[str] = set()
         self._not_of_origin = ("__name__", *self._cluster_labels)
         self._origins: dict[tuple[str, ...], Origin | None] = {}
@@ -134,8 +139,14 @@ class Normaliser:
         self._shared_serials: set[str] = set()
 
     def wants(self, name: str) -> bool:
+        if self.counters.wants(name):
+            return True
         name = self.name_case.metric(name)
         return any(name in names for names in (self._readable, KUBE_METRICS, XID_METRICS, QUEUE_GAUGES, FACT_GAUGES))
+
+    def reads(self, name: str) -> bool:
+        """Tells whether a metric is wanted, or may help to read one that is."""
+        return self.wants(name) or self.counters.reads(name)
 
     def no_gpu_series(self, where: str, found: set[str] | None = None) -> SourceError:
         if self.tally.from_the_future:
@@ -184,9 +195,10 @@ class Normaliser:
             facts |= queue_gauges.facts_of(part.only_series([name in QUEUE_GAUGES for name in names]), self.telemetry)
             dropped_before = self.tally.dropped.total() - dropped
             readings = self._readings(part.only_series([name in self._readable for name in names]))
-            if facts or len(readings):
+            counters = self.counters.read(cluster, part, self.tally.counters, self.tally.dropped)
+            if facts or len(readings) or counters:
                 impossible = self.tally.dropped.total() - dropped_before + from_the_future
-                batches.append(Batch(cluster, readings, facts, impossible))
+                batches.append(Batch(cluster, readings, facts, impossible, counters=counters))
         # The cache is cleared only between replies, since the series of one origin lie far apart in a reply.
         if len(self._origins) > _MOST_CACHED_ORIGINS:
             self._origins.clear()

@@ -32,7 +32,7 @@ class FileSource(AddressedSource):
         self._path, self._options, self._replace = path, options, replace
         self._normaliser = Normaliser(telemetry_for_ingest(context.settings), context.cluster, context.clock())
         self._notes = Notes(str(path))
-        self._document = Document(str(path), self._normaliser.wants)
+        self._document = Document(str(path), self._normaliser.reads)
 
     @staticmethod
     def recognises(address: str | Path) -> bool:

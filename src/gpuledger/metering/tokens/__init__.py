@@ -1,0 +1,1 @@
+"""Counts tokens from the samples of counters (rule 20)."""

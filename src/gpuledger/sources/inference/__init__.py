@@ -1,0 +1,1 @@
+"""Reads the token counters of inference servers, routers and gateways."""

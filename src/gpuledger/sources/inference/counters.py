@@ -1,0 +1,100 @@
+"""Turns the samples of token counters into whole numbers, and drops the impossible ones (rule 3)."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpuledger.core.findings import Finding, some_of
+from gpuledger.model.counters import ENGINE, UNKNOWN, Counters, Figure
+from gpuledger.model.settings.schema import Telemetry
+from gpuledger.sources.inference.dialects import PROCESS_START, plain_name
+from gpuledger.sources.inference.labels import LabelReader
+from gpuledger.sources.samples import Samples
+
+_SCALES = {Figure.PREFILL: 1e6, Figure.DECODE: 1e6, Figure.CREATED: 1e3, Figure.STARTED: 1e3, Figure.PRESENT: 0}
+# Above this, a float no longer holds every whole number.
+_HIGHEST = 2**53
+
+
+@dataclass
+class CounterTally:
+    """What an ingest has seen of token counters."""
+
+    samples: int = 0
+    lacking: set[tuple[str, str]] = field(default_factory=set)
+    """Each label that some counter lacks, `pod` or `model`, with the counter's metric."""
+
+    def add(self, more: "CounterTally") -> None:
+        self.samples += more.samples
+        self.lacking |= more.lacking
+
+    def findings(self, where: str) -> Iterator[Finding]:
+        remedies = {
+            "pod": "Have the scrape add the labels `namespace` and `pod`, which tie the tokens to the GPUs' cost.",
+            "model": "Have the scrape add the label `model_name`, or give the pod the label llm-d.ai/model.",
+        }
+        for label, remedy in remedies.items():
+            if metrics := {metric for lacked, metric in self.lacking if lacked == label}:
+                message = f"Some series of {some_of(metrics)} name no {label}. Their tokens count under {UNKNOWN}."
+                yield Finding(f"counter_without_{label}", "warning", where, message, remedy)
+
+
+class CounterReader:
+    """Reads the token counters of one ingest."""
+
+    def __init__(self, telemetry: Telemetry) -> None:
+        self.labels = LabelReader(telemetry)
+        self._targets: set[tuple[str, str]] = set()
+        self._held_starts: dict[str, list[Counters]] = {}
+
+    def wants(self, metric: str) -> bool:
+        return bool(self.labels.vocabulary.meanings(metric))
+
+    def reads(self, metric: str) -> bool:
+        return self.wants(metric) or plain_name(metric) == PROCESS_START
+
+    def read(self, cluster: str, samples: Samples, tally: CounterTally, dropped: Counter[str]) -> Counters | None:
+        """Returns the counters among a cluster's samples, with the starts of their processes.
+
+        Every program exports its start. So a start is held back until its target shows a counter, which in a file may
+        be much later.
+        """
+        metrics = set(filter(self.reads, {labels["__name__"] for labels in samples.labels}))
+        if not metrics:
+            return None
+        samples = samples.only_series([labels["__name__"] in metrics for labels in samples.labels])
+        counters = self._in_whole_numbers(samples, tally, dropped)
+        self._targets |= {(cluster, one.target) for one in counters.series if one.figure != Figure.STARTED}
+        parts, held = [], []
+        for part in (*self._held_starts.pop(cluster, []), counters):
+            is_known = np.array([(cluster, one.target) in self._targets for one in part.series], bool)[part.row]
+            if is_known.any():
+                parts.append(part.only(is_known))
+            if not is_known.all():
+                held.append(part.only(~is_known))
+        self._held_starts[cluster] = held
+        tally.samples += sum(map(len, parts))
+        return Counters.concatenate(parts) if parts else None
+
+    def _in_whole_numbers(self, samples: Samples, tally: CounterTally, dropped: Counter[str]) -> Counters:
+        found = [self.labels.series(labels) for labels in samples.labels]
+        samples = samples.only_series([one is not None for one in found])
+        series = [one for one in found if one]
+        for one, labels in zip(series, samples.labels, strict=True):
+            if one.figure in (Figure.INPUT, Figure.OUTPUT):
+                # A gateway holds no GPUs, so its pod does not matter.
+                if not one.server.pod and one.server.layer == ENGINE:
+                    tally.lacking.add(("pod", labels["__name__"]))
+                if not one.server.model:
+                    tally.lacking.add(("model", labels["__name__"]))
+        row = np.repeat(np.arange(len(series), dtype=np.int32), np.diff(samples.offsets))
+        with np.errstate(invalid="ignore", over="ignore"):
+            values = np.rint(samples.values * np.array([_SCALES.get(one.figure, 1) for one in series], float)[row])
+            is_possible = (values >= 0) & (values <= _HIGHEST)
+            counters = Counters(series, row, samples.times_ms, values.astype(np.int64))
+        for number, count in zip(*np.unique(row[~is_possible], return_counts=True), strict=True):
+            if series[number].figure != Figure.STARTED:
+                dropped[samples.labels[number]["__name__"]] += int(count)
+        return counters.only(is_possible)
