@@ -9,6 +9,7 @@ import gpuledger
 from gpuledger.billing.pricing.costs import exact_cost
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.reader import Pricing
+from gpuledger.books.exports.html.statement_page import _usage_rows
 from gpuledger.model.evidence import Kind, Span, Subject, pairs
 from gpuledger.model.readings import Batch
 from gpuledger.pipeline.ingest.commit import Window
@@ -63,6 +64,15 @@ def test_idle_gpus_go_to_the_teams_on_that_node_and_an_empty_node_to_the_platfor
     assert (line.rate_name, line.billed_gpu_hours, str(line.rate)) == ("on-demand", 18, "12.231111111111")
     assert books.ledger.explain(line.id).totals["cost"] == line.amount
     assert books.column("cost", "node") == {"n1": "660.48", "n2": "55.04"}
+
+
+def test_the_fleets_page_has_one_row_for_the_teams_mean_rates(books):
+    cloud = Cloud()
+    for gpus in range(1, 5):
+        cloud.machine(f"n{gpus}", 0, HOUR, "on-demand", 4).job(f"t{gpus}/p", 0, HOUR, gpus, f"n{gpus}")
+    statement = books.configure(ON_DEMAND).ingest(cloud).ledger.statement("2026-11")
+    (row,) = _usage_rows(statement, statement.lines)
+    assert (len(statement.lines), row["notes"], row["billed"], row["rate"]) == (4, ["on-demand"], 10, None)
 
 
 def test_a_name_that_returns_and_a_price_that_changes(books):

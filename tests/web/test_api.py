@@ -43,7 +43,7 @@ def test_the_report_is_the_commands_json(site, run):
     assert site.get("admin", "report", **period) == json.loads(printed)
 
 
-@pytest.mark.parametrize("name", ["report", "compare", "queue", "capacity", "waste"])
+@pytest.mark.parametrize("name", ["report", "compare", "queue", "capacity", "waste", "rates"])
 def test_with_no_period_a_route_gives_what_its_command_does(site, name):
     assert site.get("finance", name) == getattr(site.ledger, name)().to_dict()
 

@@ -153,12 +153,13 @@ class Bill:
         for key, share in zip(keys, apportion([self.charges.idle[key] for key in keys], units), strict=True):
             hardware = f"{key.gpu_model or 'an unknown model'} in {key.cluster}"
             description = f"Capacity of {hardware} that no team pays for" if key.cluster else "Pools that had no usage"
+            name = key.name
             if key.is_write_off:
-                description = "The value that was left of retired hardware"
-            if key.name:
-                description += f" ({key.name})"
+                description, name = "The value that was left of retired hardware", f"{name}, written off"
+            if name:
+                description += f" ({name})"
             if share:
-                yield Part("idle", PLATFORM, share, description, key.cluster, key.gpu_model, key.place, name=key.name)
+                yield Part("idle", PLATFORM, share, description, key.cluster, key.gpu_model, key.place, name=name)
 
     def book(self, team: str, units: int, usages: Sequence[PricedUsage] = ()) -> list[Share]:
         """Divides an amount that has no usage of its own, such as a credit, among a team's cost centres.

@@ -164,7 +164,7 @@ def _print(console: "Console", result: "SettingsCheck", rows: list[dict[str, Any
         columns = [
             text_column("rule", section.replace("_", " ")),
             Column("says", lambda row: _shorten(printable(row["says"])), numeric=False, drop_rank=1),
-            text_column("matched", "GPU model" if section in ("rate", "pool") else "team"),
+            text_column("matched", "GPU model" if section in ("rate", "pool", "asset", "cloud_node") else "team"),
             number_column("unused hours" if section == "reservation" else "held hours", "gpu_hours"),
         ]
         print_table(console, columns, own[:_MOST_ROWS_SHOWN])

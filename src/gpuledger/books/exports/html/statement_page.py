@@ -3,7 +3,7 @@
 import hashlib
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from decimal import Decimal
 from pathlib import Path
@@ -28,6 +28,7 @@ UNFINISHED_PAGE = (
     b"<!DOCTYPE html><title>Unfinished</title>"
     b"<p>The statements in this folder are unfinished. Send none of them, and run the command again.</p>\n"
 )
+_MOST_PRICES_OF_A_NAME = 3
 _LONGEST_SLUG = 60
 _RATE_DECIMALS = 6
 _PARTS = {
@@ -116,7 +117,14 @@ def _total(lines: Iterable[StatementLine]) -> Decimal:
 def _usage_rows(statement: Statement, usage: Sequence[StatementLine]) -> list[dict[str, Any]]:
     """Returns the usage table. A team sees each of its lines, and the whole month has a row for each model and rate."""
     whole = statement.team is None
-    groups = _group_by(usage, lambda line: _hardware_and_price(line) if whole else line.id)
+    # On cloud nodes each team has a mean rate of its own, and a row for each would only repeat the table of teams.
+    prices = Counter(hardware for hardware, _ in set(map(_hardware_and_price, usage)))
+
+    def row_of(line: StatementLine) -> Hashable:
+        hardware, price = _hardware_and_price(line)
+        return hardware if line.rate_name and prices[hardware] > _MOST_PRICES_OF_A_NAME else (hardware, price)
+
+    groups = _group_by(usage, lambda line: row_of(line) if whole else line.id)
     has_clusters = len({line.cluster for line in usage if line.cluster}) > 1
     rows = []
     for lines in sorted(groups.values(), key=lambda own: (list(_PARTS).index(own[0].charge or "gpus"), -_total(own))):
@@ -144,10 +152,10 @@ def _usage_rows(statement: Statement, usage: Sequence[StatementLine]) -> list[di
     return rows
 
 
-def _hardware_and_price(line: StatementLine) -> Hashable:
+def _hardware_and_price(line: StatementLine) -> tuple[Hashable, Hashable]:
     """Returns what the lines of one row have in common. Lines in service units each have their own hourly rate."""
     price = line.rate if line.service_unit_rate is UNSET else ("service units", line.service_unit_rate)
-    return line.charge, line.cluster, line.gpu_model, line.rate_name, price
+    return (line.charge, line.cluster, line.gpu_model, line.rate_name), price
 
 
 def _describe_service_units(lines: Sequence[StatementLine], currency: str) -> str | None:
