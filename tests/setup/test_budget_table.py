@@ -61,6 +61,11 @@ def test_a_top_up_for_one_team_of_a_glob(read):
     assert budget.top_up == (TopUp(on=date(2026, 11, 3), add=Decimal(20), to="nlp"),)
 
 
+def test_a_row_with_no_name_is_called_after_its_account(read):
+    (budget,) = read("account,service_units,top_up,from\nphys,100,,\nphys,,20,2026-11-03\n", 'per = "month"')
+    assert (budget.name, len(budget.top_up)) == ("phys", 1)
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [

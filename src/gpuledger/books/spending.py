@@ -3,12 +3,12 @@
 As in a report, late data and credits count in the month in which the GPUs were used.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 from fractions import Fraction
 from functools import cache
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from gpuledger.billing.pricing import costs
 from gpuledger.billing.pricing.priced_usage import PricedUsage
@@ -17,18 +17,23 @@ from gpuledger.billing.rules.bookings import Booking
 from gpuledger.billing.rules.rules import matches
 from gpuledger.books.bill import Bill
 from gpuledger.books.refunds import RefundedUsage, month_of_use
+from gpuledger.books.shares import Share
 from gpuledger.core import times
+from gpuledger.core.globs import is_literal
 from gpuledger.core.money import minor_digits
 from gpuledger.core.times import HOUR_US
 from gpuledger.model.departments import levels_of
 from gpuledger.model.keys import BOOKING_KEYS
-from gpuledger.model.results.statements import Credit
+from gpuledger.model.results.statements import Credit, LineDay, StatementLine
 from gpuledger.model.settings.sections.budgets import Budget
+from gpuledger.model.settings.types import Match
 
 # An amount is in GPU-hours, in service units, or in the currency's minor unit. Whole units stay integers, which are far
 # quicker.
 Amount = Fraction | int
 Daily = dict[date, Amount]
+T = TypeVar("T")
+_Values = tuple[tuple[str, str | None], ...]
 
 
 @dataclass
@@ -61,6 +66,28 @@ class _Entry(NamedTuple):
     amount: Amount
 
 
+class _Index(Generic[T]):
+    """Finds the items that fit a `match`. A table of budgets may have a `match` for each of thousands of accounts."""
+
+    def __init__(self, items: Iterable[tuple[Mapping[str, str | None], T]]) -> None:
+        """Each item comes after its values of the keys."""
+        self._items: dict[_Values, list[T]] = {}
+        for values, item in items:
+            self._items.setdefault(tuple(values.items()), []).append(item)
+        self._having: dict[tuple[str, str | None], list[_Values]] = {}
+        for case in self._items:
+            for pair in case:
+                self._having.setdefault(pair, []).append(case)
+
+    def matching(self, match: Match) -> list[T]:
+        cases: Iterable[_Values] = self._items
+        for key, glob in match.items():
+            # A department also fits those under it, and a node's name can be a host list.
+            if isinstance(glob, str) and is_literal(glob) and key not in ("department", "node"):
+                cases = self._having.get((key, glob), ())
+        return [item for case in cases if matches(match, dict(case).get) for item in self._items[case]]
+
+
 class Spending:
     """The spending in one snapshot. Budgets that differ only in their holders, dates and limits share the work."""
 
@@ -69,7 +96,8 @@ class Spending:
         self._minor_units = 10 ** minor_digits(self._settings.currency)
         self._bill = cache(lambda month: Bill(biller, month, daily=True))
         self._usage = cache(self._read_usage)
-        self._usage_by_value = cache(self._index_usage)
+        self._lines = cache(self._index_lines)
+        self._days_with_usage = cache(self._find_days_with_usage)
         self._credits, self._refunded = biller.snapshot.records.credits(), RefundedUsage(biller)
         self._accounts: dict[object, dict[str, Account]] = {}
 
@@ -105,39 +133,34 @@ class Spending:
     def _usage_in_scope(self, budget: Budget, month: str) -> list[PricedUsage]:
         if not budget.match:
             return self._bill(month).chargeable
-        keys = tuple(sorted(budget.match))
-        # A table has a budget for each of thousands of accounts, and few different values to try each one on.
-        by_value = self._usage_by_value(month, keys).values()
-        return [usage for own in by_value if matches(budget.match, own[0].values.get) for usage in own]
+        return self._usage(month, tuple(sorted(budget.match))).matching(budget.match)
 
-    def _read_usage(self, month: str, keys: tuple[str, ...]) -> list[PricedUsage]:
+    def _read_usage(self, month: str, keys: tuple[str, ...]) -> _Index[PricedUsage]:
         during = times.month_interval(times.first_day(month), self._settings.zone)
-        return [usage for usage in self._biller.lines(during, ("day", *keys)) if usage.team and usage.in_books]
+        usages = (usage for usage in self._biller.lines(during, ("day", *keys)) if usage.team and usage.in_books)
+        return _Index(({key: own for key, own in one.values.items() if key != "day"}, one) for one in usages)
 
-    def _index_usage(self, month: str, keys: tuple[str, ...]) -> dict[object, list[PricedUsage]]:
-        by_value: dict[object, list[PricedUsage]] = {}
-        for usage in self._usage(month, keys):
-            by_value.setdefault((usage.values_of(keys), usage.booking.department_path), []).append(usage)
-        return by_value
+    def _index_lines(self, month: str) -> _Index[tuple[StatementLine, list[LineDay]]]:
+        bill = self._bill(month)
+        days: dict[str, list[LineDay]] = {line.id: [] for line in bill.lines}
+        for day in bill.days:
+            days[day.line].append(day)
+        return _Index((_booking_values(line), (line, days[line.id])) for line in bill.lines)
+
+    def _find_days_with_usage(self, month: str) -> list[date]:
+        return sorted({day.day for day in self._bill(month).days}) or [times.first_day(month)]
 
     def _billed(self, budget: Budget, month: str) -> Iterator[_Entry]:
         """Yields the statement's amounts by day. An amount with no day is spread over the days that have usage."""
-        bill = self._bill(month)
-        lines = {
-            line.id: line
-            for line in bill.lines
-            if _is_booked_to(budget, line.department_path or None, line.cost_centre)
-        }
-        for own in bill.days:
-            if line := lines.get(own.line):
+        for line, own_days in self._lines(month).matching(budget.match):
+            department_path = line.department_path or None
+            for own in own_days:
                 numerator, denominator = own.amount.as_integer_ratio()
-                amount = numerator * self._minor_units // denominator
-                yield _Entry(line.team, line.department_path or None, own.day, amount)
-        if undated := [line for line in lines.values() if line.billed_gpu_hours is None]:
-            days = sorted({day.day for day in bill.days}) or [bill.first_day]
-            for line in undated:
+                yield _Entry(line.team, department_path, own.day, numerator * self._minor_units // denominator)
+            if line.billed_gpu_hours is None:
+                days = self._days_with_usage(month)
                 a_day = Fraction(line.amount) * self._minor_units / len(days)
-                yield from (_Entry(line.team, line.department_path or None, day, a_day) for day in days)
+                yield from (_Entry(line.team, department_path, day, a_day) for day in days)
 
     def _credited(self, budget: Budget, credit: Credit) -> Iterator[_Entry]:
         """Yields a credit's parts. It refunds the same fraction of each piece of the usage that it is for."""
@@ -159,7 +182,7 @@ class Spending:
         first = times.first_day(month)
         days = (times.first_day(times.month_after(month)) - first).days
         for share in self._bill(month).book(credit.team, units):
-            if _is_booked_to(budget, share.department_path, share.cost_centre):
+            if matches(budget.match, _booking_values(share).get):
                 for day in (first + timedelta(number) for number in range(days)):
                     yield _Entry(credit.team, share.department_path, day, Fraction(share.units, days))
 
@@ -169,10 +192,8 @@ def _follows_statement(budget: Budget) -> bool:
     return budget.unit == "money" and budget.match.keys() <= {*BOOKING_KEYS}
 
 
-def _is_booked_to(budget: Budget, department_path: str | None, cost_centre: str | None) -> bool:
-    if not budget.match:
-        return True
-    return matches(budget.match, Booking(department_path, ((cost_centre, Fraction(1)),)).key_values().get)
+def _booking_values(booked: StatementLine | Share) -> dict[str, str | None]:
+    return Booking(booked.department_path or None, ((booked.cost_centre, Fraction(1)),)).key_values()
 
 
 def _is_unknown(budget: Budget, usage: PricedUsage) -> bool:

@@ -125,6 +125,8 @@ class _RowReader:
             budget = replace(budget, department=None)
         if added is None:
             budget = replace(budget, start=start or budget.start, until=until or budget.until)
+            if not names:
+                budget = replace(budget, name=" ".join(filter(None, [budget.name, *match.values()])))
             problems += [] if problems else self._check_budget(budget, "per" in values)
         elif start and not until:
             budget = replace(budget, top_up=(TopUp(on=start, add=added),))
