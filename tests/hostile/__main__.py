@@ -8,22 +8,28 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tests.hostile import trials
-from tests.hostile.mutations import MUTATIONS
-from tests.hostile.oddities import HEALTHY
+from tests.hostile.mutations import MUTATIONS, SCHEDULER_MUTATIONS
+from tests.hostile.oddities import HEALTHY, HEALTHY_WITH_SCHEDULERS
 from tests.hostile.trials import Outcome
 
-# The option that asks for each kind of trial, how its site is drawn, and how that is tried.
-TRIALS = {"seeds": (trials.mutated_site, trials.try_mutated), "healthy": (trials.healthy_site, trials.try_healthy)}
+# The option that asks for each kind of trial, and how its site is tried.
+TRIALS = {"seeds": trials.try_mutated, "healthy": trials.try_healthy}
+# By that option and by --schedulers: how a site is drawn, and the kinds that the seeds take in turn.
+SITES = {
+    ("seeds", False): (trials.mutated_site, MUTATIONS),
+    ("seeds", True): (trials.mutated_scheduler_site, SCHEDULER_MUTATIONS),
+    ("healthy", False): (trials.healthy_site, list(HEALTHY)),
+    ("healthy", True): (trials.healthy_scheduler_site, list(HEALTHY_WITH_SCHEDULERS)),
+}
 
 
 def run_trial(option, seed, options):
     """Returns the trial's outcome, or None if it is not of a kind that was asked for."""
-    draw, attempt = TRIALS[option]
-    kinds = MUTATIONS if option == "seeds" else list(HEALTHY)
+    attempt, (draw, kinds) = TRIALS[option], SITES[option, options.schedulers]
     if options.only and kinds[seed % len(kinds)] not in options.only:
         return None
     site = draw(seed)
-    again = f"Again: --{option} 1 --first {seed} --keep FOLDER"
+    again = f"Again: {'--schedulers ' if options.schedulers else ''}--{option} 1 --first {seed} --keep FOLDER"
     with TemporaryDirectory(prefix="gpuledger-hostile-") as scratch:
         folder = options.keep / f"{option}-{seed}" if options.keep else Path(scratch)
         folder.mkdir(parents=True, exist_ok=not options.keep)
@@ -42,7 +48,9 @@ def main():
     parser.add_argument("--seeds", type=int, default=0, metavar="N", help="Try this many mutated sites.")
     parser.add_argument("--healthy", type=int, default=0, metavar="N", help="Try this many healthy sites.")
     parser.add_argument("--first", type=int, default=1, metavar="SEED", help="Begin with this seed.")
-    parser.add_argument("--only", action="append", choices=[*MUTATIONS, *HEALTHY], help="Skip other kinds. Repeatable.")
+    parser.add_argument("--schedulers", action="store_true", help="Draw sites with KAI, HAMi, Volcano or Kueue.")
+    kinds = [*SCHEDULER_MUTATIONS, *HEALTHY]
+    parser.add_argument("--only", action="append", choices=kinds, help="Skip other kinds. Repeatable.")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="Keep each seed's files and ledger here.")
     parser.add_argument("--verbose", action="store_true", help="Also describe the seeds that pass.")
     options = parser.parse_args()

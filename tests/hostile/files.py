@@ -10,6 +10,7 @@ MINUTE_MS = 60_000
 HOUR_MS = 60 * MINUTE_MS
 EXPORTER = "the exporter"
 KUBE_STATE = "kube-state-metrics"
+SCHEDULER = "the scheduler's gauges"
 SACCT = "sacct"
 
 

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from tests.hostile import sacct_mutations, sample_mutations
-from tests.hostile.files import SACCT
+from tests.hostile import sacct_mutations, sample_mutations, scheduler_mutations
+from tests.hostile.files import SACCT, SCHEDULER
 from tests.hostile.scope import draw_scope, edit_rows, edit_samples
+from tests.hostile.sites import draw_scheduler_site
 
 # Both modules have a function for each of these.
 _OF_ONE_FILE = (
@@ -13,6 +14,8 @@ _OF_ONE_FILE = (
     "shift_clock",
 )
 MUTATIONS = (*_OF_ONE_FILE, "lose_node")
+_OF_SCHEDULERS = {function.__name__: function for function in scheduler_mutations.SCHEDULERS_OF}
+SCHEDULER_MUTATIONS = (*_OF_SCHEDULERS, *MUTATIONS)
 
 
 def mutate(dice, site, mutation):
@@ -25,6 +28,18 @@ def mutate(dice, site, mutation):
     what, replacements = getattr(module, mutation)(dice, file, scope)
     files = (*site.files[:position], *replacements, *site.files[position + 1 :])
     return _with_files(site, files, f"{mutation} of {file.source} {scope}: {what}")
+
+
+def draw_mutated_scheduler_site(dice, mutation):
+    """Returns a site with a scheduler that the mutation can happen to, after it has happened."""
+    if function := _OF_SCHEDULERS.get(mutation):
+        site = draw_scheduler_site(dice, scheduler_mutations.SCHEDULERS_OF[function])
+        what, files = function(dice, site)
+        return _with_files(site, files, f"{mutation}: {what}")
+    site = draw_scheduler_site(dice)
+    if dice.random() < 0.4:
+        site = _with_files(site, [file for file in site.files if file.source != SCHEDULER], "no gauges")
+    return mutate(dice, site, mutation)
 
 
 def _lose_node(dice, site):

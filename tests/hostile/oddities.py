@@ -1,10 +1,12 @@
 """Healthy sites that look odd. Each must be billed right, with no break at all."""
 
 from dataclasses import replace
+from functools import partial
 
 from tests.hostile.files import EXPORTER, SACCT, change_labels, keep_samples
+from tests.hostile.mutations import draw_mutated_scheduler_site
 from tests.hostile.scope import Scope, draw_middle, edit_samples
-from tests.hostile.sites import MONTH_START, draw_kubernetes_site, draw_site
+from tests.hostile.sites import MONTH_START, draw_kubernetes_site, draw_scheduler_site, draw_site
 
 
 def _describe(site, what, **changes):
@@ -83,15 +85,15 @@ def _text(number):
     return None if number is None else str(number)
 
 
-def node_without_exporter(dice):
-    site = draw_site(dice, kube_state=True)
+def node_without_exporter(dice, site=None):
+    site = site or draw_site(dice, kube_state=True)
     scope = Scope(site.start_ms, site.end_ms, dice.choice(site.nodes))
     files = tuple(file for file in _edit_exporter(site, scope, lambda one: []) if file.source == SACCT or file.series)
     return _describe(site, f"{scope.node} has no exporter", files=files)
 
 
-def replica_restart(dice):
-    site = draw_kubernetes_site(dice, replicas=2)
+def replica_restart(dice, site=None):
+    site = site or draw_kubernetes_site(dice, replicas=2)
     scope = Scope(*draw_middle(dice, site))
 
     def silence_one_replica(one):
@@ -125,4 +127,18 @@ def replaced_card(dice):
 HEALTHY = {
     make.__name__: make
     for make in (unmutated, first_partial_month, scale_to_zero, node_without_exporter, replica_restart, replaced_card)
+}
+# A scheduler's gauges only add to the pods' records, and a reservation pod's group only says which card it has.
+_HARMLESS = (
+    "gauges_absent",
+    "gauges_under_old_names",
+    "gauges_relabelled",
+    "follower_replicas",
+    "reservation_without_group",
+)
+HEALTHY_WITH_SCHEDULERS = {
+    "unmutated": draw_scheduler_site,
+    "node_without_exporter": lambda dice: node_without_exporter(dice, draw_scheduler_site(dice)),
+    "replica_restart": lambda dice: replica_restart(dice, draw_scheduler_site(dice, replicas=2)),
+    **{name: partial(draw_mutated_scheduler_site, mutation=name) for name in _HARMLESS},
 }

@@ -5,11 +5,12 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
-from gpuledger.simulator import FleetSpec, Series, SlurmSpec, simulate, simulate_slurm
-from tests.hostile.files import EXPORTER, KUBE_STATE, SacctFile, SampleFile, change_labels
+from gpuledger.simulator import FleetSpec, SchedulerSpec, Series, SlurmSpec, simulate, simulate_scheduler, simulate_slurm
+from tests.hostile.files import EXPORTER, KUBE_STATE, SCHEDULER, SacctFile, SampleFile, change_labels
 from tests.simulator.holdings import Holding, holdings_of
 
 HOLDER_LABELS = ("exported_namespace", "exported_pod", "exported_container", "vgpu", "hpc_job")
+SCHEDULERS = ("kai", "hami", "volcano", "kueue")
 # Every site's data ends with this month, so that it can also be billed as a first, partial month.
 MONTH_START = datetime(2025, 3, 1, tzinfo=UTC)
 MONTH_END = datetime(2025, 4, 1, tzinfo=UTC)
@@ -67,6 +68,33 @@ def draw_kubernetes_site(dice, *, kube_state=None, replicas=1):
     models = {node.name: node.cards[0].model.name for node in fleet.world.nodes}
     features = {"kube-state-metrics": kube_state, "pod labels": pod_labels, "incidents": incidents}
     return _site(dice, f"Kubernetes ({', '.join(kinds)})", features, fleet, models, files)
+
+
+def draw_scheduler_site(dice, schedulers=SCHEDULERS, *, replicas=1):
+    """Returns a site that one of these schedulers runs."""
+    hours, pod_labels = dice.choice([3, 4]), dice.random() < 0.7
+    spec = SchedulerSpec(
+        start=MONTH_END - timedelta(hours=hours),
+        hours=hours,
+        scheduler=dice.choice(schedulers),
+        seed=dice.randrange(2**31),
+        nodes=dice.choice([1, 1, 2]),
+        scrape_seconds=120,
+        replicas=replicas,
+        cluster=dice.choice([None, "prod"]),
+    )
+    cluster = simulate_scheduler(spec)
+    by_job = {}
+    for one in cluster.series():
+        by_job.setdefault(one.labels["job"], []).append(one)
+    files = [
+        _exporter_file(by_job["nvidia-dcgm-exporter"], pod_labels),
+        _kube_state_file(by_job["kube-state-metrics"]),
+        SampleFile(SCHEDULER, tuple(by_job[spec.scheduler])),
+    ]
+    models = dict.fromkeys(cluster.story.cards, files[0].series[0].labels["modelName"])
+    features = {"kube-state-metrics": True, "pod labels": pod_labels}
+    return _site(dice, f"{spec.scheduler} ({spec.nodes} nodes)", features, cluster, models, files)
 
 
 def draw_slurm_site(dice):

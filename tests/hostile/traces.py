@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from tests.hostile.files import EXPORTER, KUBE_STATE, parse_duration, parse_time
+from tests.hostile.files import EXPORTER, KUBE_STATE, SCHEDULER, parse_duration, parse_time
 
 # A card works when one of these is over 5%.
 _WORKING_ABOVE = {
@@ -18,6 +18,15 @@ _WORKING_ABOVE = {
     "dcgm_fi_prof_gr_engine_util_ratio": 0.05,
 }
 _DCGM_BLANKS_FROM = 2**30
+_GPU_VENDORS = ("nvidia", "volcano_sh_vgpu")
+# A pod that has a label or an annotation which begins with one of these has some part of a card.
+_SIGNS_OF_A_FRACTION = (
+    "annotation_gpu_fraction",
+    "annotation_gpu_memory",
+    "annotation_hami_io_vgpu",
+    "annotation_volcano_sh_vgpu",
+    "label_runai_gpu_group",
+)
 
 
 class Traces:
@@ -53,6 +62,9 @@ class Traces:
                 for series in file.series:
                     self.is_off_the_grid |= bool(((series.times_ms - site.start_ms) % site.scrape_ms > 1000).any())
                     read({name.lower(): value for name, value in series.labels.items()}, series)
+            elif file.source == SCHEDULER:
+                for series in file.series:
+                    self._read_gauge({name.lower(): value for name, value in series.labels.items()}, series)
             else:
                 self._read_sacct(file)
 
@@ -84,6 +96,14 @@ class Traces:
             working = (_WORKING_ABOVE[metric] < series.values) & (series.values < _DCGM_BLANKS_FROM)
             self.working[device] |= self._at(series.times_ms[working])
 
+    def _read_gauge(self, labels, series):
+        """A scheduler's gauge that names a pod on a card is as good as an exporter's label."""
+        card = labels.get("device_uuid") or labels.get("deviceuuid") or labels.get("devid")
+        name = labels.get("exported_pod") or labels.get("podname") or labels.get("pod")
+        metric = labels["__name__"].lower()
+        if card and name and not metric.startswith("site_") and not metric.endswith("_total"):
+            self.named[card, name] |= self._at(series.times_ms)
+
     def _read_kube_state(self, labels, series):
         metric, pod = labels["__name__"].lower(), labels.get("uid") or labels.get("pod")
         present = self._at(series.times_ms)
@@ -93,7 +113,9 @@ class Traces:
         self.listed[pod] |= present
         if metric == "kube_pod_status_scheduled_time":
             self.listed[pod] |= self.between(series.values[0] * 1000, series.times_ms[-1])
-        if metric == "kube_pod_container_resource_requests" and labels.get("resource", "").startswith("nvidia"):
+        if metric == "kube_pod_container_resource_requests" and labels.get("resource", "").startswith(_GPU_VENDORS):
+            self.has_gpus.add(pod)
+        if any(name.startswith(_SIGNS_OF_A_FRACTION) for name in labels):
             self.has_gpus.add(pod)
         if metric == "kube_pod_completion_time" or labels.get("phase") in ("Succeeded", "Failed"):
             self.finished[pod] |= self._at(series.times_ms[series.values > 0])

@@ -7,8 +7,8 @@ from enum import Enum
 
 from gpuledger import GpuLedgerError, Ledger, Period
 from tests.hostile.files import SACCT, to_datetime
-from tests.hostile.mutations import MUTATIONS, mutate
-from tests.hostile.oddities import HEALTHY
+from tests.hostile.mutations import MUTATIONS, SCHEDULER_MUTATIONS, draw_mutated_scheduler_site, mutate
+from tests.hostile.oddities import HEALTHY, HEALTHY_WITH_SCHEDULERS
 from tests.hostile.sites import draw_site
 from tests.hostile.witness import work_out_excuse
 
@@ -64,6 +64,16 @@ def mutated_site(seed):
 def healthy_site(seed):
     kind = list(HEALTHY)[seed % len(HEALTHY)]
     return HEALTHY[kind](random.Random(f"healthy {seed}"))
+
+
+def mutated_scheduler_site(seed):
+    mutation = SCHEDULER_MUTATIONS[seed % len(SCHEDULER_MUTATIONS)]
+    return draw_mutated_scheduler_site(random.Random(f"mutated scheduler {seed}"), mutation)
+
+
+def healthy_scheduler_site(seed):
+    kind = list(HEALTHY_WITH_SCHEDULERS)[seed % len(HEALTHY_WITH_SCHEDULERS)]
+    return HEALTHY_WITH_SCHEDULERS[kind](random.Random(f"healthy scheduler {seed}"))
 
 
 def ask_gpuledger(site, folder):

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpuledger.simulator import Fleet, SlurmCluster
+from gpuledger.simulator import Fleet, SchedulerCluster, SlurmCluster
 from gpuledger.simulator.slurm.telemetry import card_uuid
 
 
 @dataclass(frozen=True)
 class Holding:
-    """A workload holds one card, MIG instance or time-slice replica over [start_ms, end_ms)."""
+    """A workload holds one card, fraction, MIG instance or time-slice replica over [start_ms, end_ms)."""
 
     team: str
     name: str
@@ -28,8 +28,10 @@ class Holding:
         return self.share * (self.end_ms - self.start_ms) / 3_600_000
 
 
-def holdings_of(simulated: Fleet | SlurmCluster) -> Iterator[Holding]:
+def holdings_of(simulated: Fleet | SchedulerCluster | SlurmCluster) -> Iterator[Holding]:
     """Returns what the pods or jobs really held in the period, whether or not any source can tell."""
+    if isinstance(simulated, SchedulerCluster):
+        return _tenant_holdings(simulated)
     return _pod_holdings(simulated) if isinstance(simulated, Fleet) else _job_holdings(simulated)
 
 
@@ -49,6 +51,22 @@ def _pod_holdings(fleet: Fleet) -> Iterator[Holding]:
                 share=device.pool.share,
                 start_ms=fleet.start_ms + pod.scheduled * 1000,
                 end_ms=min(fleet.start_ms + pod.ended * 1000, fleet.end_ms),
+            )
+
+
+def _tenant_holdings(cluster: SchedulerCluster) -> Iterator[Holding]:
+    for pod in cluster.story.tenants:
+        for card in pod.cards:
+            yield Holding(
+                team=pod.namespace,
+                name=pod.name,
+                scheduler_id=pod.uid,
+                node=card.node,
+                card=card.uuid,
+                instance_id=None,
+                share=pod.ask.share,
+                start_ms=cluster.start_ms + pod.scheduled * 1000,
+                end_ms=cluster.start_ms + pod.ended * 1000,
             )
 
 

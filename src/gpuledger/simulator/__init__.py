@@ -4,6 +4,7 @@ The simulator shares no code, names or constants with the rest of gpuledger, so 
 """
 
 from gpuledger.simulator.fleet import Fleet, simulate
+from gpuledger.simulator.schedulers import SchedulerCluster, SchedulerSpec, simulate_scheduler
 from gpuledger.simulator.scrape import Series
 from gpuledger.simulator.slurm import SlurmCluster, SlurmSpec, simulate_slurm
 from gpuledger.simulator.spec import FleetSpec
@@ -14,6 +15,8 @@ __all__ = [
     "Fleet",
     "FleetSpec",
     "Planted",
+    "SchedulerCluster",
+    "SchedulerSpec",
     "Series",
     "SlurmCluster",
     "SlurmSpec",
@@ -21,6 +24,7 @@ __all__ = [
     "WasteCluster",
     "WasteSpec",
     "simulate",
+    "simulate_scheduler",
     "simulate_slurm",
     "simulate_waste",
     "write_api_reply",

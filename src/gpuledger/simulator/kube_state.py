@@ -20,7 +20,7 @@ from gpuledger.simulator.world import World
 
 _TARGET = "kube-state-metrics"
 # Prometheus adds these wherever a series has no such label of its own, so node series name a pod too.
-_TARGET_LABELS = {
+TARGET_LABELS = {
     "container": "kube-state-metrics",
     "endpoint": "http",
     "instance": "10.127.0.7:8080",
@@ -36,7 +36,7 @@ _IMAGE_PULL_SECONDS = 40
 _GIB = 2**30
 
 
-class _Fact(NamedTuple):
+class Fact(NamedTuple):
     """A series that exists over the seconds [start, end).
 
     It has `value` throughout or, if `during` is given, has `value` in that interval and 0 elsewhere.
@@ -51,7 +51,7 @@ class _Fact(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _PodObject:
+class PodObject:
     """A pod, with or without GPUs, as the API server has it."""
 
     identity: dict[str, str]
@@ -85,10 +85,10 @@ class KubeState:
                 continue
             values = np.zeros(len(seen))
             values[self._world.positions(*fact.during, seen) if fact.during else slice(None)] = fact.value
-            labels = {"__name__": fact.metric} | _TARGET_LABELS | fact.labels
+            labels = {"__name__": fact.metric} | TARGET_LABELS | fact.labels
             yield ExposedSeries(_TARGET, labels, np.arange(seen.start, seen.stop, dtype=np.int64), values)
 
-    def _facts(self, window: range) -> Iterator[_Fact]:
+    def _facts(self, window: range) -> Iterator[Fact]:
         world, spec = self._world, self._world.spec
         start, end = window.start * spec.scrape_seconds, window.stop * spec.scrape_seconds
         for team in TEAMS:
@@ -98,23 +98,23 @@ class KubeState:
                 "label_cost_center": team.cost_center,
                 "label_department": team.department,
             }
-            yield _Fact("kube_namespace_labels", labels, 0, spec.seconds)
+            yield Fact("kube_namespace_labels", labels, 0, spec.seconds)
         for node in world.nodes:
             yield from _node_facts(world, node)
         for index in np.flatnonzero((self._owner_lives[:, 0] < end) & (self._owner_lives[:, 1] > start)):
             yield self._owners[index]
         for index in np.flatnonzero((self._pod_lives[:, 0] < end) & (self._pod_lives[:, 1] > start)):
             pod = world.schedule.pods[index]
-            yield from _pod_facts(_gpu_pod(world, pod), spec.start_seconds)
+            yield from pod_facts(_gpu_pod(world, pod), spec.start_seconds)
             for number in range(spec.cpu_pods_per_gpu_pod):
-                yield from _pod_facts(_cpu_pod(world, pod, number), spec.start_seconds)
+                yield from pod_facts(_cpu_pod(world, pod, number), spec.start_seconds)
 
 
 def _owner_labels(owner: Owner) -> dict[str, str]:
     return {"owner_kind": owner.kind, "owner_name": owner.name, "owner_is_controller": "true"}
 
 
-def _owner_facts(pods: tuple[Pod, ...]) -> list[_Fact]:
+def _owner_facts(pods: tuple[Pod, ...]) -> list[Fact]:
     lives: dict[tuple[str, tuple[Owner, ...]], tuple[int, int]] = {}
     for pod in pods:
         chain = (pod.namespace, pod.submission.owners)
@@ -125,11 +125,11 @@ def _owner_facts(pods: tuple[Pod, ...]) -> list[_Fact]:
         if nearest.kind in _OWNER_METRICS:
             metric, name_label = _OWNER_METRICS[nearest.kind]
             labels = {"namespace": namespace, name_label: nearest.name} | (_owner_labels(above[0]) if above else {})
-            facts.append(_Fact(metric, labels, start, end))
+            facts.append(Fact(metric, labels, start, end))
     return facts
 
 
-def _node_facts(world: World, node: Node) -> Iterator[_Fact]:
+def _node_facts(world: World, node: Node) -> Iterator[Fact]:
     end = world.spec.seconds
     card = node.cards[0]
     replicas = card.devices[0].replicas
@@ -139,7 +139,7 @@ def _node_facts(world: World, node: Node) -> Iterator[_Fact]:
         "label_nvidia_com_gpu_count": str(len(node.cards)),
         "label_nvidia_com_gpu_replicas": str(replicas),
     }
-    yield _Fact("kube_node_labels", labels, 0, end)
+    yield Fact("kube_node_labels", labels, 0, end)
 
     # A node whose cards are all partitioned still advertises whole GPUs, as 0.
     gpus = {"nvidia_com_gpu": 0} | Counter(pool.resource for pool, _ in node.slots())
@@ -147,18 +147,18 @@ def _node_facts(world: World, node: Node) -> Iterator[_Fact]:
     resources += [(resource, "integer", count, 0) for resource, count in gpus.items()]
     for resource, unit, amount, reserved in resources:
         labels = {"node": node.name, "resource": resource, "unit": unit}
-        yield _Fact("kube_node_status_capacity", labels, 0, end, amount)
-        yield _Fact("kube_node_status_allocatable", labels, 0, end, amount - reserved)
+        yield Fact("kube_node_status_capacity", labels, 0, end, amount)
+        yield Fact("kube_node_status_allocatable", labels, 0, end, amount - reserved)
 
     cordon = world.incidents.cordon
     closed = (cordon.start, cordon.end) if cordon and cordon.node == node.index else (0, 0)
-    yield _Fact("kube_node_spec_unschedulable", {"node": node.name}, 0, end, during=closed)
+    yield Fact("kube_node_spec_unschedulable", {"node": node.name}, 0, end, during=closed)
 
 
-def _gpu_pod(world: World, pod: Pod) -> _PodObject:
+def _gpu_pod(world: World, pod: Pod) -> PodObject:
     submission, pattern = pod.submission, pod.submission.pattern
     cards = submission.slots_per_pod * pattern.pool.share
-    return _PodObject(
+    return PodObject(
         identity={"namespace": pod.namespace, "pod": pod.name, "uid": pod.uid},
         labels={"label_app": pattern.name, "label_team": pod.namespace, "label_project": pattern.project},
         owner=submission.owners[0],
@@ -178,12 +178,12 @@ def _gpu_pod(world: World, pod: Pod) -> _PodObject:
     )
 
 
-def _cpu_pod(world: World, beside: Pod, number: int) -> _PodObject:
+def _cpu_pod(world: World, beside: Pod, number: int) -> PodObject:
     """Returns a pod without GPUs that lives exactly as long as `beside`, so that the ratio of CPU pods to GPU pods
     holds at every moment.
     """
     workers = f"workers-{noise.suffix(8, beside.uid)}"
-    return _PodObject(
+    return PodObject(
         identity={"namespace": beside.namespace, "pod": f"{workers}-{number}", "uid": noise.uid(beside.uid, number)},
         labels={"label_app": "workers", "label_team": beside.namespace},
         owner=Owner("StatefulSet", workers),
@@ -199,19 +199,19 @@ def _cpu_pod(world: World, beside: Pod, number: int) -> _PodObject:
     )
 
 
-def _pod_facts(pod: _PodObject, origin_seconds: int) -> Iterator[_Fact]:
+def pod_facts(pod: PodObject, origin_seconds: int) -> Iterator[Fact]:
     identity, life = pod.identity, (pod.created, pod.removed)
-    yield _Fact("kube_pod_owner", identity | _owner_labels(pod.owner), *life)
-    yield _Fact("kube_pod_labels", identity | pod.labels, *life)
-    yield _Fact("kube_pod_created", identity, *life, origin_seconds + pod.created)
-    yield _Fact("kube_pod_status_scheduled_time", identity, pod.scheduled, pod.removed, origin_seconds + pod.scheduled)
-    yield _Fact("kube_pod_completion_time", identity, pod.ended, pod.removed, origin_seconds + pod.ended)
+    yield Fact("kube_pod_owner", identity | _owner_labels(pod.owner), *life)
+    yield Fact("kube_pod_labels", identity | pod.labels, *life)
+    yield Fact("kube_pod_created", identity, *life, origin_seconds + pod.created)
+    yield Fact("kube_pod_status_scheduled_time", identity, pod.scheduled, pod.removed, origin_seconds + pod.scheduled)
+    yield Fact("kube_pod_completion_time", identity, pod.ended, pod.removed, origin_seconds + pod.ended)
 
     # A pod that has its node, and so its GPUs, stays Pending while the image is pulled.
     running = pod.scheduled + _IMAGE_PULL_SECONDS
     phases = {"Pending": (pod.created, running), "Running": (running, pod.ended), pod.outcome: (pod.ended, pod.removed)}
     for phase in _PHASES:
-        yield _Fact("kube_pod_status_phase", identity | {"phase": phase}, *life, during=phases.get(phase, (0, 0)))
+        yield Fact("kube_pod_status_phase", identity | {"phase": phase}, *life, during=phases.get(phase, (0, 0)))
 
     # Binding adds the node label, which ends these series and starts new ones.
     info = {
@@ -224,7 +224,7 @@ def _pod_facts(pod: _PodObject, origin_seconds: int) -> Iterator[_Fact]:
     if pod.node:
         stages.append(({"node": pod.node.name}, info | {"host_ip": pod.node.address}, pod.scheduled, pod.removed))
     for node, details, start, end in stages:
-        yield _Fact("kube_pod_info", identity | node | details, start, end)
+        yield Fact("kube_pod_info", identity | node | details, start, end)
         for resource, unit, amount in pod.requests:
             request = {"container": pod.container, "resource": resource, "unit": unit}
-            yield _Fact("kube_pod_container_resource_requests", identity | node | request, start, end, amount)
+            yield Fact("kube_pod_container_resource_requests", identity | node | request, start, end, amount)
