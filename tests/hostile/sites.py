@@ -5,7 +5,15 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
-from gpuledger.simulator import FleetSpec, SchedulerSpec, Series, SlurmSpec, simulate, simulate_scheduler, simulate_slurm
+from gpuledger.simulator import (
+    FleetSpec,
+    SchedulerSpec,
+    Series,
+    SlurmSpec,
+    simulate,
+    simulate_scheduler,
+    simulate_slurm,
+)
 from tests.hostile.files import EXPORTER, KUBE_STATE, SCHEDULER, SacctFile, SampleFile, change_labels
 from tests.simulator.holdings import Holding, holdings_of
 

@@ -11,8 +11,8 @@ import pytest
 
 from tests.hostile import trials
 from tests.hostile.files import EXPORTER, HOUR_MS, SACCT, change_labels
-from tests.hostile.mutations import MUTATIONS
-from tests.hostile.oddities import HEALTHY
+from tests.hostile.mutations import MUTATIONS, SCHEDULER_MUTATIONS
+from tests.hostile.oddities import HEALTHY, HEALTHY_WITH_SCHEDULERS
 from tests.hostile.scope import Scope, edit_samples
 from tests.hostile.sites import HOLDER_LABELS, draw_site
 from tests.hostile.trials import Answer, Outcome, judge_mutated
@@ -31,6 +31,23 @@ def test_a_healthy_site_is_billed_right_and_has_no_break(seed, tmp_path):
     site = trials.healthy_site(seed)
     verdict = trials.try_healthy(site, tmp_path)
     assert verdict.outcome == Outcome.HEALTHY, f"{site.description}\n{verdict.detail}"
+
+
+# Seed 33 has gauges from before the records begin, and seed 146 an allowlist without `gpu-memory`.
+@pytest.mark.parametrize("seed", [*range(len(SCHEDULER_MUTATIONS) - len(MUTATIONS)), 33, 146])
+def test_no_wrong_bill_is_silent_under_a_scheduler(seed, tmp_path):
+    site = trials.mutated_scheduler_site(seed)
+    verdict = trials.try_mutated(site, tmp_path)
+    assert not verdict.outcome.failed, f"{site.description}\n{verdict.detail}"
+
+
+@pytest.mark.parametrize("seed", range(len(HEALTHY_WITH_SCHEDULERS)))
+def test_a_healthy_site_with_a_scheduler_is_billed_right_and_has_no_break(seed, tmp_path):
+    site = trials.healthy_scheduler_site(seed)
+    verdict = trials.try_healthy(site, tmp_path)
+    assert verdict.outcome == Outcome.HEALTHY, f"{site.description}\n{verdict.detail}"
+    excuse = work_out_excuse(site)
+    assert (excuse.under.total(), excuse.over.total()) == (0, 0)
 
 
 def site_like(ending, *words):

@@ -17,6 +17,7 @@ from gpuledger.analysis.usage.reassignment_notes import describe_by_team
 from gpuledger.analysis.usage.run_findings import run_findings
 from gpuledger.analysis.usage.usage import not_ingested
 from gpuledger.billing.pricing import costs, measures
+from gpuledger.billing.pricing.exported_metadata import find_unseen_keys
 from gpuledger.billing.pricing.pool_findings import energy_findings, pool_findings
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
@@ -128,6 +129,8 @@ class OpenMonth:
         yield from run_findings(biller.snapshot, bill.interval)
         yield from pool_findings(bill.charges, declared)
         yield from energy_findings(bill.charges.divisions, bill.settings)
+        if bill.held:
+            yield from find_unseen_keys(biller.snapshot, bill.settings, bill.interval)
         yield from bill.findings
 
 

@@ -79,8 +79,8 @@ def read_asked(facts: dict[str, list[Span]], requests: Requests, start_ms: int) 
     parts = tuple(_read_requested(facts))
     # No scheduler gives a fraction to a pod that requests a device, so an annotation cannot make a whole card cheaper.
     if not (parts or requests):
-        amounts = facts.get(fractions.ANNOTATED_AMOUNT, [])
-        parts = _read_annotated([span for span in amounts if span.last_ms >= start_ms] or amounts, groups)
+        amounts, cards = facts.get(fractions.ANNOTATED_AMOUNT, []), _count_cards(facts.get(fractions.GPU_GROUP, []))
+        parts = _read_annotated([span for span in amounts if span.last_ms >= start_ms] or amounts, groups, cards)
     card = latest(facts.get(fractions.RESERVED_CARD, ()))
     allocated = _read_allocated(facts.get(fractions.ALLOCATED, []))
     return Asked(parts[:_MOST_PARTS], allocated, groups, fractions.RESERVES in facts, card.get("card") if card else "")
@@ -103,11 +103,17 @@ def _read_requested(facts: dict[str, list[Span]]) -> Iterator[Part]:
         yield from [part] * min(_MOST_PARTS, max(1, round(devices)))
 
 
-def _read_annotated(amounts: list[Span], groups: tuple[str, ...]) -> Parts:
+def _count_cards(groups: list[Span]) -> int:
+    """Returns how many cards' labels a tenant has at once. One that could not be bound gets another label later."""
+    at_ms = max((span.first_ms for span in groups), default=0)
+    return max(1, len({span.get("group") for span in groups if span.last_ms > at_ms}))
+
+
+def _read_annotated(amounts: list[Span], groups: tuple[str, ...], labelled_cards: int) -> Parts:
     counts = [span for span in amounts if span.get("quantity") == DEVICES]
     if len(counts) == len(amounts):
         return ()
-    devices = round(max((float(span.get("value") or 1) for span in counts), default=1))
+    devices = round(max((float(span.get("value") or 1) for span in counts), default=labelled_cards))
     part = _build_part(amounts)._replace(is_tenant=True)
     # Each container can have an annotation of its own.
     by_name = {span.get("name") for span in amounts if span.get("quantity") == MEMORY_MIB}

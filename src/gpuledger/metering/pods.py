@@ -13,7 +13,7 @@ from gpuledger.metering.pod_parts import Asked, read_asked
 from gpuledger.metering.pod_requests import Requests, requests_in
 from gpuledger.metering.spans import Nearby, Timeline, by_fact, end_of, latest
 from gpuledger.model.evidence import Pairs, Span
-from gpuledger.model.fractions import SIDE_FACTS
+from gpuledger.model.fractions import GPU_GROUP, SIDE_FACTS
 
 # These facts come from a GPU exporter's labels. All others come from kube-state-metrics.
 LABEL_FACTS = ("named", "claimed", "exports", "confirmed")
@@ -39,7 +39,7 @@ class PodRecord(Struct, frozen=True):
     unbroken: list[Interval]
     """The time in which the pod was alive, cut at each restart."""
     unsized: bool
-    """Whether the pod has a DRA claim, or requests a resource that looks like a GPU and is not understood."""
+    """Whether the pod has a DRA claim or a shared card's label, or requests what may be a GPU and is not understood."""
     known: Interval
     """All the time that the record covers, including the pod's wait and its being listed after it finished."""
     state: str
@@ -165,7 +165,7 @@ def _build_record(uid: str, spans: list[Span], named: Nearby[Span], max_gap_ms: 
         has_start=bool(scheduled_ms),
         has_ended=bool(end),
         unbroken=split_at_restarts(alive, facts.get("restarts", [])),
-        unsized="claim" in facts or "unknown_request" in facts,
+        unsized="claim" in facts or "unknown_request" in facts or GPU_GROUP in facts,
         known=(min(first_seen_ms, start_ms), gone_ms),
         state=state,
         owner=detail("owner", "owner"),

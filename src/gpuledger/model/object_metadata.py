@@ -121,6 +121,12 @@ def keys_named_in(setting: object) -> Iterator[str]:
                 yield from keys_named_in(value)
 
 
+def allowlisted_keys(settings: Settings) -> list[str]:
+    """Returns the keys of the team rules and rates that, in Prometheus, only an allowlist can supply."""
+    prefixes = "node_label:", "namespace_label:", "annotation:"
+    return sorted({key for key in keys_named_in((*settings.team, *settings.rate)) if key.startswith(prefixes)})
+
+
 def telemetry_for_ingest(settings: Settings) -> Telemetry:
     """Returns the settings of telemetry, with every annotation that an ingest must store listed in `annotations`."""
     return structs.replace(settings.telemetry, annotations=metadata_names(settings).pod_annotations)

@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from gpuledger.billing.pricing.exported_metadata import find_unseen_keys
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.billing.rules.rules import UNMAPPED, model_matches
 from gpuledger.core import formatting, times
@@ -49,6 +50,7 @@ def check(store: Store, path: Path | None, now_ms: int, progress: Progress) -> S
         (during,) = hours
         with MeteredReader().read(store, settings, hours, progress) as snapshot:
             usage = RuleUsage(snapshot, Pricing(settings, "held", None, now_ms), during, progress)
+            findings += find_unseen_keys(snapshot, settings, during)
         review = _Review(settings, usage, during, loaded.locate if loaded else _locate_in_ledger(settings))
         rows = list(review.rows())
         findings += review.findings(

@@ -70,6 +70,14 @@ def check(tmp_path):
     return check
 
 
+@pytest.mark.parametrize(
+    ("metric", "is_needed"), [("kube_job_created|kube_.*_annotations", False), ("kube_pod_info", True)]
+)
+def test_a_filter_may_drop_the_records_that_no_bill_needs(check, metric, is_needed):
+    diagnosis = check("scrape_configs: [{job_name: kube-state-metrics}]\n" + DROP % metric)
+    assert ("remote_write_drops_inputs" in codes(diagnosis)) == is_needed
+
+
 def merged(document, patch):
     """As `kubectl patch --type merge` does, except that an empty mapping replaces."""
     document, patch = (yaml.safe_load(one) if isinstance(one, str) and ":" in one else one for one in (document, patch))

@@ -22,7 +22,8 @@ FREE_FORM = re.compile(
 # Read in the values of the subcharts, and in the chart's template for data sources.
 UNLISTED = re.compile(
     r"grafana\.(persistence|deploymentStrategy|envValueFrom|grafana\.ini|sidecar\.datasources\.url)(\..*)?"
-    r"|prometheus-node-exporter\.(hostNetwork|extraHostVolumeMounts)|kube-state-metrics\.metricLabelsAllowlist"
+    r"|prometheus-node-exporter\.(hostNetwork|extraHostVolumeMounts)|"
+    r"kube-state-metrics\.metric(LabelsAllowlist|AnnotationsAllowList)"
 )
 # The keys of the chart's prometheusSpec that its template does not copy into the resource as they are.
 ONLY_IN_THE_CHART = re.compile(r".*NilUsesHelmValues|storageSpec|additionalScrapeConfigs|thanos")
@@ -226,10 +227,9 @@ def test_beside_an_existing_release_only_additions_are_rendered(stacks):
 def test_the_allowlist_has_the_labels_that_the_settings_match_on(tmp_path):
     (tmp_path / "settings.toml").write_text('[[team]]\nname = "a"\nmatch = { "label:example.org/unit" = "a" }\n')
     stack = Stack(tmp_path / "out", "kubernetes", config=tmp_path / "settings.toml")
-    assert stack[VALUES]["kube-state-metrics"]["metricLabelsAllowlist"][:2] == [
-        "pods=[app,team,job_id,training_run,example.org/unit]",
-        "namespaces=[team,example.org/unit]",
-    ]
+    pods, namespaces, _ = stack[VALUES]["kube-state-metrics"]["metricLabelsAllowlist"]
+    assert pods.startswith("pods=[app,team,job_id,training_run,") and pods.endswith(",example.org/unit]")
+    assert namespaces == "namespaces=[team,app.kubernetes.io/part-of,example.org/unit]"
 
 
 def test_openshift_gets_its_cluster_label_on_the_way_out(stacks):

@@ -14,6 +14,7 @@ from gpuledger.analysis.usage.findings import fleet_findings, holder_findings, r
 from gpuledger.analysis.usage.places import add_places
 from gpuledger.analysis.usage.run_findings import run_findings
 from gpuledger.billing.pricing import costs, measures
+from gpuledger.billing.pricing.exported_metadata import find_unseen_keys
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.pool_findings import energy_findings, pool_findings
 from gpuledger.billing.pricing.priced_usage import PricedUsage
@@ -88,6 +89,7 @@ def build_report(biller: Biller, period: Interval, layout: ReportLayout) -> Repo
             *(run_findings(snapshot, period) if layout.checks_runs else ()),
             *pool_findings(charges, bool(settings.inventory)),
             *energy_findings(charges.divisions, settings),
+            *(find_unseen_keys(snapshot, settings, period) if held else ()),
         ]
         _, unused, idle = (as_money(units, minor_digits(settings.currency)) for units in rounded_totals(charges))
         totals |= {"unused_cost": unused or None, "idle_cost": idle or None}

@@ -7,10 +7,14 @@ from gpuledger.model.metrics import (
     AGENT_METRICS,
     DCGM_METRICS,
     KUBE_DISRUPTION,
+    KUBE_JOB_TIMES,
     KUBE_METRICS,
+    KUBE_NAMESPACE_ANNOTATIONS,
+    KUBE_POD_ANNOTATIONS,
     PER_HOLDER_METRICS,
     Signal,
 )
+from gpuledger.model.object_metadata import BUILT_IN
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.monitoring.doctor.relabelling import Relabelling
 from gpuledger.sources.exporters.normalise import Normaliser
@@ -94,5 +98,14 @@ def needed_among(dropped: set[str], kept: set[str], telemetry: Telemetry) -> set
     exporters = {exporter_of(name, telemetry) for name in kept & Normaliser(telemetry).metrics.keys()} or {"dcgm"}
     covered = {billed[name] for name in kept & billed.keys()}
     gpu = {name for name in dropped & billed.keys() if billed[name][0] in exporters and billed[name] not in covered}
-    # No hour depends on why a pod was stopped.
-    return gpu | (dropped & KUBE_METRICS) - {KUBE_DISRUPTION}
+    return gpu | (dropped & KUBE_METRICS) - unbilled_records(telemetry)
+
+
+def unbilled_records(telemetry: Telemetry) -> set[str]:
+    """Returns the metrics of kube-state-metrics that are read, and that no bill is known to need.
+
+    No hour depends on why a pod was stopped or on how long its Job waited. Annotations matter if the settings name any.
+    """
+    names_annotations = set(telemetry.annotations) - set(BUILT_IN.pod_annotations)
+    annotations = () if names_annotations else (KUBE_POD_ANNOTATIONS, KUBE_NAMESPACE_ANNOTATIONS)
+    return {KUBE_DISRUPTION, *KUBE_JOB_TIMES, *annotations}

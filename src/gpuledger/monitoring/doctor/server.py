@@ -128,12 +128,13 @@ class Server:
 
     def status(self, path: str, shape: type[T], form: Mapping[str, str] | None = None) -> T | None:
         """Returns the data of an API endpoint, or None if the server lacks the endpoint or denies it to this user."""
-        if path not in self._answers:
-            self._answers[path] = None
+        question = f"{path} {form}"
+        if question not in self._answers:
+            self._answers[question] = None
             with contextlib.suppress(SourceError, msgspec.DecodeError, UnicodeError, RecursionError):
                 reply = msgspec.json.decode(self.source.page(f"/api/v1/{path}", form), type=_Reply)
-                self._answers[path] = msgspec.json.decode(reply.data, type=shape)
-        return cast(T | None, self._answers[path])
+                self._answers[question] = msgspec.json.decode(reply.data, type=shape)
+        return cast(T | None, self._answers[question])
 
     @property
     def listed_targets(self) -> list[Target] | None:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from gpuledger.core.findings import Finding
+from gpuledger.model.keys import ANNOTATION_PREFIX
+from gpuledger.model.object_metadata import allowlisted_keys
 from gpuledger.monitoring.stack import sizing
 from gpuledger.monitoring.stack.context import RenderContext
 from gpuledger.monitoring.stack.documents import duration, quantity
@@ -70,3 +72,8 @@ def on_rendering(context: RenderContext) -> Iterator[Finding]:
     if openshift:
         message = "OpenShift drops kube_pod_created and kube_pod_completion_time, so waits in the queue are unknown."
         yield Finding("stack_openshift_queue", "info", "openshift", message, "Held hours do not need them.")
+        goes_by_annotations = any(key.startswith(ANNOTATION_PREFIX) for key in allowlisted_keys(context.settings))
+        if kubernetes.kai_namespace or goes_by_annotations:
+            message = "OpenShift's kube-state-metrics exports no annotations, which KAI's fractions or your rules need."
+            remedy = "Add a [[source]] with kubernetes = true, which reads them from the API server."
+            yield Finding("stack_openshift_annotations", "warning", "openshift", message, remedy)

@@ -15,6 +15,7 @@ from gpuledger.monitoring.stack.fleet import Hosts
 from gpuledger.monitoring.stack.rendering import Rendering
 from gpuledger.monitoring.stack.rules import rule_groups
 from gpuledger.monitoring.stack.server_config import (
+    ask_for_allowlists,
     data_sources,
     prometheus_config,
     static_job,
@@ -45,6 +46,8 @@ def render(context: RenderContext) -> Rendering:
     )
     _add_server_steps(context, out, account, list(on_server))
     _add_grafana(context, out)
+    if context.fleet.scrape.kube_state_metrics:
+        ask_for_allowlists(context, out)
     out.step("Check that it can be billed from:", f"gpuledger doctor http://{context.fleet.bare_metal.prometheus}")
     return out
 

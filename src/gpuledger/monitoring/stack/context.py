@@ -9,6 +9,7 @@ from statistics import fmean
 from gpuledger.core.hostlist import expand
 from gpuledger.model.results.monitoring import StackSize
 from gpuledger.model.settings.schema import InventoryEntry, Settings
+from gpuledger.monitoring.stack.allowlists import Allowlists, build_allowlists
 from gpuledger.monitoring.stack.documents import duration, given
 from gpuledger.monitoring.stack.estimate import size_of
 from gpuledger.monitoring.stack.fleet import ASSUMED_GPUS_PER_NODE, ASSUMED_NODES, Fleet, Hosts, Load, Target, seconds
@@ -91,6 +92,11 @@ class RenderContext:
         OpenShift supports no user's objects in its monitoring namespace.
         """
         return self.dcgm_namespace if self.fleet.kubernetes.flavour == "openshift" else self.fleet.kubernetes.namespace
+
+    @cached_property
+    def allowlists(self) -> Allowlists:
+        own = self.fleet.kubernetes
+        return build_allowlists(self.settings, own.pod_labels, own.namespace_labels)
 
     @cached_property
     def options(self) -> Options:

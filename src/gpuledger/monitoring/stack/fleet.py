@@ -101,6 +101,10 @@ class Kubernetes(Struct, frozen=True, kw_only=True):
     agent_namespace: ObjectName | None = None
     service_namespace: ObjectName | None = None
     slurm_namespace: ObjectName | None = None
+    hami_namespace: ObjectName | None = None
+    kai_namespace: ObjectName | None = None
+    volcano_namespace: ObjectName | None = None
+    kueue_namespace: ObjectName | None = None
     kube_state_namespace: ObjectName | None = None
     """The namespace of a kube-state-metrics that the chart did not install."""
     pod_labels: tuple[ObjectLabel, ...] = ("app", "team", "job_id", "training_run")
@@ -124,6 +128,8 @@ class Scrape(Struct, frozen=True, kw_only=True):
 
     kube_state_metrics: tuple[Address, ...] = ()
     slurm: tuple[Address, ...] = ()
+    schedulers: tuple[Address, ...] = ()
+    """The metrics of HAMi, KAI or Volcano, over plain HTTP."""
     weka: tuple[Address, ...] = ()
     gpuledger: tuple[Address, ...] = ()
 

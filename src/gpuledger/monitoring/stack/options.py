@@ -21,6 +21,7 @@ class Jobs(Struct, frozen=True, kw_only=True):
     node: str = "node-exporter"
     kube_state: str = "kube-state-metrics"
     slurm: str = "slurm-exporter"
+    schedulers: str = "schedulers"
     weka: str = "weka"
     agent: str = "gpuledger-agent"
     service: str = "gpuledger"

@@ -6,6 +6,7 @@ from gpuledger.monitoring.stack.context import SERVICE_SECRET, RenderContext
 from gpuledger.monitoring.stack.documents import Document, given
 from gpuledger.monitoring.stack.forwarding import remote_write
 from gpuledger.monitoring.stack.options import DATASOURCE_UID
+from gpuledger.monitoring.stack.rendering import Rendering
 
 # Every further unit would be five more series on each node.
 UNITS = ("nvidia-fabricmanager", "nvidia-persistenced", "kubelet", "containerd", "chronyd?", "sshd?", "nv_peer_mem")
@@ -62,11 +63,18 @@ def static_jobs(context: RenderContext, secrets: str) -> list[Document]:
     every = [
         static_job(jobs.kube_state, scrape.kube_state_metrics, labels, honor_labels=True),
         static_job(jobs.slurm, scrape.slurm, labels),
+        static_job(jobs.schedulers, scrape.schedulers, labels, honor_labels=True),
         static_job(jobs.weka, scrape.weka, labels | {"storage": "weka"}),
         # The service's series name the clusters that they are about, so they get no `cluster` label here.
         static_job(jobs.service, scrape.gpuledger, {}, honor_labels=True, **bearer(secrets, SERVICE_SECRET)),
     ]
     return [job for job in every if "targets" in job["static_configs"][0]]
+
+
+def ask_for_allowlists(context: RenderContext, out: Rendering) -> None:
+    """Adds the flags for a kube-state-metrics that the stack scrapes and does not install."""
+    out.add_yaml("kube-state-metrics/arguments.yaml", context.allowlists.as_flags())
+    out.step("Give your kube-state-metrics the flags in `kube-state-metrics/arguments.yaml`, merged with its own.")
 
 
 def further_data_sources(context: RenderContext) -> list[Document]:

@@ -22,6 +22,7 @@ from gpuledger.metering.label_facts import label_facts_in
 from gpuledger.metering.node_state import CAPACITY, UNAVAILABLE_FACTS
 from gpuledger.metering.spans import bridge_gaps
 from gpuledger.model.evidence import RECORDS, TESTS, Kind, Span, Subject
+from gpuledger.model.fractions import GAUGED_AMOUNT, WORKS_ON
 from gpuledger.model.usage import WorkloadRow
 from gpuledger.pipeline.derive.cache import MeteringCache
 from gpuledger.pipeline.workers import Workers
@@ -189,10 +190,11 @@ def _can_cause_usage(span: Span) -> bool:
 def _time_range(subject: Subject, spans: list[Span], history: History | None) -> Interval | None:
     """Returns the time in which a subject can cause usage, or None if it can cause none.
 
-    Queues and admissions cause none, and have their time so that a report can find those of its period.
+    Queues and admissions cause none, and neither do a scheduler's gauges of a pod. They have their time so that a
+    report can find those of its period.
     """
     if subject.kind not in (Kind.CARD, Kind.QUEUE, Kind.ADMISSION):
-        spans = [span for span in spans if _can_cause_usage(span)]
+        spans = [span for span in spans if _can_cause_usage(span) or span.fact in (GAUGED_AMOUNT, WORKS_ON)]
     starts, ends = [span.first_ms for span in spans], [span.last_ms for span in spans]
     if history:
         for start, end, _ in (*history.holdings, *history.tenancies, *history.cards_of_name):

@@ -78,7 +78,11 @@ def card_gauges(story: Story) -> Iterator[Fact]:
                 given = who | where | {"container_index": "0"}
                 yield Fact("hami_vgpu_memory_allocated_bytes", given, *life, pod.ask.given_mib * _MIB)
                 yield Fact("hami_vgpu_core_allocated_ratio", given, *life, pod.ask.cores_percent)
-                used = who | {"container": "main", "vdevice_index": str(pod.cards.index(card)), "device_uuid": card.uuid}
+                used = who | {
+                    "container": "main",
+                    "vdevice_index": str(pod.cards.index(card)),
+                    "device_uuid": card.uuid,
+                }
                 percent = round(100 * pod.ask.share * pod.activity_ratio)
                 yield Fact("hami_container_device_utilization_ratio", used, *life, percent)
         elif scheduler == "volcano":

@@ -31,7 +31,7 @@ def admit_jobs(spec: SchedulerSpec) -> Story:
         jobs.append(QueuedJob(dice.choice(NAMESPACES), f"train-{number}", pods, gpus, seconds, created))
     quotas = {name: gpus * spec.nodes for name, gpus in zip(NAMESPACES, _QUOTAS_PER_NODE, strict=True)}
     story = Story(spec, build_cards(spec), [], jobs=sorted(jobs, key=lambda job: job.created), quotas=quotas)
-    for second in range(0, clock.seconds, clock.round_seconds):
+    for second in range(0, clock.seconds - spec.shortest_run_seconds + 1, clock.round_seconds):
         for job in story.jobs:
             if job.created == second:
                 job.waits.append((second, clock.seconds))
@@ -48,7 +48,8 @@ def _try_to_admit(story: Story, job: QueuedJob, second: int) -> None:
         borrowers = [
             other
             for other in running
-            if _used(running, other.namespace) > story.quotas[other.namespace] and other.runs[-1][0].scheduled < second
+            if _used(running, other.namespace) > story.quotas[other.namespace]
+            and other.runs[-1][0].scheduled + story.spec.shortest_run_seconds <= second
         ]
         if not (may_reclaim and borrowers):
             return

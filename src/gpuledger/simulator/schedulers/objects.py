@@ -131,7 +131,10 @@ def _reservation_facts(story: Story, reservation: Reservation) -> Iterator[Fact]
         removed=reservation.end,
         outcome="Deleted",
     )
-    bound = {"label_runai_gpu_group": reservation.group, "annotation_run_ai_reserve_for_gpu_index": reservation.card.uuid}
+    bound = {
+        "label_runai_gpu_group": reservation.group,
+        "annotation_run_ai_reserve_for_gpu_index": reservation.card.uuid,
+    }
     yield from _facts_with_metadata(story, described, {}, bound)
 
 

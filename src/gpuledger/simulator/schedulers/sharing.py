@@ -34,7 +34,7 @@ def share_cards(spec: SchedulerSpec) -> Story:
     cards, clock = build_cards(spec), spec.clock
     dice = random.Random(f"{spec.scheduler} {spec.seed}")
     tenants = _draw_tenants(spec, dice)
-    for second in range(0, clock.seconds, clock.round_seconds):
+    for second in range(0, clock.seconds - spec.shortest_run_seconds + 1, clock.round_seconds):
         running = [pod for pod in tenants if pod.scheduled <= second < pod.ended]
         for pod in tenants:
             if pod.created <= second and not pod.cards and (found := _find_room(cards, running, pod.ask)):

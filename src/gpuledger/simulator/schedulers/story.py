@@ -36,6 +36,11 @@ class SchedulerSpec:
         )
         object.__setattr__(self, "clock", clock)
 
+    @property
+    def shortest_run_seconds(self) -> int:
+        """Every pod is scraped at least twice, since one sample does not say how long a pod stayed."""
+        return 2 * self.clock.round_seconds
+
 
 class Card(NamedTuple):
     node: str

@@ -2,6 +2,7 @@
 
 from gpuledger.monitoring.doctor.checks import (
     alert_receivers,
+    allowlists,
     cardinality,
     collection,
     compactions,
@@ -44,6 +45,7 @@ CHECKS = tuple(
         namespace_selector,
         holders,
         kube_state,
+        allowlists,
         occupancy,
         node_names,
         vanished,

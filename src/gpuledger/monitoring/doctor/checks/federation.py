@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from gpuledger.core.documents.yaml import Tree
 from gpuledger.core.findings import Finding, some_of
 from gpuledger.model.metrics import KUBE_METRICS
+from gpuledger.model.object_metadata import telemetry_for_ingest
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.monitoring.doctor.bill_filter import needed_among, usual_series
 from gpuledger.monitoring.doctor.check import Check, not_checked
@@ -21,11 +22,11 @@ from gpuledger.sources.prometheus.selectors import quoted
 def check_server(server: Server) -> Iterator[Finding]:
     jobs = server.config["scrape_configs"]
     has_pods = any(device.origin and device.origin.pod for device in server.devices)
-    yield from _findings(jobs, server.settings.telemetry, has_pods)
+    yield from _findings(jobs, telemetry_for_ingest(server.settings), has_pods)
 
 
 def check_files(files: Manifests) -> Iterator[Finding]:
-    yield from _findings((job for job, _ in files.scrape_jobs), files.settings.telemetry, None)
+    yield from _findings((job for job, _ in files.scrape_jobs), telemetry_for_ingest(files.settings), None)
 
 
 def _findings(jobs: Iterable[Tree], telemetry: Telemetry, has_pods: bool | None) -> Iterator[Finding]:

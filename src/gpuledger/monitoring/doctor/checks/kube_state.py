@@ -1,21 +1,18 @@
-"""Checks that on Kubernetes, kube-state-metrics gives the pods' records and the labels that teams are known by."""
+"""Checks that on Kubernetes, kube-state-metrics gives the pods' records."""
 
 import re
 from collections.abc import Iterator
 
-from gpuledger.core.findings import Finding, Severity, some_of
-from gpuledger.model.hardware import label_key
-from gpuledger.model.metrics import KUBE_NAMESPACE_LABELS, KUBE_NODE_UNITS, KUBE_PHASE, KUBE_REQUESTS
-from gpuledger.model.settings.schema import Settings
-from gpuledger.monitoring.doctor.check import Check, Unchecked
+from gpuledger.core.findings import Finding, some_of
+from gpuledger.model.metrics import KUBE_NODE_UNITS, KUBE_PHASE, KUBE_REQUESTS
+from gpuledger.monitoring.doctor.check import Check
 from gpuledger.monitoring.doctor.current_nodes import break_note, nodes_of
-from gpuledger.monitoring.doctor.manifests import Manifests, is_patch
+from gpuledger.monitoring.doctor.manifests import Manifests
 from gpuledger.monitoring.doctor.relabelling import any_of
 from gpuledger.monitoring.doctor.remedies import with_lines, with_yaml
 from gpuledger.monitoring.doctor.server import Server
 
 KUBE_STATE = re.compile("kube-state-metrics")
-_POD_LABELS = "kube_pod_labels"
 _ESSENTIAL = ("kube_pod_info", KUBE_PHASE, "kube_pod_created", "kube_pod_status_scheduled_time")
 _HONOR_LABELS = with_yaml("Set on its monitor's endpoint (in prometheus.yml, honor_labels):", {"honorLabels": True})
 _RELABELLED = (
@@ -64,84 +61,10 @@ def check_unbilled_nodes(server: Server) -> Iterator[Finding]:
         yield Finding("node_not_billed", "error", unbilled, message, remedy)
 
 
-def check_labels(server: Server) -> Iterator[Finding]:
-    if not server.on_kubernetes:
-        return
-    on_gpus = {name for origin in server.origins for name, _ in origin.own_labels}
-    wanted = [key for key in _keys_in(server.settings) if label_key(key) not in on_gpus]
-    labelled = [_POD_LABELS, KUBE_NAMESPACE_LABELS]
-
-    def lacks(key: str) -> bool:
-        has_it = f'label_{label_key(key)}!=""'
-        return not server.query(f"count({server.current(labelled, has_it)})")
-
-    if lacking := list(filter(lacks, wanted)):
-        message = f"The settings go by the label {some_of(lacking)}, which no pod or namespace has on this server."
-        yield _no_labels_finding("error", server.source.name, message, server.settings)
-    elif server.kube_examples and not _has_pod_labels(server):
-        message = "kube-state-metrics exports no label of any pod, so usage cannot be grouped or billed by one."
-        yield _no_labels_finding("warning", server.source.name, message, server.settings)
-
-
 def check_files(files: Manifests) -> Iterator[Finding]:
     for monitor in files.monitors:
         if monitor.is_for(KUBE_STATE) and not any(one["honorLabels"].flag(False) for one in monitor.endpoints):
             yield Finding("kube_state_relabelled", "warning", str(monitor), _RELABELLED, _HONOR_LABELS)
-    allowed = [str(values["kube-state-metrics.metricLabelsAllowlist"].value or "") for values in files.chart_values]
-    keys = {
-        key.strip()
-        for listed in re.findall(r"(?:pods|namespaces|\*)=\[(.*?)\]", " ".join(allowed))
-        for key in listed.split(",")
-    }
-    for values in files.chart_values:
-        if not values["kubeStateMetrics.enabled"].flag(True) or (
-            is_patch(values) and not values.has("kube-state-metrics")
-        ):
-            continue
-        lacking = (
-            []
-            if "*" in keys
-            else [key for key in _keys_in(files.settings) if label_key(key) not in map(label_key, keys)]
-        )
-        if lacking or not keys:
-            message = (
-                f"kube-state-metrics is not allowed to export the label {some_of(lacking)}, which the settings go by."
-            )
-            message = message if lacking else "kube-state-metrics has no allowlist of pod labels, so it exports none."
-            yield _no_labels_finding("warning", f"Helm values ({values.where})", message, files.settings)
 
 
-def _has_pod_labels(server: Server) -> bool:
-    """Returns whether any pod label is exported. Before version 2.10, the series exists even with no `label_` on it."""
-    examples = [one for one in server.kube_examples if one.get("__name__") == _POD_LABELS]
-    if not examples or any(name.startswith("label_") for one in examples for name in one):
-        return bool(examples)
-    now_seconds = server.now_ms // 1000
-    form = {"match[]": server.select([_POD_LABELS]), "start": str(now_seconds - 3600), "end": str(now_seconds + 1)}
-    if (names := server.status("labels", list[str], form)) is None:
-        raise Unchecked("The server does not list the labels of kube_pod_labels.")
-    return any(name.startswith("label_") for name in names)
-
-
-def _keys_in(settings: Settings) -> list[str]:
-    """Returns the keys of the labels that the settings use to decide a team or a price."""
-    keys = [key for rules in (settings.team, settings.rate) for rule in rules for key in rule.match]
-    keys += [rule.name_from or "" for rule in settings.team]
-    return sorted({key.removeprefix("label:") for key in keys if key.startswith("label:")})
-
-
-def _no_labels_finding(severity: Severity, subject: str, message: str, settings: Settings) -> Finding:
-    keys = ",".join(_keys_in(settings) or ["team"])
-    remedy = with_yaml(
-        "Add these to any that kube-prometheus-stack's values have (the flag is --metric-labels-allowlist):",
-        [
-            f"pods=[{keys}]",
-            f"namespaces=[{keys}]",
-            "nodes=[nvidia.com/gpu.product,nvidia.com/gpu.count,nvidia.com/gpu.replicas]",
-        ],
-        "kube-state-metrics.metricLabelsAllowlist",
-    )
-    return Finding("no_kube_labels", severity, subject, message, remedy)
-
-
-CHECK = Check("kube-state", (check_records, check_unbilled_nodes, check_labels), (check_files,), decides_billing=True)
+CHECK = Check("kube-state", (check_records, check_unbilled_nodes), (check_files,), decides_billing=True)

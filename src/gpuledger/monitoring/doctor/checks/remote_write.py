@@ -4,13 +4,16 @@ from collections.abc import Iterator
 
 from gpuledger.core.documents.yaml import Tree
 from gpuledger.core.findings import Finding, Severity, some_of
-from gpuledger.model.metrics import KUBE_METRICS
+from gpuledger.model.metrics import KUBE_METRICS, KUBE_POD_ANNOTATIONS
+from gpuledger.model.object_metadata import telemetry_for_ingest
+from gpuledger.model.reservation_pods import is_reservation_name
 from gpuledger.monitoring.doctor.bill_filter import (
     BILLED_SIGNALS,
     Losses,
     billed_names,
     losses_of,
     needed_among,
+    unbilled_records,
     usual_series,
 )
 from gpuledger.monitoring.doctor.check import Check, not_checked
@@ -39,18 +42,23 @@ def check_server(server: Server) -> Iterator[Finding]:
     if not names:
         series += usual_series(server.settings.telemetry)
     spare = set(names) - set(server.gpu_names(*BILLED_SIGNALS))
+    telemetry = telemetry_for_ingest(server.settings)
+    spare |= unbilled_records(telemetry)
+    # The tenants of a reservation pod's card are known only by their annotations.
+    if any(is_reservation_name(one.origin.pod) for one in server.devices if one.origin):
+        spare.discard(KUBE_POD_ANNOTATIONS)
     found = []
     for remote in remotes:
         rules = _rules(remote)
         losses = losses_of(rules, series)
         dropped = set().union(*losses.names.values())
-        wanted = dropped - spare if names else needed_among(dropped, losses.kept, server.settings.telemetry)
+        wanted = dropped - spare if names else needed_among(dropped, losses.kept, telemetry)
         found.append((remote["url"].text, rules, losses, wanted))
     yield from _findings(found, set(server.normaliser.metrics))
 
 
 def check_files(files: Manifests) -> Iterator[Finding]:
-    telemetry = files.settings.telemetry
+    telemetry = telemetry_for_ingest(files.settings)
     servers = [(list(config["remote_write"]), "kube" in str(config.value)) for config in files.configs]
     servers += [([*one.spec["remoteWrite"], *one.spec["additionalRemoteWrite"]], True) for one in files.prometheuses]
     usual, billed = usual_series(telemetry), billed_names(telemetry).keys()

@@ -6,6 +6,7 @@ from gpuledger.monitoring.stack.documents import json_text
 from gpuledger.monitoring.stack.kubernetes import chart, exporter, openshift, plain
 from gpuledger.monitoring.stack.kubernetes.objects import config_map
 from gpuledger.monitoring.stack.rendering import Rendering
+from gpuledger.monitoring.stack.server_config import ask_for_allowlists
 
 
 def render(context: RenderContext) -> Rendering:
@@ -23,5 +24,22 @@ def render(context: RenderContext) -> Rendering:
     }
     flavours[own.flavour](context, out)
     exporter.add(context, out)
+    if own.kube_state_namespace:
+        ask_for_allowlists(context, out)
+    if own.kueue_namespace:
+        _ask_for_kueue(context, out)
     out.step("Forward Prometheus's port to this machine, and check it:", "gpuledger doctor http://localhost:9090")
     return out
+
+
+def _ask_for_kueue(context: RenderContext, out: Rendering) -> None:
+    """Adds a step in place of a monitor, since Kueue's metrics need TLS and a role that only its own release has."""
+    own = context.fleet.kubernetes
+    scraping = (
+        f"scrape its metrics Service in `{own.kueue_namespace}` over HTTPS, with the token of an account that has its "
+        "ClusterRole `kueue-metrics-reader`"
+        if own.flavour == "plain"
+        else f"install its ServiceMonitor in `{own.kueue_namespace}` (the chart's value `enablePrometheus: true`), "
+        "with the labels that your Prometheus selects"
+    )
+    out.step(f"Set `metrics.enableClusterQueueResources: true` in Kueue's configuration, and {scraping}.")

@@ -1,7 +1,5 @@
 """Renders the values for kube-prometheus-stack: all of them, or only what a running release lacks."""
 
-import re
-
 from gpuledger.monitoring.stack.alerting import alertmanager_config
 from gpuledger.monitoring.stack.context import SERVICE_SECRET, RenderContext
 from gpuledger.monitoring.stack.documents import Document, given, quantity, to_camel_case
@@ -38,15 +36,6 @@ _RULES_ON = """
     k8sContainerResource k8sPodOwner
 """
 _RULES_OFF = ("kubeControllerManager", "kubeProxy", "kubeSchedulerAlerting", "kubeSchedulerRecording")
-_NODE_LABELS = (
-    "topology.kubernetes.io/zone",
-    *(f"nvidia.com/gpu.{name}" for name in ("product", "count", "replicas", "sharing-strategy")),
-    "nvidia.com/mig.strategy",
-    *(
-        f"cloud.google.com/gke-{name}"
-        for name in ("gpu-sharing-strategy", "max-shared-clients-per-gpu", "gpu-partition-size")
-    ),
-)
 # Our `extraArgs` replace the chart's own, so we repeat the flags that keep every container's mounts out.
 _FILE_SYSTEM_FLAGS = (
     "--collector.filesystem.mount-points-exclude=^/(dev|proc|sys|run/containerd/.+|var/lib/(docker|kubelet)/.+)($|/)",
@@ -82,7 +71,7 @@ def add_to(context: RenderContext, out: Rendering) -> None:
     remotes = [operator_remote_write(context, remote) for remote in context.fleet.remote_write]
     additions = given(additionalRemoteWrite=remotes) | _additions(context)
     patches = {
-        "label-allowlist": {"kube-state-metrics": label_allowlist(context)},
+        "label-allowlist": {"kube-state-metrics": context.allowlists.as_values()},
         "node-exporter": {"prometheus-node-exporter": _monitored_node_exporter()},
     }
     if additions:
@@ -98,25 +87,6 @@ def add_to(context: RenderContext, out: Rendering) -> None:
         f"""--version "$(helm get metadata {own.release} {where} | awk '$1 == "VERSION:" {{print $2}}')" """
         + " ".join(f"--values patches/{name}.yaml" for name in patches),
     )
-
-
-def label_allowlist(context: RenderContext) -> Document:
-    """Returns kube-state-metrics' allowlist.
-
-    It has every label that the settings match on, or their rules would match nothing.
-    """
-    own, settings = context.fleet.kubernetes, context.settings
-    matches = [rule.match for rules in (settings.team, settings.rate, settings.budget) for rule in rules]
-    named = [*(key for match in matches for key in match), *(rule.name_from or "" for rule in settings.team)]
-    matched = [found[1] for key in named if (found := re.fullmatch(r"label:([A-Za-z0-9_./-]+)", key))]
-    kinds = {
-        "pods": [*own.pod_labels, *matched],
-        "namespaces": [*own.namespace_labels, *matched],
-        "nodes": _NODE_LABELS,
-    }
-    return {
-        "metricLabelsAllowlist": [f"{kind}=[{','.join(dict.fromkeys(keys))}]" for kind, keys in kinds.items() if keys]
-    }
 
 
 def node_exporter() -> Document:
@@ -158,7 +128,8 @@ def _values(context: RenderContext) -> Document:
         "kubelet": {"serviceMonitor": {"cAdvisor": True, "cAdvisorInterval": context.other_interval}},
         "prometheus-node-exporter": _monitored_node_exporter("instance"),
         "kubeStateMetrics": {"enabled": not context.fleet.kubernetes.kube_state_namespace},
-        "kube-state-metrics": label_allowlist(context) | {"prometheus": {"monitor": {"http": {"honorLabels": True}}}},
+        "kube-state-metrics": context.allowlists.as_values()
+        | {"prometheus": {"monitor": {"http": {"honorLabels": True}}}},
     }
 
 

@@ -11,6 +11,7 @@ from gpuledger.monitoring.stack.rules import rule_groups
 from gpuledger.monitoring.stack.server_config import bearer
 
 NAME = "app.kubernetes.io/name"
+_COMPONENT = "app.kubernetes.io/component"
 _API = "monitoring.coreos.com/v1"
 
 
@@ -44,7 +45,24 @@ def monitors(context: RenderContext) -> list[Monitor]:
         found.append(Monitor(jobs.agent, namespace, {NAME: "gpuledger-agent"}, "metrics", fast, on_each_node=True))
     if namespace := own.service_namespace:
         found.append(Monitor(jobs.service, namespace, {NAME: "gpuledger"}, "http", slow, token_secret=SERVICE_SECRET))
-    return found
+    return [*found, *_scheduler_monitors(context)]
+
+
+def _scheduler_monitors(context: RenderContext) -> list[Monitor]:
+    """Returns the monitors of the Services that the schedulers' own charts make."""
+    own, fast, slow = context.fleet.kubernetes, context.gpu_interval, context.other_interval
+    services = (
+        ("hami-scheduler", own.hami_namespace, {_COMPONENT: "hami-scheduler"}, "monitor", slow),
+        ("hami-device-plugin", own.hami_namespace, {_COMPONENT: "hami-device-plugin"}, "monitorport", fast),
+        ("kai-queue-controller", own.kai_namespace, {"app": "queue-controller"}, "metrics", slow),
+        ("volcano-scheduler", own.volcano_namespace, {"app": "volcano-scheduler"}, "metrics", slow),
+        ("volcano-controller", own.volcano_namespace, {"app": "volcano-controller"}, "metrics", slow),
+    )
+    return [
+        Monitor(job, namespace, selector, port, interval, service=True)
+        for job, namespace, selector, port, interval in services
+        if namespace
+    ]
 
 
 def node_name_as(*labels: str) -> list[Document]:

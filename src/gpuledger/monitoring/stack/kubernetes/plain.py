@@ -3,7 +3,7 @@
 from gpuledger.monitoring.stack.alerting import alertmanager_config, general_rules
 from gpuledger.monitoring.stack.context import RenderContext
 from gpuledger.monitoring.stack.documents import Document, given, quantity, yaml_text
-from gpuledger.monitoring.stack.kubernetes.chart import label_allowlist, node_exporter
+from gpuledger.monitoring.stack.kubernetes.chart import node_exporter
 from gpuledger.monitoring.stack.kubernetes.monitors import NAME, Monitor, discovery, monitors, scrape_job
 from gpuledger.monitoring.stack.kubernetes.objects import (
     APPLY,
@@ -101,7 +101,7 @@ def _values(context: RenderContext) -> Document:
         "alertmanager": given(config=alertmanager_config(context.fleet.alerts), persistence=storage_class),
         "kube-state-metrics": {
             "enabled": not context.fleet.kubernetes.kube_state_namespace,
-            **label_allowlist(context),
+            **context.allowlists.as_values(),
         },
         "prometheus-node-exporter": node_exporter(),
         "prometheus-pushgateway": {"enabled": False},

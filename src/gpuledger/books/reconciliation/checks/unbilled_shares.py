@@ -1,0 +1,105 @@
+"""A fractional scheduler says that a pod had a part of a card, and the ledger has no holding for it (rule 11)."""
+
+from collections.abc import Iterator
+
+from gpuledger.books.reconciliation.doubts import Cause, Doubt
+from gpuledger.books.reconciliation.scope import Scope
+from gpuledger.core.times import Interval, union, within, without
+from gpuledger.metering.holdings import build_history, name_of
+from gpuledger.metering.pods import same_pod
+from gpuledger.metering.spans import by_fact, end_of
+from gpuledger.model.evidence import FRACTIONS, Facts, Kind, Span, Subject
+from gpuledger.model.fractions import CARD_OF_NAME, GAUGED_AMOUNT, GPU_GROUP, OFFERED_MEMORY, WORKS_ON
+from gpuledger.model.reservation_pods import SHOW_TENANTS, is_reservation_name
+from gpuledger.model.usage import Workload
+
+TENANT_NOT_SIZED = Cause(
+    "unknown_share",
+    "tenant_not_sized",
+    "pods had the label of a shared card, and no annotation says how much of it, so they are not billed",
+    f"{SHOW_TENANTS} Settle the past by the scheduler's own records, and then accept this break.",
+)
+GAUGE_WITHOUT_RECORD = Cause(
+    "missing_data",
+    "gauge_without_record",
+    "a scheduler's gauges had pods on cards, and no record of those pods covers that time, so it is not billed",
+    "Ingest kube-state-metrics' series for that time. If they are lost, go by the gauges, and accept this break.",
+)
+
+
+def check(scope: Scope) -> Iterator[Doubt]:
+    for cluster_id in scope.clusters:
+        yield from _check_tenants(scope, cluster_id)
+        if intervals := _find_unrecorded_time(scope, cluster_id):
+            yield from _check_gauges(scope, cluster_id, intervals)
+
+
+def _check_tenants(scope: Scope, cluster_id: int) -> Iterator[Doubt]:
+    """While no pod at all has a fraction, the reservation pods hold the cards, and that is a break already."""
+    index = scope.snapshot.index(cluster_id)
+    if not (sized := within(_time_seen(scope, index.spans(FRACTIONS)), [scope.during])):
+        return
+    rows = [row for row in index.workloads_without_gpus(scope.during) if not is_reservation_name(row.namespace)]
+    facts = index.facts_about({Subject(Kind.POD, f"{row.namespace}/{row.workload}") for row in rows})
+    lives = {
+        (Workload(row.namespace, row.workload, row.uid), row.node, (row.start_ms, row.end_ms))
+        for row in rows
+        if row.node and row.start_ms and row.end_ms
+    }
+    for pod, node, life in sorted(lives):
+        subject = Subject(Kind.POD, f"{pod.namespace}/{pod.name}")
+        own = [span for span in facts[subject] if same_pod(span.get("uid"), pod.uid)]
+        groups = {span.get("group") for span in own if span.fact == GPU_GROUP}
+        if not groups or not within([life], sized) or not (during := scope.clip(*life)):
+            continue
+        # A malformed fraction is a part that holds nothing, and has a break of its own.
+        if not any(
+            one.parts for _, _, one in build_history(subject, own, scope.settings.telemetry.max_gap_ms).holdings
+        ):
+            # The part may have been as large as the card.
+            time_us = len(groups) * (during[1] - during[0]) * 1000
+            yield Doubt(TENANT_NOT_SIZED, scope.clusters[cluster_id], node, during, time_us, pod)
+
+
+def _find_unrecorded_time(scope: Scope, cluster_id: int) -> list[Interval]:
+    """Returns the time in which a scheduler offered a node's cards and the node's pods may have gone unrecorded."""
+    working = {row["node"] for row in scope.node_sums if row["cluster_id"] == cluster_id and row["unowned_us"]}
+    index, found = scope.snapshot.index(cluster_id), []
+    if not (working or index.spans(FRACTIONS)):
+        return []
+    for node, spans in index.facts_of_kind(Kind.NODE).items():
+        if offered := _time_seen(scope, [span for span in spans if span.fact.startswith(OFFERED_MEMORY)]):
+            listed = _time_seen(scope, [span for span in spans if span.fact.startswith("capacity ")])
+            found += offered if node.name in working else without(offered, listed)
+    return _lasting(scope, within(union(found), [scope.during]))
+
+
+def _check_gauges(scope: Scope, cluster_id: int, intervals: list[Interval]) -> Iterator[Doubt]:
+    index, max_gap_ms = scope.snapshot.index(cluster_id), scope.settings.telemetry.max_gap_ms
+    names = {name for during in intervals for name in index.names_during(Kind.POD, during)}
+    facts: Facts = index.facts_about(Subject(Kind.POD, name) for name in names)
+    # Volcano's gauge has no namespace, so a holding of that name in any namespace explains it.
+    held: dict[str, list[Interval]] = {}
+    for subject, spans in facts.items():
+        pieces = build_history(subject, spans, max_gap_ms).holdings
+        for name in {subject.name, f"/{name_of(subject)[1]}"}:
+            held.setdefault(name, []).extend((start_ms, end_ms) for start_ms, end_ms, _ in pieces)
+    for subject, spans in sorted(facts.items()):
+        gauged = [span for span in spans if span.fact in (GAUGED_AMOUNT, WORKS_ON, CARD_OF_NAME)]
+        cards = len({span.get("card") for span in gauged})
+        unheld = without(within(_time_seen(scope, gauged), intervals), union(held[subject.name]))
+        for during in filter(None, (scope.clip(*one) for one in _lasting(scope, unheld))):
+            namespace, name = name_of(subject)
+            pod, time_us = Workload(namespace, name, "") if namespace else None, cards * (during[1] - during[0]) * 1000
+            yield Doubt(GAUGE_WITHOUT_RECORD, scope.clusters[cluster_id], None, during, time_us, pod)
+
+
+def _time_seen(scope: Scope, spans: list[Span]) -> list[Interval]:
+    max_gap_ms = scope.settings.telemetry.max_gap_ms
+    joined = (span for same_fact in by_fact(spans, max_gap_ms).values() for span in same_fact)
+    return union((span.first_ms, end_of(span, max_gap_ms)) for span in joined)
+
+
+def _lasting(scope: Scope, intervals: list[Interval]) -> list[Interval]:
+    """Leaves out what a gauge's lag behind the pod's record can explain."""
+    return [(start, end) for start, end in intervals if end - start > scope.settings.telemetry.max_gap_ms]
