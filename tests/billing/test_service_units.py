@@ -87,6 +87,12 @@ def test_every_job_has_exactly_its_own_wherever_there_is_telemetry_and_in_any_or
     assert books.ledger.verify(deep=True).ok
 
 
+def test_a_job_inside_a_pod_keeps_its_service_units(books):
+    worker = Recording().gpu(0, 0, HOUR, node="k1").gpu(1, 0, HOUR, node="k1").pod("slurm/w0", 0, HOUR, 2, node="k1")
+    books.configure(FACTORS).ingest(worker, records(job(1, 0, HOUR // 2, 10, nodes="w0")))
+    assert (units(books), units(books, "node")) == ({"a": 5, "slurm": None}, {"k1": 5})
+
+
 def test_reading_again_fills_in_the_billing(books):
     books.configure(FACTORS).ingest(Recording().gpu(0, 0, HOUR), records(job(1, 0, 2 * HOUR, None)))
     assert units(books) == {"a": None}
