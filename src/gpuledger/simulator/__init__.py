@@ -6,6 +6,7 @@ The simulator shares no code, names or constants with the rest of gpuledger, so 
 from gpuledger.simulator.fleet import Fleet, simulate
 from gpuledger.simulator.schedulers import SchedulerCluster, SchedulerSpec, simulate_scheduler
 from gpuledger.simulator.scrape import Series
+from gpuledger.simulator.serving import ServingCluster, ServingSpec, simulate_serving
 from gpuledger.simulator.slurm import SlurmCluster, SlurmSpec, simulate_slurm
 from gpuledger.simulator.spec import FleetSpec
 from gpuledger.simulator.waste import Planted, Twin, WasteCluster, WasteSpec, simulate_waste
@@ -18,6 +19,8 @@ __all__ = [
     "SchedulerCluster",
     "SchedulerSpec",
     "Series",
+    "ServingCluster",
+    "ServingSpec",
     "SlurmCluster",
     "SlurmSpec",
     "Twin",
@@ -25,6 +28,7 @@ __all__ = [
     "WasteSpec",
     "simulate",
     "simulate_scheduler",
+    "simulate_serving",
     "simulate_slurm",
     "simulate_waste",
     "write_api_reply",
