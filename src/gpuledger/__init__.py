@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from gpuledger.model.results.departments import DepartmentTree
     from gpuledger.model.results.exports import ExportResult
     from gpuledger.model.results.faults import NodeEvent, ProposedCredits
+    from gpuledger.model.results.inference import InferenceReport
     from gpuledger.model.results.log_reading import LogReading
     from gpuledger.model.results.mailing import Mailing
     from gpuledger.model.results.monitoring import Diagnosis, RenderedStack, StackSize
@@ -69,6 +70,7 @@ __all__ = [
     "ExportResult",
     "Finding",
     "GpuLedgerError",
+    "InferenceReport",
     "Ingest",
     "IngestResult",
     "InputError",
@@ -127,6 +129,7 @@ _HOMES = (
     "model.results.departments",
     "model.results.faults",
     "model.results.costs",
+    "model.results.inference",
     "model.results.capacity",
     "model.results.waste",
     "model.results.exports",

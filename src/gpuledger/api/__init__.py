@@ -16,6 +16,7 @@ from gpuledger.api.costs import HardwareCosts
 from gpuledger.api.departments import Departments
 from gpuledger.api.exports import Exports
 from gpuledger.api.faults import Faults
+from gpuledger.api.inference import Serving
 from gpuledger.api.ingest import Ingests
 from gpuledger.api.maintenance import Maintenance
 from gpuledger.api.reassignments import Reassigning
@@ -48,6 +49,7 @@ class Ledger(
     Exports,
     CapacityPlanning,
     HardwareCosts,
+    Serving,
     WasteChecks,
     Setup,
     Faults,

@@ -255,6 +255,7 @@ def _pricing_settings(settings: Settings) -> object:
         "cost_centre",
         "reservation",
         "inventory",
+        "inference",
     )
     return [getattr(settings, name) for name in names]
 

@@ -28,6 +28,7 @@ from gpuledger.billing.rules.apportion import apportion, as_money, as_rate
 from gpuledger.billing.rules.bookings import Booking
 from gpuledger.books.service_unit_lines import with_service_units
 from gpuledger.books.shares import Share, divide_cost, divide_in_proportion, group_by_booking
+from gpuledger.books.token_shares import SpreadCost, TokenShare, TokenShares
 from gpuledger.core import times
 from gpuledger.core.findings import Finding
 from gpuledger.core.money import minor_digits
@@ -53,6 +54,7 @@ class Part(NamedTuple):
     sources: Sequence[PricedUsage] = ()
     name: str | None = None
     """What the price is called."""
+    for_tokens: TokenShare | None = None
 
 
 class _Days(NamedTuple):
@@ -124,12 +126,15 @@ class Bill:
             by_team.setdefault(part.team, []).append(part)
         own_costs: dict[str, Fraction] = {}
         spreads: list[tuple[str, Any, int]] = []
+        by_tokens: dict[str, SpreadCost] = {}
         for team, parts in by_team.items():
             usages = (usage for part in parts for usage in part.sources)
             for _, own, units in _apportion_by(
                 usages, lambda one: repr(_spread_of(one)), sum(one.units for one in parts)
             ):
-                if spread := _spread_of(own[0]):
+                if (spread := _spread_of(own[0])) == "tokens":
+                    by_tokens[team] = SpreadCost(costs.exact_cost(own), units)
+                elif spread:
                     spreads.append((team, spread, units))
                 else:
                     own_costs[team] = costs.exact_cost(own)
@@ -146,6 +151,15 @@ class Bill:
             description = "Spread over other teams" if team == source else f"Share of the cost of {source}"
             if units:
                 yield Part("shared", team, units, description, variant=source)
+        if by_tokens:
+            yield from self._make_token_parts(by_tokens)
+
+    def _make_token_parts(self, spread: Mapping[str, SpreadCost]) -> Iterator[Part]:
+        divided = TokenShares(self.biller, self.interval, spread)
+        self.findings += divided.findings
+        for share in divided.shares:
+            variant = ascii((share.serving_team, share.model))
+            yield Part("shared", share.team, share.units, share.description, variant=variant, for_tokens=share)
 
     def _make_idle_parts(self, units: int) -> Iterator[Part]:
         """Yields the platform's parts for the cost of pools that no team pays."""
@@ -200,7 +214,9 @@ class Bill:
         """Adds a line for each of the part's cost centres and departments and, with `daily`, the days of the lines."""
         groups = group_by_booking(part.sources)
         whole_days = self._sum_days(part.sources) if daily and len(groups) == 1 else None
-        for share in divide_cost(part.units, groups) if groups else self.book(part.team, part.units):
+        moved = part.for_tokens.usages if part.for_tokens else ()
+        shares = divide_cost(part.units, groups) if groups else self.book(part.team, part.units, moved)
+        for position, share in enumerate(shares):
             own, ratio = part, Fraction(1)
             if len(groups) > 1:
                 sources = [usage for booking in share.ratios for usage in groups[booking]]
@@ -210,6 +226,8 @@ class Bill:
             else:
                 counted, ratio = list(part.sources), next(iter(share.ratios.values()))
             line = self._make_line(own, share, counted, ratio)
+            if part.for_tokens:
+                line = part.for_tokens.add_to(line, [abs(one.units) for one in shares], position)
             self.parts[line.id] = own
             self.lines.append(line)
             if daily and counted:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
+from gpuledger.analysis.inference.counters import months_with_counters
 from gpuledger.analysis.usage.job import FoundWorkload
 from gpuledger.analysis.usage.usage import part_of_fleet_cost
 from gpuledger.billing.pricing.costs import exact_cost
@@ -26,7 +27,8 @@ from gpuledger.core.times import Interval
 from gpuledger.model.results.statements import StatementLine
 
 _SHARED = (
-    "A shared team's cost is spread over the others as its rule says: by their own cost, evenly, or by percentages."
+    "A shared team's cost is spread over the others as its rule says: by their own cost, evenly, by percentages, "
+    "or by tokens."
 )
 _IDLE = (
     "This is the part of the pools, assets and cloud nodes that no team pays: capacity that was not billed, a cost "
@@ -52,7 +54,11 @@ def month_of_line(line_id: str) -> str:
 
 def of_team(biller: Biller, team: str, during: Interval) -> Subject:
     charges, settings = biller.charges(during, ["team"]), biller.pricing.settings
-    if team not in (teams := {usage.team or "" for usage in (*charges.held, *charges.unused)}):
+    teams, for_tokens = (
+        {usage.team or "" for usage in (*charges.held, *charges.unused)},
+        describe_token_lines(biller, team, during),
+    )
+    if team not in teams and not for_tokens:
         raise InputError(f"{team!r} held no GPU in this period.{did_you_mean(team, teams)}")
     own = Filter({"team": [glob.escape(team)]}, {})
     units, steps = part_of_fleet_cost(charges.held, own), []
@@ -61,9 +67,23 @@ def of_team(biller: Biller, team: str, during: Interval) -> Subject:
         steps.append(f"Its statement also has {extra} for reserved GPUs that it did not use, on lines of their own.")
     if any(rule.spread for rule in settings.team):
         steps.append("This is its own usage. Its statement may also have shared cost, on lines of their own.")
+    steps += for_tokens
     cost = as_money(units, minor_digits(settings.currency))
     steps += filter(None, [relate_to_statement(biller.snapshot, biller.pricing, during, own, cost)])
     return Subject(team, during, lambda usage: usage.team == team, units=units, steps=steps)
+
+
+def describe_token_lines(biller: Biller, team: str, during: Interval) -> list[str]:
+    """Returns a sentence for each of the team's lines for tokens, in the months that the period touches."""
+    settings, steps = biller.pricing.settings, []
+    is_spread = any(rule.spread == "tokens" for rule in settings.team)
+    for start_ms, _ in months_with_counters(biller.snapshot, settings, during) if is_spread else ():
+        month = times.month_name(times.local_date(start_ms, settings.zone))
+        # A team's own biller reads too little of the other teams to price their models.
+        for line in Bill(Biller(biller.snapshot, biller.pricing, biller.shared), month, strict=False).lines:
+            if line.team == team and line.served_model:
+                steps.append(f"In all of {month}, {money(line.amount, settings.currency)} is for {line.description}.")
+    return steps
 
 
 def of_workload(biller: Biller, found: FoundWorkload, during: Interval | None, team: str | None) -> Subject:
@@ -114,7 +134,10 @@ def _of_charge(bill: Bill, line: StatementLine, statement_lines: Sequence[Statem
     steps = list(_adjustment_steps(bill, line, now, statement_lines)) if adjusts else []
     if renamed and fresh:
         steps.append("Its cluster or GPU model has another name today, under which it is shown.")
-    if line.charge in ("shared", "idle"):
+    for_tokens = [one.for_tokens for one in parts if one.for_tokens]
+    steps += dict.fromkeys(step for share in for_tokens for step in share.steps)
+    is_only_for_tokens = line.served_model or (parts and len(for_tokens) == len(parts))
+    if line.charge in ("shared", "idle") and not is_only_for_tokens:
         steps.append(_SHARED if line.charge == "shared" else _IDLE)
     if part and line.cost_centre and abs(part.units) != abs(now.scaleb(minor_digits(currency))):
         steps.append(f"The line is the part of the cost below that goes to the cost centre {line.cost_centre}.")

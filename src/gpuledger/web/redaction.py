@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from gpuledger.books.department_statement import combine_reconciled, part_within
 from gpuledger.core.findings import Finding, some_of
 from gpuledger.model.departments import Reach
+from gpuledger.model.results.inference import InferenceReport
 from gpuledger.model.results.reconciliation import Break, BreakCode, Reconciliation
 from gpuledger.model.results.service import NotFound
 from gpuledger.model.results.statements import Statement, split_by_team
@@ -21,14 +22,22 @@ from gpuledger.model.results.waste import WasteReport
 from gpuledger.model.settings.schema import BILLING_MODELS
 
 F = TypeVar("F", bound=Finding)
-R = TypeVar("R", Report, QueueReport, Job, Explanation)
+R = TypeVar("R", Report, QueueReport, Job, Explanation, InferenceReport)
 # These findings are made from the teams' own rows alone, or are about nothing but times.
 _OWN = {
     *("unpriced_usage", "before_books_start", "low_coverage", "estimated_hours", "estimated_split", "shared_gpus"),
     *("no_occupancy", "no_sm_activity", "no_utilization", "no_memory_used", "reservation_pod", "nothing_held"),
     *("period_not_ingested", "wait_unknown", "queue_not_current", "not_measured", "idle_not_confirmed"),
     *("changed_since_close", "budget_threshold", "budget_at_risk", "samples_expired", "reassigned"),
-    *("part_of_owner", "annotation_not_stored", "usage_factor_unknown", "billing_unknown"),
+    *(
+        "part_of_owner",
+        "annotation_not_stored",
+        "counters_missing",
+        "idle_model",
+        "model_unknown",
+        "usage_factor_unknown",
+        "billing_unknown",
+    ),
 }
 # These list what else the fleet has, or name the ledger's folder.
 _EMPTY = {"no_match", "empty_period", "no_data"}
@@ -43,6 +52,7 @@ _TENANT_REMEDIES = {
     "holders_only": "Choose one whole month, with no filter, to include them.",
     "nothing_held": "A workload holds nothing until it has a node.",
     "part_of_owner": "Ask for that name to see all of its pods and restarts.",
+    "idle_model": "Scale it to zero, or remove it.",
     "changed_since_close": "The difference is on a later statement, as an adjustment.",
     "budget_threshold": "Use less, or ask for a larger budget.",
     "budget_at_risk": "Use less, or ask for a larger budget.",

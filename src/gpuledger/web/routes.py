@@ -15,6 +15,7 @@ from gpuledger.model.results.capacity import CapacityReport
 from gpuledger.model.results.changes import Changes
 from gpuledger.model.results.costs import USUAL_OCCUPANCY, BreakEvenRates
 from gpuledger.model.results.departments import DepartmentTree
+from gpuledger.model.results.inference import InferenceReport
 from gpuledger.model.results.reassignments import ReassignResult
 from gpuledger.model.results.reconciliation import Acceptance, Reconciliation
 from gpuledger.model.results.service import DataHealth, MonthStatus, MonthToDate, Role, Timeline
@@ -234,6 +235,20 @@ def rates(
 ) -> Response:
     """What each GPU model cost, and the rate at which it breaks even. Not for tenants."""
     return as_json(views.rates(period or views.whole_period, by=by or (), where=where or (), occupancy=occupancy))
+
+
+@router.get("/inference", responses=describe_responses(InferenceReport))
+def inference(
+    views: Scoped,
+    period: ChosenPeriod,
+    by: Annotated[Texts, Query(description="Keys to group by, such as model,caller.")] = None,
+    where: Where = None,
+    api_price: Annotated[str | None, Query(description="An API's price for a million tokens: IN/OUT.")] = None,
+    team: Team = None,
+) -> Response:
+    """The tokens that models served, and their cost. A tenant sees its own models and its own calls."""
+    period = period or views.whole_period
+    return as_json(views.inference(period, by=by or (), where=where or (), api_price=api_price, team=team))
 
 
 @router.get("/waste", responses=describe_responses(WasteReport))

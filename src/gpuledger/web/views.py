@@ -13,6 +13,7 @@ from gpuledger.api import arguments
 from gpuledger.api.arguments import Conditions, Names, Where, one_of, parse_by, parse_where
 from gpuledger.api.costs import make_rates_query
 from gpuledger.api.departments import month_of_statement
+from gpuledger.api.inference import make_inference_query
 from gpuledger.api.queries.books import (
     BudgetPartsQuery,
     ExplainLineQuery,
@@ -53,6 +54,7 @@ from gpuledger.model.results.capacity import CapacityReport
 from gpuledger.model.results.changes import Changes
 from gpuledger.model.results.costs import BreakEvenRates
 from gpuledger.model.results.departments import DepartmentTree
+from gpuledger.model.results.inference import InferenceReport
 from gpuledger.model.results.reassignments import ReassignResult
 from gpuledger.model.results.reconciliation import Acceptance, ReconciledPart, Reconciliation
 from gpuledger.model.results.service import DataHealth, DayCoverage, MonthStatus, MonthToDate, NotFound, Timeline
@@ -259,6 +261,22 @@ class Views:
     def rates(self, period: Period | None, *, by: Names, where: Where, occupancy: float) -> BreakEvenRates:
         self.require_fleet("The hardware's cost")
         return self._answers.ask(make_rates_query(self._period(period), by, where, occupancy), None)
+
+    def inference(
+        self,
+        period: Period | None = None,
+        *,
+        by: Names = "model",
+        where: Where = (),
+        api_price: str | None = None,
+        team: str | None = None,
+    ) -> InferenceReport:
+        teams, query = (
+            self._scope(team, self.interval(period)),
+            make_inference_query(self._period(period), by, where, api_price),
+        )
+        report = self._answers.ask(query, teams, is_large="hour" in query.layout.keys)
+        return report if teams is None else redaction.redact_result(report)
 
     def waste(
         self,

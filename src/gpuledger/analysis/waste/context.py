@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuledger.analysis.inference.idle import find_idle_pods
 from gpuledger.analysis.waste.freezes import find_freezes
 from gpuledger.analysis.waste.minute_runs import (
     count,
@@ -66,7 +67,7 @@ class Detection:
 def with_margins(during: Interval, waste: Waste) -> Interval:
     """Returns the period, widened enough to tell how long a run of minutes that crosses its edge lasts."""
     short = waste.idle_for, waste.saturated_for, waste.hot_for, waste.frozen_for, waste.unowned_for, waste.quiet_for
-    after_ms = -(-max(map(minutes_in, short)) // 60) * HOUR_MS
+    after_ms = -(-max(map(minutes_in, (*short, waste.idle_model_for))) // 60) * HOUR_MS
     return during[0] - max(after_ms, -(-minutes_in(waste.unheld_for) // 60) * HOUR_MS), during[1] + after_ms
 
 
@@ -90,7 +91,10 @@ class CheckContext:
         around, payers = with_margins(during, self.waste), Payers(biller, during, where)
         frozen, self.steady_clusters = find_freezes(snapshot, around, minutes_in(self.waste.frozen_for))
         signals = {"occupancy", *payers.signals}
-        usage = JudgedUsage(payers.pricing_period_of, payers.keys, signals, frozen, self.waste.idle_below)
+        self.idle_pods = list(find_idle_pods(snapshot, settings, around))
+        """The pods of models that served nothing for some hours."""
+        pods = {one.pod.id[2] for one in self.idle_pods}
+        usage = JudgedUsage(payers.pricing_period_of, payers.keys, signals, frozen, self.waste.idle_below, pods)
         groups, rows, hours = usage.read(snapshot, around)
         self.groups, self.rows = UsageGroups(groups, payers, snapshot.catalog.clusters()), MaskedRows(rows)
         hours["minutes"] = count(hours["minutes"])

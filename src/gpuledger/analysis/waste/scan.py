@@ -1,6 +1,6 @@
 """Reads from the usage files what the waste checks need. Names that end in `_minute` count minutes since 1970."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -111,7 +111,8 @@ class Judged(NamedTuple):
 class JudgedUsage:
     """Reads usage into usage groups (see `usage_groups`), and takes frozen readings as no readings.
 
-    `pricing_period_of` gives the pricing period of each hour. `keys` are further columns to group by.
+    `pricing_period_of` gives the pricing period of each hour. `keys` are further columns to group by. The workloads
+    that are named in `kept` keep their rows even while they are at work.
     """
 
     def __init__(
@@ -121,7 +122,9 @@ class JudgedUsage:
         signals: Iterable[str],
         frozen: FrozenMinutes,
         idle_below: float,
+        kept: Collection[str] = (),
     ) -> None:
+        self._kept = kept
         self._pricing_period_of, self._frozen, self._idle_below = pricing_period_of, frozen, idle_below
         self._keys, self._signals = list(dict.fromkeys((*ASSIGNMENT_COLUMNS, *keys))), sorted({"activity", *signals})
         sums = ["time_us", "measured_us", "doubted_us", "frozen_us", "working_us", "active_us", "sound_memory_us"]
@@ -199,6 +202,8 @@ class JudgedUsage:
             idle = np.where(~rows["on_card"] & is_low, rows["minutes"], idle)
         masks = {"idle": idle, "hot": rows["hot_minutes"], "contended": rows["contended_minutes"]}
         has_minutes = (idle | masks["hot"] | masks["contended"] | rows["frozen"]) != 0
+        if self._kept:
+            has_minutes |= rows.text("workload").is_in(*self._kept)
         unheld = rows.text("status").is_in(Status.FREE, Status.UNKNOWN)
         chosen = np.flatnonzero((rows["minutes"] != 0) & (unheld | rows["pooled"] | has_minutes))
         names = ("group", "hour_minute", "time_us", "active_us", "minutes", "frozen", "working", "pooled")

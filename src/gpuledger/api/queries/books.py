@@ -131,6 +131,7 @@ class ExplainTeamQuery(PeriodQuery[Explanation]):
         during, team = context.interval(self.period), context.only_team
         biller = context.scoped_biller(snapshot, context.pricing())
         # A command's own error suggests other teams' names, which the service must not.
-        if context.service and not any(line.team == team for line in biller.charges(during, ["team"]).held):
+        holds_gpus = not context.service or any(line.team == team for line in biller.charges(during, ["team"]).held)
+        if not holds_gpus and not explanation_lookup.describe_token_lines(biller, team, during):
             raise NotFound(f"{team!r} held no GPU in this period.")
         return build_explanation(biller, explanation_lookup.of_team(biller, team, during), self.limit)

@@ -23,7 +23,7 @@ _COLUMNS = """
     PricingCurrencyEffectiveCost PricingCurrencyListUnitPrice PricingQuantity PricingUnit ProviderName PublisherName
     ServiceCategory ServiceName ServiceSubcategory SkuId SkuMeter SkuPriceDetails SkuPriceId SubAccountId SubAccountName
     x_BillingModel x_Charge x_Cluster x_CorrectedMonth x_CostCentre x_EffectiveGpuHours x_StatementLine
-    x_StatementStatus x_TelemetryCoverage HostProviderName ServiceProviderName x_RateName
+    x_StatementStatus x_TelemetryCoverage HostProviderName ServiceProviderName x_RateName x_ServedModel x_Tokens
 """
 # The FinOps validator wants these even where prices are in the billing currency, and CommitmentDiscountStatus
 # even where it is always empty.
@@ -129,6 +129,9 @@ def _lump_sum(statement: Statement, line: StatementLine, zone: ZoneInfo) -> Row:
         for name, hours in (("Pricing", line.billed_gpu_hours), ("Consumed", line.held_gpu_hours)):
             if hours is not None:
                 row |= {f"{name}Quantity": _quantity(hours), f"{name}Unit": _UNIT}
+    if line.served_model:
+        tokens = (line.input_tokens or 0) + (line.output_tokens or 0)
+        row |= {"x_ServedModel": line.served_model, "x_Tokens": tokens}
     return row
 
 

@@ -24,6 +24,7 @@ def write_parquet(file: BinaryIO, statements: Sequence[Statement], view: TableVi
         "date": pa.date32(),
         "time": pa.timestamp("us", "UTC"),
         "hours": pa.float64(),
+        "count": pa.int64(),
         "ratio": pa.float64(),
         "rate": pa.decimal128(38, rate_decimals),
         "money": pa.decimal128(38, max(minor_digits(statement.currency) for statement in statements)),

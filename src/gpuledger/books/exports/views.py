@@ -14,7 +14,7 @@ from gpuledger.core.formatting import printable
 from gpuledger.model.results.statements import LineDay, Statement
 from gpuledger.model.results.workload_costs import WorkloadCosts
 
-ColumnType = Literal["text", "date", "time", "hours", "ratio", "rate", "money"]
+ColumnType = Literal["text", "date", "time", "hours", "count", "ratio", "rate", "money"]
 Record = Mapping[str, Any]
 # An hour's billionth is far below what is measured, and leaves out the noise of adding floats.
 HOUR_DECIMALS = 9
@@ -131,6 +131,8 @@ VIEWS = {
             ("text", "currency corrects cause department_path rate_name"),
             ("hours", "service_units"),
             ("rate", "service_unit_rate"),
+            ("text", "served_model"),
+            ("count", "input_tokens output_tokens"),
         ),
         _lines,
     ),
@@ -151,7 +153,10 @@ VIEWS = {
 
 
 # The warehouse keeps the columns that its tables were made with, since its user may have no right to alter them.
-_NOT_IN_THE_WAREHOUSE = ("department_path", "rate_name", "service_units", "service_unit_rate")
+_NOT_IN_THE_WAREHOUSE = (
+    *("department_path", "rate_name", "service_units", "service_unit_rate"),
+    *("served_model", "input_tokens", "output_tokens"),
+)
 WAREHOUSE_VIEWS = [
     replace(view, columns={name: kind for name, kind in view.columns.items() if name not in _NOT_IN_THE_WAREHOUSE})
     for view in VIEWS.values()

@@ -46,6 +46,7 @@ def write_workbook(
         "date": "yyyy-mm-dd",
         "time": 'yyyy-mm-dd hh:mm "UTC"',
         "hours": "#,##0.00",
+        "count": "#,##0",
         "ratio": "0.0%",
         "rate": "#,##0.00########",
         "money": f"#,##0.{'0' * decimals}".rstrip("."),

@@ -152,6 +152,11 @@ class Index:
     def workloads_during(self, interval: Interval) -> list[WorkloadRow]:
         return self._workloads("end_ms >= ? AND start_ms < ?", *interval)
 
+    def workloads_in(self, namespaces: Iterable[str], interval: Interval) -> list[WorkloadRow]:
+        test = "namespace IN ({}) AND end_ms >= ? AND start_ms < ?"
+        lists = _in_lists(sorted(namespaces))
+        return [row for marks, some in lists for row in self._workloads(test.format(marks), *some, *interval)]
+
     def workloads_without_gpus(self, interval: Interval) -> list[WorkloadRow]:
         """Returns the pods that ran on a node, and whose number of GPUs is not known."""
         return self._workloads("gpus IS NULL AND node IS NOT NULL AND end_ms >= ? AND start_ms < ?", *interval)

@@ -50,6 +50,10 @@ class StatementLine(Struct, frozen=True, kw_only=True):
     service_units: float | UnsetType = UNSET
     service_unit_rate: Decimal | UnsetType = UNSET
     """A line that is priced in service units has these. Its `rate` is then what a GPU-hour came to, on average."""
+    served_model: str | UnsetType = UNSET
+    input_tokens: int | UnsetType = UNSET
+    output_tokens: int | UnsetType = UNSET
+    """A share of a model's cost has these. On the serving team's line, the tokens are negative like the amount."""
 
 
 class LineDay(Struct, frozen=True, kw_only=True):

@@ -16,6 +16,7 @@ from gpuledger.model.settings.sections.costs import Asset, CloudNode, Energy, Id
 from gpuledger.model.settings.sections.departments import Department
 from gpuledger.model.settings.sections.export import Export
 from gpuledger.model.settings.sections.fractions import Dialect
+from gpuledger.model.settings.sections.inference import Inference
 from gpuledger.model.settings.sections.schedule import Notify, Schedule, Source
 from gpuledger.model.settings.sections.service import Service
 from gpuledger.model.settings.sections.service_units import UsageFactor
@@ -55,10 +56,11 @@ class TeamRule(Dated, frozen=True, kw_only=True):
     """The path of a CSV file, from the settings' folder. Each of its rows becomes a rule in this one's place."""
     match: Match = {}
     """A glob or a list of globs for each key, such as `namespace` or `account`. All keys must match."""
-    spread: Literal["cost", "even"] | Percentages | None = None
+    spread: Literal["cost", "even", "tokens"] | Percentages | None = None
     """Moves this usage's cost onto the other teams.
 
-    It is `cost` (in proportion to their own), `even`, or a table of percentages that add up to 100.
+    It is `cost` (in proportion to their own), `even`, `tokens` (to the callers of each served model), or a table of
+    percentages that add up to 100.
     """
     email: tuple[Address, ...] = ()
     """The addresses that the team's statement may be mailed to. A team has those of all the rules with its `name`."""
@@ -297,6 +299,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     """For the name that a GPU model should go by, the globs that mean that model, in any letter case."""
     slices_per_card: dict[Name, Annotated[int, Meta(ge=1, le=64)]] = {}
     """For a glob of GPU models, how many MIG slices or CPX partitions make one card."""
+    inference: Inference = Inference()
+    """How tokens divide the cost of served models."""
     job_table: JobTable = JobTable()
     """The defaults for reading job tables."""
     queue: Queue = Queue()

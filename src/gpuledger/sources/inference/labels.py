@@ -29,6 +29,11 @@ _MAIL_OR_KEY = re.compile(r"(@|%40)[\w-]+(\.[\w-]+)*\.[a-z]{2,}|^(sk-|bearer )|[
 _IP_V4 = re.compile(r"(?<![\w.])\d{1,3}(\.\d{1,3}){3}(?![\w.])")
 # LiteLLM puts the protocol before the name of a model that is hosted.
 _PROTOCOL = re.compile(r"^(hosted_vllm|openai|nvidia_nim|triton)/")
+# LiteLLM reaches a site's own servers through these providers.
+_OWN_PROVIDERS = (
+    *("hosted_vllm", "vllm", "openai", "text-completion-openai", "custom_openai", "openai_like", "litellm_proxy"),
+    *("nvidia_nim", "triton", "huggingface", "ollama", "ollama_chat"),
+)
 
 
 class LabelReader:
@@ -59,7 +64,7 @@ class LabelReader:
         server = Server(
             namespace,
             pod,
-            _PROTOCOL.sub("", model) if layer == GATEWAY else model,
+            _name_at_gateway(model, labels.get("api_provider", "")) if layer == GATEWAY else model,
             role_among([labels.get(name, "") for name in _ROLE_LABELS]) if layer == ENGINE else "",
             layer,
             "" if caller in _NO_CALLER else caller,
@@ -69,6 +74,13 @@ class LabelReader:
         told_apart = [f"{name}={labels[name]}" for name in own if labels[name] and name not in self._of_target]
         stream = _digest(*(labels[name] for name in of_stream))[:8]
         return CounterSeries(_digest(meaning.family, target, *told_apart), meaning.figure, target, stream, server)
+
+
+def _name_at_gateway(model: str, provider: str) -> str:
+    """Puts an outside provider before the model's name, since it may offer the very model that the fleet serves."""
+    if not model or provider in ("", _NO_VALUE, *_OWN_PROVIDERS):
+        return _PROTOCOL.sub("", model)
+    return f"{provider}/{model.removeprefix(f'{provider}/')}"
 
 
 def role_among(values: list[str]) -> str:

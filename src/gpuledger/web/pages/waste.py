@@ -20,6 +20,7 @@ router = APIRouter()
 
 _FINDINGS_ON_A_PAGE = 15
 CHECK_TITLES = {
+    "idle_model": "Model that serves nothing",
     "one_gpu_of_many": "One GPU used of many",
     "idle_start": "Idle at the start",
     "idle_tail": "Idle at the end",

@@ -11,6 +11,7 @@ from gpuledger.analysis.waste.checks import (
     held_idle,
     hot_card,
     idle_holder_unknown,
+    idle_model,
     idle_start,
     idle_tail,
     low_team_efficiency,
@@ -23,6 +24,7 @@ from gpuledger.analysis.waste.context import CheckContext, Detection
 
 # Time that several checks could count goes to the first.
 CHECKS: dict[str, Callable[[CheckContext], Iterator[Detection]]] = {
+    "idle_model": idle_model.check,
     "one_gpu_of_many": one_gpu_of_many.check,
     "idle_start": idle_start.check,
     "idle_tail": idle_tail.check,

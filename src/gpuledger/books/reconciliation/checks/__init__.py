@@ -23,6 +23,7 @@ from gpuledger.books.reconciliation.checks import (
     skipped_rows,
     slurm_shares,
     suspensions,
+    token_totals,
     two_clusters,
     unbilled_shares,
     unconfirmed_account,
@@ -60,4 +61,5 @@ CHECKS: tuple[Callable[[Scope], Iterable[Doubt]], ...] = (
     unsized_pods.check,
     unbilled_shares.check,
     repeated_runs.check,
+    token_totals.check,
 )

@@ -31,6 +31,8 @@ class Waste(Struct, frozen=True, kw_only=True):
 
     idle_for: str = "30m"
     """How long a held GPU must stay idle to be reported."""
+    idle_model_for: str = "1h"
+    """How long a served model must go without a token to be reported. It is judged by whole hours of the clock."""
     saturated_for: str = "5m"
     """How long a GPU with several holders must stay saturated to be reported."""
     hot_for: str = "10m"

@@ -1,0 +1,1 @@
+"""What served models cost for each token, and who called them."""
