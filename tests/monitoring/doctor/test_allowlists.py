@@ -11,12 +11,12 @@ from gpuledger.simulator import SchedulerSpec, simulate_scheduler
 from tests.monitoring.doctor.sites import found, in_cluster, series, snippet
 from tests.testbed import prometheus
 
-OURS = ("no_kube_labels", "fractions_hidden", "no_scheduler_metadata")
+OURS = ("no_kube_labels", "fractions_hidden", "no_scheduler_metadata", "reservation_pod", "no_workload_labels")
 HIDDEN, ESTIMATED = {"fractions_hidden": "error"}, {"no_scheduler_metadata": "info"}
 # Each site's scheduler, the beginnings of the metrics and labels that it lacks, and what is to be found.
 SITES = {
     "kai": ("kai", (), {}),
-    "kai-no-annotations": ("kai", ("kube_pod_annotations",), HIDDEN),
+    "kai-no-annotations": ("kai", ("kube_pod_annotations",), {"reservation_pod": "warning"}),
     "kai-no-memory": ("kai", ("annotation_gpu_memory",), HIDDEN),
     "kai-no-group": ("kai", ("label_runai",), ESTIMATED),
     "hami": ("hami", ("hami_",), {}),
@@ -76,7 +76,7 @@ def test_a_key_of_the_settings_is_an_error_only_if_it_is_known_not_to_be_exporte
 
 def test_a_ledger_that_watches_the_api_server_needs_no_allowlist(server, tmp_path):
     settings = '[[source]]\nkubernetes = true\n[[team]]\nname_from = "namespace_label:team"'
-    assert findings_of(server.url, tmp_path, settings, "kai-no-annotations")[1] == {}
+    assert findings_of(server.url, tmp_path, settings, "kai-no-memory")[1] == {}
 
 
 @pytest.mark.parametrize(

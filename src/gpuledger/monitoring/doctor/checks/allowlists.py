@@ -78,15 +78,18 @@ def check_reservations(server: Server) -> Iterator[Finding]:
         return
     asking = [name for name in _list_label_names(server, KUBE_POD_ANNOTATIONS) if vocabulary.asks_for_fraction(name)]
     asking += [name for name in vocabulary.asking_names if name.startswith("label_") and "*" not in name]
+    if not asking:
+        # The check `unowned-work` reports the reservation pods, whose tenants are then all hidden.
+        return
     sized = set()
     for name in asking:
         sized |= _pods_with(server, [KUBE_POD_ANNOTATIONS, _POD_LABELS], name)
     grouped = _pods_with(server, [_POD_LABELS], _GROUP)
     hidden = {"/".join(pod) for pod in grouped - sized if not reserves(pod[0])}
-    if hidden or not asking:
+    if hidden:
         message = (
-            f"Reservation pods hold cards, and the server shows no fraction for {some_of(hidden) or 'any tenant'}. The "
-            f"annotations gpu-fraction and gpu-memory must both be exported. {break_note('unowned_work')}"
+            f"Reservation pods hold cards, and the server shows no fraction for {some_of(hidden)}. The "
+            f"annotations gpu-fraction and gpu-memory must both be exported. {break_note('unknown_share')}"
         )
         yield Finding("fractions_hidden", "error", "KAI or Run:ai", message, _remedy(server.settings))
     elif not grouped:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpuledger.core.findings import Finding, counted, some_of
 from gpuledger.model.metrics import KUBE_PHASE, KUBE_REQUESTS, Signal
 from gpuledger.monitoring.doctor.check import Check, Unchecked
-from gpuledger.monitoring.doctor.current_nodes import break_note
+from gpuledger.monitoring.doctor.current_nodes import break_note, nodes_of
 from gpuledger.monitoring.doctor.remedies import with_command, with_yaml
 from gpuledger.monitoring.doctor.server import Server
 
@@ -22,6 +22,10 @@ def check_holders_named(server: Server) -> Iterator[Finding]:
     has_records = KUBE_REQUESTS[0] in server.kube_names()
     if has_records and not (_gpu_pods_run(server) or _is_busy(server)):
         raise Unchecked("No GPU is held or busy now.", "Run doctor again while a workload has a GPU.")
+    in_use = [node for node in nodes_of(server) if node.pods] if has_records else []
+    if in_use and all(node.state.is_divided for node in in_use):
+        # No exporter can name the pods of HAMi or Volcano. The check `allowlists` looks at what else names their cards.
+        return
     message = f"No series of the {counted(len(cards), 'GPU')} names a pod or a job. "
     if has_records or any(source.sacct for source in server.settings.source):
         message += "The scheduler's records give the held hours, but on a shared node whose GPU is whose is estimated."
