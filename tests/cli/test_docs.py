@@ -72,10 +72,17 @@ def test_every_public_name():
     assert all(getattr(gpuledger, name) for name in gpuledger.__all__)
 
 
-@pytest.mark.parametrize(
-    "example", re.findall(r"```toml\n(.*?)```", MANUAL, re.DOTALL), ids=lambda text: text.split()[0]
-)
-def test_examples_of_settings(books, example):
+EXAMPLES = [
+    pytest.param(page, example, id=f"{page.stem}-{example.split()[0]}")
+    for page in PAGES
+    for example in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL)
+]
+
+
+@pytest.mark.parametrize(("page", "example"), EXAMPLES)
+def test_examples_of_settings(books, page, example):
+    for name in re.findall(r'^csv = "(.*?)"', example, re.MULTILINE):
+        books.config.with_name(name).write_text(re.search(r"```csv\n(.*?)```", page.read_text(), re.DOTALL)[1])
     assert books.configure(example).ledger.ingests() == []
 
 

@@ -49,7 +49,7 @@ CONSTANTS = {
     "A TOML file": [SETTINGS_BYTES, "core.documents.toml.MAX_DEPTH"],
     "A text or glob in the settings, but for host lists": ["model.settings.validation.LONGEST_TEXT"],
     "A rate; an amount": ["model.settings.validation.HIGHEST_RATE", "HIGHEST_AMOUNT"],
-    "A team CSV": [SETTINGS_BYTES, "sources.tables.teams.MAX_COLUMNS", "LONGEST_TEXT"],
+    "A team CSV": [SETTINGS_BYTES, "sources.tables.settings_table.MAX_COLUMNS", "LONGEST_TEXT"],
     "Nesting": ["core.documents.yaml.MAX_DEPTH"],
     "Values, with aliases written out": ["core.documents.yaml.MAX_NODES"],
     "`doctor`'s manifests": ["monitoring.doctor.files.MAX_FILE_BYTES", "MAX_TOTAL_BYTES", "MAX_ENTRIES"],
