@@ -10,6 +10,7 @@ import pytest
 import gpuledger
 from gpuledger.simulator import Series
 from tests.pipeline.fleets import MIDNIGHT_MS, PERIOD, SMALL, accounts, read, read_as_file, small_fleet
+from tests.pipeline.splits import split_everything
 from tests.pipeline.stand_in import Response, forward, stand_in
 from tests.simulator.truth import truth_of
 from tests.testbed import prometheus, victoria_metrics
@@ -207,3 +208,22 @@ def test_inspect_of_a_server_gives_the_servers_own_reason(small):
         gpuledger.inspect(small.url)
     with pytest.raises(gpuledger.SourceError, match="Check --selector"):
         gpuledger.inspect(small.url, connection=gpuledger.Connection(selector='node=~"("'))
+
+
+@pytest.mark.parametrize("in_shares", [False, True])
+def test_a_pod_is_read_although_its_namesake_in_another_cluster_requests_gpus(in_shares, tmp_path, monkeypatch):
+    def in_both_clusters():
+        for one in SMALL.series():
+            yield Series(one.labels | {"cluster": "requests"}, one.times_ms, one.values)
+            if labels := with_dra(one.labels | {"cluster": "claims"}):
+                own_card = {"UUID": labels["UUID"] + "-2"} if "UUID" in labels else {}
+                yield Series(labels | own_card, one.times_ms, one.values)
+
+    if in_shares:
+        split_everything(monkeypatch)
+    with prometheus(tmp_path / "server") as server:
+        server.load(list(in_both_clusters()))
+        ledger = read(tmp_path / "ledger", server.url)
+    rows = ledger.report(PERIOD, by="cluster,owner").rows
+    owners = {name: {row["owner"] for row in rows if row["cluster"] == name} for name in ("requests", "claims")}
+    assert owners["claims"] == owners["requests"] != {None}

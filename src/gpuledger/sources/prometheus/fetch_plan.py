@@ -73,6 +73,9 @@ _Key = tuple[str, str]
 
 _Matchers = tuple[str, ...]
 
+# A pod's `cluster` label, namespace and name. The clusters of one server often have pods of the same name.
+_Pod = tuple[str, str, str]
+
 
 class Window(NamedTuple):
     """An interval that is read, metered and committed as one."""
@@ -86,11 +89,11 @@ class Window(NamedTuple):
 
 @dataclass
 class PodNames:
-    """The pods that labels name, that are exporters, and that ask for GPUs, each as a namespace and a name."""
+    """The pods that labels name, that are exporters, and that ask for GPUs."""
 
-    named: set[tuple[str, str]] = field(default_factory=set)
-    exporters: set[tuple[str, str]] = field(default_factory=set)
-    asking: set[tuple[str, str]] = field(default_factory=set)
+    named: set[_Pod] = field(default_factory=set)
+    exporters: set[_Pod] = field(default_factory=set)
+    asking: set[_Pod] = field(default_factory=set)
 
     def add(self, more: "PodNames") -> None:
         self.named |= more.named
@@ -160,7 +163,7 @@ class LiveSource:
         """Reads a whole window at once. The window's shares read the same between them."""
         gpus, names = self._read_gpus_and_names(window)
         requests, asking = self._read_requests(window)
-        names.asking = set(map(_name_of, asking))
+        names.asking = set(map(_pod_of, asking))
         gauges, gauged = self._share_of_fraction_gauges(window)
         names.add(gauged)
         pods = self._read_pods(names, set(map(_key_of, asking)), window)
@@ -217,12 +220,13 @@ class LiveSource:
         requests, asking = self._read_requests(window, matchers)
         pods = self._read_pods(PodNames(), set(map(_key_of, asking)), window)
         samples = Samples.concatenate([requests, pods, *self._read_owners(pods, window)])
-        return samples, PodNames(asking=set(map(_name_of, asking)))
+        return samples, PodNames(asking=set(map(_pod_of, asking)))
 
     def _share_of_fraction_gauges(self, window: Interval) -> tuple[Samples, PodNames]:
         gauges = self._read(_FRACTION_GAUGES, window)
-        pods = {fraction_gauges.pod_named(one) for one in gauges.labels if one["__name__"] in ALLOCATION_GAUGES}
-        return gauges, PodNames(named={pod for pod in pods if pod[1]})
+        allocations = (labels for labels in gauges.labels if labels["__name__"] in ALLOCATION_GAUGES)
+        pods = {(labels.get("cluster", ""), *fraction_gauges.pod_named(labels)) for labels in allocations}
+        return gauges, PodNames(named={pod for pod in pods if pod[2]})
 
     def _share_of_named(self, window: Interval, names: PodNames) -> tuple[Samples, PodNames]:
         pods = self._read_pods(names, set(), window)
@@ -239,9 +243,15 @@ class LiveSource:
             _DRA_SERIES.narrowed(*matchers).with_label_names(self._label_names), window[0] - DAY_MS, window[0]
         )
         named_before = list(map(self._normaliser.name_case.restore_case_of_labels, named_before))
-        origins = {origin for origin in map(self._normaliser.origin, [*gpus.labels, *named_before]) if origin}
-        named = {(origin.namespace, origin.pod) for origin in origins if origin.pod}
-        exporters = {(origin.exporter_namespace, origin.exporter_pod) for origin in origins if origin.exporter_pod}
+        origins = {
+            (labels.get("cluster", ""), origin)
+            for labels in (*gpus.labels, *named_before)
+            if (origin := self._normaliser.origin(labels))
+        }
+        named = {(cluster, one.namespace, one.pod) for cluster, one in origins if one.pod}
+        exporters = {
+            (cluster, one.exporter_namespace, one.exporter_pod) for cluster, one in origins if one.exporter_pod
+        }
         return gpus, PodNames(named, exporters)
 
     def _read_requests(self, window: Interval, matchers: _Matchers = ()) -> tuple[Samples, list[Labels]]:
@@ -276,8 +286,9 @@ class LiveSource:
 
     def _read_pods(self, names: PodNames, keys: set[_Key], window: Interval) -> Samples:
         """Reads the details of the pods with these keys and of those that labels name, and the exporters' own pods."""
-        named = names.named - names.asking
-        found = self._read_pod_infos(named | names.exporters, window)
+        # A GPU series' `cluster` may be its pod's own label, so a pod is looked for in every cluster.
+        named = {pod[1:] for pod in names.named - names.asking}
+        found = self._read_pod_infos(named | {pod[1:] for pod in names.exporters}, window)
         keys = keys | {_key_of(labels) for labels in found.labels if _name_of(labels) in named}
         phases = one_of("phase", ("Running", *kube_state.FINISHED_PHASES), any_case=True)
         details = self._read_by_key(KUBE_POD_DETAILS, keys, window)
@@ -346,6 +357,10 @@ def _short_lists(values: list[str]) -> Iterator[tuple[str, ...]]:
 def _key_of(labels: dict[str, str]) -> _Key:
     label = next((name for name in ("exported_uid", "uid", "exported_pod") if name in labels), "pod")
     return label, labels.get(label, "")
+
+
+def _pod_of(labels: dict[str, str]) -> _Pod:
+    return labels.get("cluster", ""), *_name_of(labels)
 
 
 def _name_of(labels: dict[str, str]) -> tuple[str, str]:
