@@ -31,6 +31,14 @@ OWNER_LABELS = (
     OwnerLabel("workflows.argoproj.io/workflow", "Workflow", ()),
 )
 
+# Some servers give label values in lower case, and these are the kinds whose usual case is then restored.
+_KINDS = (
+    *("Job", "CronJob", "ReplicaSet", "Deployment", "StatefulSet", "DaemonSet", "Revision", "AppWrapper"),
+    *("PyTorchJob", "TFJob", "MPIJob", "JAXJob", "XGBoostJob", "PaddleJob", "RayJob", "RayService", "SparkApplication"),
+    *(row.kind for row in OWNER_LABELS),
+)
+_KIND_BY_LOWER_CASE = {kind.lower(): kind for kind in _KINDS}
+
 # The first of these keys that a pod has names its queue. Kueue's cluster queue comes first, because it has the quota.
 QUEUE_SOURCES = (
     "label:kueue.x-k8s.io/cluster-queue-name",
@@ -56,6 +64,11 @@ NOTEBOOK_CREATOR = "notebooks.kubeflow.org/creator"
 PROFILE_LABEL, PROFILE_VALUE, PROFILE_OWNER = "app.kubernetes.io/part-of", "kubeflow-profile", "owner"
 
 
+def usual_kind(kind: str) -> str:
+    """Returns a well-known kind of owner as Kubernetes spells it, and any other as it came."""
+    return _KIND_BY_LOWER_CASE.get(kind.lower(), kind)
+
+
 def list_owners(
     direct: str | None, label_of: Callable[[str], str | None], referenced: Callable[[str], list[str]]
 ) -> list[str]:
@@ -69,5 +82,5 @@ def list_owners(
         name, kind = label_of(row.label), row.kind or (row.kind_label and label_of(row.kind_label))
         fits = not owners or owners[-1].partition("/")[0] in row.made_of
         if name and kind and fits and (not row.only_with or label_of(row.only_with)):
-            owners += referenced(f"{kind}/{name}")
+            owners += referenced(f"{usual_kind(kind)}/{name}")
     return owners

@@ -19,6 +19,7 @@ _OWNING_WORDS = re.compile(r"team|owner|project|group|department|dept|cost|tenan
 # Kubernetes and its operators set these, and they name a workload, a part of one, or how it is run.
 _MACHINE_LABELS = re.compile(
     r"hash|uid|revision|generation|index|(job|pod|metadata)_name|replica|version|pod_security|istio|gpu_group|pod_group"
+    r"|jobset_sigs|leaderworkerset|notebook_name|ray_io|serving_kserve|workflows_argoproj|hub_jupyter|kueue_.*(local|podset)"
 )
 
 

@@ -208,3 +208,36 @@ def test_slurms_preemption_costs_the_whole_run(books, run):
     books.ingest(Sacct().run(1, 0, 3 * HOUR, 4, account="b", state="PREEMPTED").run(2, 0, 3 * HOUR, account="b"))
     assert figures(books, "preempted", "preempted_gpu_hours", during=period(2 * HOUR, 4 * HOUR)) == [1, 12]
     assert "preempted" in run("queue", "--ledger", books.path).stdout
+
+
+@pytest.mark.parametrize("owner", [None, "PyTorchJob/admitted"])
+def test_a_pod_that_kueue_does_not_hold_back_explains_none_of_its_gauge(books, owner):
+    recording = cluster().series("kueue_pending_workloads", {"cluster_queue": "q"}, 1, 0, 4 * HOUR)
+    pod(recording, "stuck", 0, None, 8 * HOUR, owner)
+    books.ingest(pod(recording, "ft-0", 4 * HOUR, 4 * HOUR, 8 * HOUR, labels={"kueue_x_k8s_io_local_queue_name": "q"}))
+    assert figures(books, "started", "wait_p50_seconds") == [1, None]
+
+
+def test_the_jobs_of_a_job_set_are_one_job_to_a_gauge(books):
+    recording = cluster().series("kueue_pending_workloads", {"cluster_queue": "q"}, 2, 0, 4 * HOUR)
+    for name in ("j", "k"):
+        own = {"namespace": "b", "job_name": name}
+        recording.series("kube_job_created", own, unix(0), 0, 8 * HOUR)
+        recording.series("kube_job_status_start_time", own, unix(4 * HOUR), 4 * HOUR, 8 * HOUR)
+        pod(
+            recording, name, 4 * HOUR, 4 * HOUR, 8 * HOUR, f"Job/{name}", labels={"jobset_sigs_k8s_io_jobset_name": "s"}
+        )
+    assert "waits_missing" in codes(books.ingest(recording))
+
+
+def test_owners_in_lower_case_are_the_same_owners(books):
+    labels = {"ray_io_originated_from_cr_name": "tune", "ray_io_originated_from_crd": "rayjob"}
+    recording = pod(cluster(), "worker", 0, 0, HOUR, "raycluster/tune-x", labels=labels)
+    books.ingest(pod(recording, "master", 0, 0, HOUR, "pytorchjob/ft"))
+    assert set(books.held("owner")) == {"RayJob/tune", "PyTorchJob/ft"}
+
+
+def test_the_units_of_a_divided_node_make_no_room_for_more_cards_than_it_has(books):
+    recording = Recording().gpu(0, 0, HOUR).node("status_capacity", 10, 0, HOUR, resource="volcano_sh_vgpu_number")
+    books.ingest(pod(recording, "wide", 0, None, HOUR, gpus=4))
+    assert "fits_no_node" in codes(books)

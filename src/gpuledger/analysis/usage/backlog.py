@@ -1,14 +1,15 @@
 """Finds the waiting that a scheduler's gauges show, beyond the waits that are known one by one."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from math import isfinite
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuledger.analysis.capacity.step_functions import TRACE_GPUS, GpuIntervals
-from gpuledger.analysis.usage.pod_waits import Wait
+from gpuledger.analysis.usage.pod_waits import Wait, is_suspended_kind
 from gpuledger.analysis.usage.queue_records import QueueRecords
 from gpuledger.core import times
 from gpuledger.core.times import Interval
@@ -31,9 +32,13 @@ class Backlog(NamedTuple):
         return times.union([*self.unsized, *self.gpus.intervals()])
 
 
-def find_backlog(records: QueueRecords, waits: Sequence[Wait], max_gap_ms: int) -> Backlog:
+def find_backlog(
+    records: QueueRecords, waits: Sequence[Wait], job_of: Callable[[Wait], tuple[str, str]], max_gap_ms: int
+) -> Backlog:
+    """`job_of` names what a gauge of waiting jobs counts as one."""
     gpus: Timeline[float] = []
     jobs: Timeline[float] = []
+    schedulers = set()
     watched = list(records.time_with_workloads)
     knows_quotas = any(queue.flavors for queue in records.queues if queue.scheduler == KUEUE)
     for queue in records.queues:
@@ -42,20 +47,41 @@ def find_backlog(records: QueueRecords, waits: Sequence[Wait], max_gap_ms: int) 
             continue
         known = records.time_with_workloads if queue.scheduler == KUEUE else []
         sized, counted = queue.values(Figure.PENDING_GPUS), queue.values(Figure.PENDING_JOBS)
+        if sized or counted:
+            schedulers.add(queue.scheduler)
         if queue.scheduler == KUEUE:
             watched += [(start, end) for start, end, _ in (*sized, *counted)]
         gpus += _outside(sized, known)
         jobs += _outside(counted, [*known, *((start, end) for start, end, _ in sized)])
     if not gpus and not jobs:
         return Backlog(GpuIntervals.concat([]), [], watched)
+    if schedulers == {KUEUE}:
+        waits = _before_admission(waits)
     waits = [wait for wait in waits if 0 < wait.queued_ms < wait.left_ms]
     by_job: dict[tuple[str, str], list[Interval]] = {}
     for wait in waits:
-        by_job.setdefault(wait.job, []).append((wait.queued_ms, wait.left_ms))
+        by_job.setdefault(job_of(wait), []).append((wait.queued_ms, wait.left_ms))
     gpus += [(wait.queued_ms, wait.left_ms, -(wait.row.gpus or 0) * wait.pods) for wait in waits]
     jobs += [(start, end, -1) for own in by_job.values() for start, end in times.union(own)]
     unsized = times.union(_lasting_excess(jobs, max_gap_ms).intervals())
     return Backlog(_lasting_excess(gpus, max_gap_ms), unsized, watched)
+
+
+def _before_admission(waits: Sequence[Wait]) -> list[Wait]:
+    """Cuts each wait to the part that Kueue's gauges can have counted, so that no other wait explains them.
+
+    A job that Kueue suspends has pods only once it is admitted. Any other pod is counted only if it is in a queue,
+    which is not known where no pod has Kueue's labels.
+    """
+    shows_labels = any(wait.is_in_kueue for wait in waits)
+
+    def cut(wait: Wait) -> Wait:
+        may_be_gated = not is_suspended_kind(wait.row.owner) and (wait.is_in_kueue or not shows_labels)
+        if may_be_gated or not wait.row.created_ms:
+            return wait
+        return replace(wait, left_ms=min(wait.left_ms, wait.row.created_ms))
+
+    return list(map(cut, waits))
 
 
 def mark_partial_waits(waits: Iterable[Wait], backlog: Backlog) -> None:

@@ -4,7 +4,7 @@ from math import inf
 
 from gpuledger.core.times import HOUR_MS
 from gpuledger.metering.fleet import Fleet
-from gpuledger.metering.node_state import is_listing
+from gpuledger.metering.node_state import NodeState, is_listing
 from gpuledger.model.evidence import Facts, Kind
 from gpuledger.model.hardware import resource_share
 from gpuledger.model.settings.inventory import Inventory
@@ -27,8 +27,8 @@ def largest_node_gpus(fleet: Fleet, hardware: Facts, inventory: Inventory) -> fl
     also have a pool that has never had a node.
     """
     advertised = [
-        max(state.devices, sum(units.total * resource_share(units.resource) for units in state.units))
-        for states in fleet.states.values()
+        max(state.devices, _count_advertised(state, len(fleet.cards.get(node, ()))))
+        for node, states in fleet.states.items()
         for _, _, state in states
     ]
     # Cards alone do not say how many replicas a node offers.
@@ -38,6 +38,13 @@ def largest_node_gpus(fleet: Fleet, hardware: Facts, inventory: Inventory) -> fl
     # A node whose cards are claimed through DRA advertises none.
     seen = [len(cards) for cards in fleet.cards.values()]
     return max(*advertised, *declared, *seen, _MOST_GPUS_OF_A_CLOUD_NODE if _is_autoscaled(hardware) else 0)
+
+
+def _count_advertised(state: NodeState, cards_seen: int) -> float:
+    """Returns the GPUs or replicas that a node advertises. A divided node's units only bound its cards."""
+    if state.is_divided and (cards := state.devices or cards_seen):
+        return cards
+    return sum(units.total * resource_share(units.resource) for units in state.units)
 
 
 def _is_autoscaled(hardware: Facts) -> bool:

@@ -57,11 +57,6 @@ class Wait:
         """Whether the pod has one of the labels that Kueue gives to the pods of its jobs."""
         return any(name.startswith(label_key("kueue.x-k8s.io/")) for name in json.loads(self.row.labels))
 
-    @property
-    def job(self) -> tuple[str, str]:
-        """Names what a scheduler's gauge of waiting jobs counts as one."""
-        return self.row.namespace, (self.row.owner if _is_suspended_kind(self.row.owner) else None) or self.row.workload
-
 
 class PodWaits:
     """The waits of the pods and jobs of one cluster that had not ended when a period began."""
@@ -107,6 +102,13 @@ class PodWaits:
             admitted += own
         return [*of_pods.values(), *admitted]
 
+    def job_of(self, wait: Wait) -> tuple[str, str]:
+        """Names what a scheduler's gauge of waiting jobs counts as one, such as a JobSet with all its Jobs."""
+        owners = self._attributes.owners(self._index.cluster_id, wait.row)
+        # Each Job of a CronJob is queued by itself.
+        jobs = [owner for owner in owners if is_suspended_kind(owner) and not owner.startswith("CronJob/")]
+        return wait.row.namespace, jobs[-1] if jobs else wait.row.workload
+
     def _own_wait(self, row: WorkloadRow) -> Wait:
         state = self._attributes.state(self._index.cluster_id, row)
         return Wait(
@@ -114,7 +116,7 @@ class PodWaits:
             queued_ms=row.created_ms or 0,
             start_ms=row.start_ms or 0,
             left_ms=row.start_ms or (FOREVER_MS if state == "Pending" else row.known_until_ms or 0),
-            may_have_been_held=_is_suspended_kind(row.owner),
+            may_have_been_held=is_suspended_kind(row.owner),
             preempted_ms=(row.end_ms or 0) if state == "Preempted" else 0,
         )
 
@@ -251,7 +253,8 @@ def _row_of_pod_set(admission: Admission, pod_set: PodSet, cluster_queue: str, i
     )
 
 
-def _is_suspended_kind(owner: str | None) -> bool:
+def is_suspended_kind(owner: str | None) -> bool:
+    """Tells whether Kueue holds back an owner of this kind by suspending it."""
     return (owner or "").partition("/")[0].endswith(_SUSPENDED_KINDS)
 
 

@@ -95,7 +95,7 @@ class Waits:
     @cached_property
     def backlog(self) -> Backlog:
         """The waiting that only a scheduler's gauges show."""
-        return find_backlog(self.queue_records, self._of_pods, self._max_gap_ms)
+        return find_backlog(self.queue_records, self._of_pods, self._pod_waits.job_of, self._max_gap_ms)
 
     @cached_property
     def _of_pods(self) -> list[Wait]:

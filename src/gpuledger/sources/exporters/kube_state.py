@@ -26,6 +26,7 @@ from gpuledger.model.metrics import (
     KUBE_RESTARTS,
 )
 from gpuledger.model.object_metadata import BUILT_IN, annotation_detail
+from gpuledger.model.pod_attributes import usual_kind
 from gpuledger.model.readings import unbroken_runs
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.sources.exporters.gpu_labels import short_hash
@@ -33,10 +34,7 @@ from gpuledger.sources.samples import Labels, Samples, stream_of
 
 FINISHED_PHASES = ("Succeeded", "Failed")
 # Some servers give label values in lower case.
-_USUAL_CASE = {
-    word.lower(): word
-    for word in (*FINISHED_PHASES, "Running", "Job", "CronJob", "ReplicaSet", "Deployment", "StatefulSet", "DaemonSet")
-}
+_USUAL_CASE = {word.lower(): word for word in (*FINISHED_PHASES, "Running")}
 _MOST_UNITS = 1_000_000
 _BY_RESOURCE = (*KUBE_REQUESTS, *KUBE_NODE_UNITS)
 _ON_A_NODE = ("kube_pod_info", *KUBE_REQUESTS)
@@ -174,7 +172,7 @@ def _pod_facts(labels: Labels, value: float, telemetry: Telemetry) -> Iterator[t
     elif name == "kube_pod_info":
         yield "info", pairs(node=node, priority_class=own(labels, "priority_class"))
         if creator := own(labels, "created_by_name"):
-            yield "owner", pairs(owner=f"{_in_usual_case(own(labels, 'created_by_kind'))}/{creator}")
+            yield "owner", pairs(owner=f"{usual_kind(own(labels, 'created_by_kind'))}/{creator}")
     elif name == "kube_pod_owner":
         if owner := _controller(labels):
             yield "owner", pairs(owner=owner)
@@ -199,7 +197,7 @@ def _node_facts(labels: Labels, value: float) -> Iterator[tuple[str, Pairs]]:
 def _controller(labels: Labels) -> str:
     name = own(labels, "owner_name")
     is_controller = labels.get("owner_is_controller", "").lower() != "false"
-    return f"{_in_usual_case(own(labels, 'owner_kind'))}/{name}" if name and is_controller else ""
+    return f"{usual_kind(own(labels, 'owner_kind'))}/{name}" if name and is_controller else ""
 
 
 def _annotations(labels: Labels) -> dict[str, str]:
