@@ -265,3 +265,42 @@ def test_a_waiting_pod_asks_for_its_fraction():
     ]
     spans = [Span(fact, detail, "s", 1000, 61000, 30000) for fact, detail in [*facts, ("info", pairs(uid="u"))]]
     assert [(row.state, row.gpus) for row in build_history(pod, spans, 300_000).rows] == [("Pending", 0.75)]
+
+
+def test_each_container_is_paired_with_its_own_allocation(books):
+    recording = ask(node(20, 50, 50), "a/p", gpumem_percentage=25)
+    ask(recording, "a/p", container="other", gpumem=8192, gpucores=30)
+    allocated = "GPU-0,NVIDIA,20480,0:;;GPU-1,NVIDIA,8192,30:;"
+    recording.pod("a/p", 0, END, 0, annotations={"hami_io_vgpu_devices_allocated": allocated})
+    assert books.ingest(recording).held("gpu") == {"GPU-0": exactly(0.5), "GPU-1": exactly(0.6)}
+
+
+def test_a_total_in_a_gauge_may_be_spread_over_several_reserved_cards(books):
+    labels = {"pod_namespace": "a", "pod_name": "p", "pod_uuid": "uid-p", "node": "n1"}
+    recording = kai(50, 50).pod("a/p", 0, END, 0).series("runai_allocated_gpu_count_per_pod", labels, 0.6, 0, END)
+    assert (books.ingest(recording).held(), at_stake(books)) == (hours(a=1.2), {})
+
+
+def test_the_time_before_fractions_were_exported_is_a_break(books):
+    recording = kai(50).pod("a/p", 0, END, 0).pod("b/hidden", 0, HOUR // 2, 0)
+    labels = {"namespace": "a", "pod": "p", "uid": "uid-p", "annotation_gpu_fraction": "0.25"}
+    books.ingest(recording.series("kube_pod_annotations", labels, 1, HOUR, END))
+    assert (books.held(), at_stake(books)) == (hours(a=0.5), {("fractions_not_exported", "n1"): 0.75})
+
+
+@pytest.mark.parametrize("quantity", ["20Gi", "20gi", "20480mi"])
+def test_a_quantity_is_read_in_lower_case_too(books, quantity):
+    recording = tenant(kai(50), "a/p", nvidia_com_container_main_gpu_memory_request=quantity)
+    assert books.ingest(recording).held() == hours(a=0.5)
+
+
+def test_use_that_is_billed_on_a_neighbours_readings_is_an_estimate(books):
+    recording = tenant(kai(80, 80, groups="xy"), "alone/r", group="y", gpu_fraction="0.5")
+    for name in ("a/p", "b/q"):
+        tenant(recording, name, group="x", gpu_fraction="0.25")
+    rows = books.ingest(recording).report(model="active").rows
+    assert {row["team"]: row["estimated_gpu_hours"] for row in rows} == hours(a=0.5, b=0.5, alone=0)
+
+
+def test_use_that_is_billed_on_a_pods_own_gauge_is_no_estimate(books):
+    assert books.ingest(*with_gauges()).report(model="active").totals["estimated_gpu_hours"] == 0

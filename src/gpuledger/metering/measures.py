@@ -144,6 +144,7 @@ class _Pieces:
         # The stored column has an older word for mislabelled.
         yield "disowned_us", self._time_us * self._mislabelled
         part, by_process = self._part_of_reading(activity)
+        yield "split_us", self._time_us * (1 - self._pooled) * self._contended * ~by_process
         yield from self._integrate_ratio("activity", activity, part)
         for name, counter in self._counters():
             masks.note_counter(counter)

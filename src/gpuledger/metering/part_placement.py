@@ -92,7 +92,8 @@ class PartPlacer:
     def _find_reservations_with_tenants(self) -> dict[Workload, Part]:
         """Returns the reservation pods that have a known tenant, each with its card and group as far as known.
 
-        Every reservation has a tenant, so a tenant with no known group accounts for one, whichever that is.
+        Every reservation has a tenant, so a tenant with no known group accounts for one, whichever that is. One whose
+        number of cards is not known either may account for them all.
         """
         if not (tenants := [part for _, parts in self._snapshot.tenants for part in parts]):
             return {}
@@ -102,8 +103,10 @@ class PartPlacer:
         matched = [workload for workload in sorted(found) if found[workload].group in groups]
         ungrouped = [workload for workload in sorted(found) if not found[workload].group][: len(groups - own_groups)]
         others = [workload for workload in sorted(found) if workload not in (*matched, *ungrouped)]
+        if not any(part.may_span_cards for part in tenants):
+            others = others[: sum(not part.group for part in tenants)]
         reserved = {}
-        for workload in (*matched, *ungrouped, *others[: sum(not part.group for part in tenants)]):
+        for workload in (*matched, *ungrouped, *others):
             cards = [allocation.card.uuid for allocation in self._named.get(workload, ())]
             card = found[workload].card if found[workload].card.startswith("GPU-") else min(cards, default="")
             reserved[workload] = found[workload]._replace(card=card)

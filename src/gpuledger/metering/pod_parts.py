@@ -42,6 +42,8 @@ class Part(NamedTuple):
     """The id that a tenant has in common with the reservation pod of its card."""
     is_tenant: bool = False
     """Whether the pod requests no device itself, so that a reservation pod may hold the card for it."""
+    may_span_cards: bool = False
+    """Whether only the tenant's total is known, which may be spread over any of its node's reserved cards."""
     is_unconfirmed: bool = False
     """Whether only an annotation, which the pod's owner can write, makes the pod's request less than a whole unit."""
     malformed: str = ""
@@ -190,17 +192,24 @@ def estimate_gpus(parts: Parts) -> float:
 
 
 def _add_allocation(parts: Parts, given: Parts) -> Parts:
-    """Pairs what was asked with what was given, by size. A part is never less than what was asked."""
+    """Pairs what was asked with what was given. A part is never less than what was asked."""
     if len(parts) != len(given):
         return parts
-    asked = sorted(parts, key=lambda part: (part.has_all_memory, part))
+    # No source numbers the containers as the scheduler does, so a request is known by its amounts. One in MiB is
+    # given just that, and chooses first. The others take what is left, from the smallest up.
+    asked = sorted(parts, key=lambda part: (not part.memory_mib, part.has_all_memory, part))
+    left, paired = sorted(given), []
+    for part in asked:
+        same_memory = [got for got in left if got.memory_mib == part.memory_mib] or left
+        paired.append(next((got for got in same_memory if got.compute_ratio == part.compute_ratio), same_memory[0]))
+        left.remove(paired[-1])
     return tuple(
         part._replace(
             card=got.card,
             memory_mib=0.0 if part.memory_ratio and not part.memory_mib else max(part.memory_mib, got.memory_mib),
             compute_ratio=max(part.compute_ratio, got.compute_ratio),
         )
-        for part, got in zip(asked, sorted(given), strict=True)
+        for part, got in zip(asked, paired, strict=True)
     )
 
 
@@ -241,7 +250,8 @@ def _read_gpu_count(spans: list[Span], groups: tuple[str, ...]) -> Parts:
     if not counts:
         return ()
     devices = max(len(groups), ceil(counts[-1]))
-    return _in_groups([Part(memory_ratio=counts[-1] / devices, is_tenant=True)] * devices, groups)
+    part = Part(memory_ratio=counts[-1] / devices, is_tenant=True, may_span_cards=not groups)
+    return _in_groups([part] * devices, groups)
 
 
 def _read_claimed(spans: Iterable[Span], life: Interval) -> Parts:

@@ -100,6 +100,9 @@ SUM_COLUMNS = (
     "temperature_celsius_seconds",
     # Time whose readings were pooled among holders that no label placed.
     "pooled_us",
+    # Time, not pooled, whose readings are those of a device with several holders, and not the holder's own.
+    # Files of format 1 lack it.
+    "split_us",
     # Time on a device that had other holders, or room for them.
     "shared_us",
     # Time in which a label named a workload that, by the scheduler's record, did not hold the device.

@@ -47,7 +47,7 @@ class UsageGroup:
     effective_us: int | Fraction
     billed_us: int
     estimated_us: int
-    """The part of the billed time that rests on a mean or on pooled readings, and not on the holder's own readings."""
+    """The part of the billed time that rests on a mean or on joint readings, and not on the holder's own readings."""
     service_unit_us: int
     """Service units, in the same parts as time: one service unit is as many as one hour has microseconds."""
     service_unit_known_us: int

@@ -93,7 +93,8 @@ def holder_findings(held: Sequence[PricedUsage]) -> Iterator[Finding]:
             "info",
             "estimated_gpu_hours",
             f"{hours_text(estimated_us)} are billed on an estimate, where a workload's own use was not measured.",
-            "Gaps are filled with the workload's mean for the month, or else the fleet's for that GPU model.",
+            "Gaps are filled with the workload's mean for the month, or else the fleet's for that GPU model. "
+            "Workloads that share a card, with no readings of their own, each get their share of its readings.",
         )
     if (pooled_us := total(held, "pooled_us")) > held_us * _NOTABLE_PART:
         yield Finding(
@@ -113,7 +114,8 @@ def holder_findings(held: Sequence[PricedUsage]) -> Iterator[Finding]:
             "sharing",
             f"{hours_text(shared_us)} were on shared GPUs. Without per-process readings, each holder's use is its "
             "share of the card's.",
-            "Nothing to do. dcgm-exporter gives per-process readings from 4.8.2, with KUBERNETES_VIRTUAL_GPUS=true.",
+            "Nothing to do. dcgm-exporter gives per-process readings from 4.8.2, with KUBERNETES_VIRTUAL_GPUS=true, "
+            "and so do the node monitors of HAMi and Volcano.",
         )
     yield from reservation_pods({(line.namespace, "") for line in held})
 

@@ -195,7 +195,8 @@ class QueryPlanner:
         Those are the rollups' open rows, and all rows of the files that are read without a rollup.
         """
         grain = rollups.open_grain(own)
-        needed = [*_WORKLOAD_COLUMNS, "gpu_model", "time_us", "pooled_us", own.column, own.measured_column]
+        needed = [*_WORKLOAD_COLUMNS, "gpu_model", "time_us", "pooled_us", "split_us"]
+        needed += [own.column, own.measured_column]
         listed, parts = ", ".join(dict.fromkeys([*columns, *needed])), []
         if found := [one for one in sources.rolled if grain in one.label.grains]:
             parts.append(f"SELECT {listed}, true AS is_open FROM {self._rollup_rows(found, grain, self._during)}")

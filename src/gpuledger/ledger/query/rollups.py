@@ -27,7 +27,7 @@ from gpuledger.model.usage import ACTIVE, KEY_COLUMNS, PEAK_COLUMNS, SUM_COLUMNS
 
 # Raise this when the content changes, as it does with a new key or sum.
 # Queries pass over rollups of another version, and `compact` makes them again.
-VERSION = 4
+VERSION = 5
 # A month of smaller files is summed in a tenth of a second, which is what making one rollup takes.
 FEWEST_ROWS = 20_000
 # A shorter file has nearly as many workloads as rows, and gets no sums by workload.
@@ -274,7 +274,8 @@ def _weighted(terms: Terms) -> str:
 
 def _open_rows(own: Weighting) -> str:
     return f"""
-        SELECT {", ".join(BY_WORKLOAD.keys)}, hour_ms, time_us, pooled_us, {own.column}, {own.measured_column}
+        SELECT {", ".join(BY_WORKLOAD.keys)}, hour_ms, time_us, pooled_us, split_us,
+               {own.column}, {own.measured_column}
         FROM usage SEMI JOIN (SELECT * FROM hours WHERE {open_grain(own)})
         USING ({WORKLOAD}, hour_ms) WHERE status = 'held'
     """

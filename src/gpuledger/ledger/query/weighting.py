@@ -22,10 +22,11 @@ def spill(weighted: str) -> str:
 
 
 def billed_and_estimated_us(weighting: Weighting, weighted: str, filled_us: str, spilled: str) -> tuple[str, str]:
-    """Returns SQL for a row's billed time, and for the part of it that rests on a mean or on pooled readings."""
+    """Returns SQL for a row's billed time, and for the part of it that rests on a mean or on others' readings."""
     value, floor = weighting.column, f"{weighting.floor!r}::DOUBLE"
     used = f"((1 - {floor}) * (least({weighted}, time_us) + greatest(time_us - {weighted}, 0) * {spilled}))"
-    guessed = f"(({filled_us} + {value} * (pooled_us / greatest(time_us, 1))) / greatest({value} + {filled_us}, 1))"
+    borrowed = "((pooled_us + split_us) / greatest(time_us, 1))"
+    guessed = f"(({filled_us} + {value} * {borrowed}) / greatest({value} + {filled_us}, 1))"
     return f"round({floor} * time_us + {used})::BIGINT", f"round({used} * {guessed})::BIGINT"
 
 

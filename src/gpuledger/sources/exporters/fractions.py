@@ -73,7 +73,7 @@ class FractionReader:
                     yield pod, fractions.ALLOCATED, detail + pairs(uid=uid)
             else:
                 is_number = meaning.says == "memory_quantity" or not text.strip()[-1:].isalpha()
-                number = parse_quantity(text.strip()) if is_number else None
+                number = parse_quantity(_with_usual_suffix(text.strip())) if is_number else None
                 detail = pairs(name=label_key(name).partition("_")[2], uid=uid)
                 yield from _amount_facts(pod, fractions.ANNOTATED_AMOUNT, meaning, number, detail)
 
@@ -135,6 +135,11 @@ def reader_for(telemetry: Telemetry) -> FractionReader:
 def _build_reader(settings: bytes) -> FractionReader:
     dialects, resources = msgspec.json.decode(settings, type=tuple[tuple[Dialect, ...], tuple[str, ...]])
     return FractionReader(Vocabulary(Telemetry(dialect=dialects, gpu_resources=resources)))
+
+
+def _with_usual_suffix(quantity: str) -> str:
+    """Restores a suffix such as `Gi`, which some servers give in lower case. A lone `m` has a meaning of its own."""
+    return re.sub(r"(?<=\d)([kmgt]i|[gt])$", lambda suffix: suffix[0].capitalize(), quantity)
 
 
 def _amount_facts(pod: Subject, fact: str, meaning: Meaning, number: float | None, detail: Pairs) -> Iterator[Fact]:

@@ -6,6 +6,7 @@ from gpuledger.books.reconciliation.doubts import Cause, Doubt
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import Interval, union, within, without
 from gpuledger.metering.holdings import build_history, name_of
+from gpuledger.metering.pod_parts import estimate_gpus
 from gpuledger.metering.pods import same_pod
 from gpuledger.metering.spans import by_fact, end_of
 from gpuledger.model.evidence import FRACTIONS, Facts, Kind, Span, Subject
@@ -19,6 +20,13 @@ TENANT_NOT_SIZED = Cause(
     "pods had the label of a shared card, and no annotation says how much of it, so they are not billed",
     f"{SHOW_TENANTS} Settle the past by the scheduler's own records, and then accept this break.",
 )
+FRACTIONS_NOT_EXPORTED = Cause(
+    "unknown_share",
+    "fractions_not_exported",
+    "no pod's fraction was exported, so a shared card may have had other tenants than those that were still there "
+    "when fractions were",
+    f"{SHOW_TENANTS} Settle the past by the scheduler's own records, and then accept this break.",
+)
 GAUGE_WITHOUT_RECORD = Cause(
     "missing_data",
     "gauge_without_record",
@@ -30,6 +38,7 @@ GAUGE_WITHOUT_RECORD = Cause(
 def check(scope: Scope) -> Iterator[Doubt]:
     for cluster_id in scope.clusters:
         yield from _check_tenants(scope, cluster_id)
+        yield from _check_time_without_fractions(scope, cluster_id)
         if intervals := _find_unrecorded_time(scope, cluster_id):
             yield from _check_gauges(scope, cluster_id, intervals)
 
@@ -59,6 +68,30 @@ def _check_tenants(scope: Scope, cluster_id: int) -> Iterator[Doubt]:
             # The part may have been as large as the card.
             time_us = len(groups) * (during[1] - during[0]) * 1000
             yield Doubt(TENANT_NOT_SIZED, scope.clusters[cluster_id], node, during, time_us, pod)
+
+
+def _check_time_without_fractions(scope: Scope, cluster_id: int) -> Iterator[Doubt]:
+    """A tenant has its fraction for life, so it also displaces its reservation pod while other tenants are hidden."""
+    index, max_gap_ms = scope.snapshot.index(cluster_id), scope.settings.telemetry.max_gap_ms
+    if not (signs := index.spans(FRACTIONS)):
+        return
+    for blind in _lasting(scope, without([scope.during], _time_seen(scope, signs))):
+        rows = index.workloads_during(blind)
+        nodes = {row.node for row in rows if row.node and is_reservation_name(row.namespace)}
+        pods = {Subject(Kind.POD, f"{row.namespace}/{row.workload}") for row in rows if row.node in nodes}
+        # For each card, these are the times in which a tenant was listed, and what that tenant is billed.
+        by_card: dict[tuple[str, str], list[tuple[Interval, float]]] = {}
+        for subject, spans in sorted(index.facts_about(pods).items()):
+            listed = within(_time_seen(scope, [span for span in spans if span.fact == "info"]), [blind])
+            for start_ms, end_ms, holding in build_history(subject, spans, max_gap_ms).holdings:
+                for number, part in enumerate(part for part in holding.parts if part.is_tenant):
+                    own = by_card.setdefault((holding.node, part.group or f"{subject.name}/{number}"), [])
+                    own += [(during, estimate_gpus((part,))) for during in within(listed, [(start_ms, end_ms)])]
+        for (node, _), own in sorted(by_card.items()):
+            for during in _lasting(scope, union(during for during, _ in own)):
+                billed_ms = sum((end - start) * gpus for one, gpus in own for start, end in within([one], [during]))
+                if (time_us := round((during[1] - during[0] - billed_ms) * 1000)) > 0:
+                    yield Doubt(FRACTIONS_NOT_EXPORTED, scope.clusters[cluster_id], node, during, time_us)
 
 
 def _find_unrecorded_time(scope: Scope, cluster_id: int) -> list[Interval]:
