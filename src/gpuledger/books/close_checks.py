@@ -12,6 +12,7 @@ from gpuledger.analysis.usage.findings import hours_text
 from gpuledger.billing.pricing.measures import total, with_status
 from gpuledger.billing.pricing.pool_findings import energy_findings, pool_findings
 from gpuledger.billing.pricing.priced_usage import PricedUsage
+from gpuledger.billing.pricing.token_sums import hours_needing_counters
 from gpuledger.billing.rules.models import weighting_of
 from gpuledger.billing.rules.rules import UNMAPPED
 from gpuledger.books.adjustments import check_repricing
@@ -137,7 +138,10 @@ def _is_given_a_team(usage: PricedUsage) -> bool:
 
 def _check_files_intact(bill: Bill) -> Iterator[Finding]:
     for entry in damaged.awaiting_repair(bill.biller.snapshot):
-        if entry.kind == FileKind.READINGS and times.overlap_ms(damaged.hours_needing(entry), bill.interval):
+        hours = (
+            hours_needing_counters(entry.interval) if entry.kind == FileKind.COUNTERS else damaged.hours_needing(entry)
+        )
+        if entry.kind in (FileKind.READINGS, FileKind.COUNTERS) and times.overlap_ms(hours, bill.interval):
             message = f"{entry.path} is damaged, so some hours of {bill.month} may lack what was ingested since."
             yield Finding("awaiting_repair", "error", entry.path, message, "Run `gpuledger verify`.")
 

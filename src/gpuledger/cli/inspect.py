@@ -24,7 +24,7 @@ def inspect(
     ledger: options.UnusedPath = None,
     config: options.Config = None,
 ) -> None:
-    """Show the GPUs and holders in one scrape, with no ledger."""
+    """Show the GPUs, holders and token counters in one scrape, with no ledger."""
     result = gpuledger.inspect(source, config=config, connection=connection)
     rows = []
     for card in result.cards:
@@ -34,7 +34,34 @@ def inspect(
         for part in card.slices:
             own = {"slice": f"{part.id} ({part.profile})", "power_watts": None, "holders": _names(part.holders)}
             rows.append(same | own | part.readings)
-    show(View(result, list(rows[0]), rows, lambda console: _print(console, result, rows), result.findings), output)
+    models = [{name: getattr(model, name) for name in model.__struct_fields__} for model in result.models]
+
+    def print_all(console: "Console") -> None:
+        if rows:
+            _print(console, result, rows)
+        if rows and models:
+            console.print()
+        if models:
+            _print_models(console, models)
+
+    # A table has one kind of row, and JSON has both.
+    shown = rows or models
+    show(View(result, list(shown[0]), shown, print_all, result.findings), output)
+
+
+def _print_models(console: "Console", rows: list[dict[str, Any]]) -> None:
+    from gpuledger.cli.tables import number_column, print_table, text_column
+
+    console.print("Token counters, since each process began\n", style="bold")
+    columns = [text_column("model"), text_column("pod", drop_rank=2), text_column("dialect", drop_rank=3)]
+    columns += [text_column("caller")] if any(row["caller"] for row in rows) else []
+    columns += [
+        number_column("input", "input_tokens", decimals=0),
+        number_column("cached", "cached_tokens", drop_rank=1, decimals=0),
+        number_column("output", "output_tokens", decimals=0),
+        number_column("requests", "requests", decimals=0),
+    ]
+    print_table(console, columns, rows)
 
 
 def _names(holders: list[Any]) -> str:

@@ -63,7 +63,7 @@ def test_a_series_that_joins_a_scraped_target_is_all_new(books):
 
 
 def test_the_first_request_of_a_process_counts(books):
-    recording = Recording().series(STARTED, TARGET, unix(-DAY), 0, 120)
+    recording = Recording().series("sglang_num_running_reqs", POD, 0, 0, 120)
     assert tokens(books.ingest(samples({60: 7, 90: 9}, "sglang_generation_tokens_total", into=recording))) == {"m": 9}
 
 

@@ -8,6 +8,8 @@ from gpuledger.model.usage import Unsettled
 # This is the fingerprint of a file of facts that keeps what the labels of dropped samples said. "sightings" is the
 # stored name for label facts.
 LABEL_FACTS_FILE = "sightings"
+# This is the fingerprint of an empty file of counters, which stands for those that were dropped.
+DROPPED_FILE = "dropped"
 # Under any settings, metering an hour needs no sample from further away than this.
 MARGIN_MS = 2 * HOUR_MS
 _EXPIRED = "expired"
@@ -97,8 +99,8 @@ def unexpired(snapshot: Snapshot, entries: list[FileEntry]) -> list[FileEntry]:
 
 
 def is_expired_usage(snapshot: Snapshot, entry: FileEntry) -> bool:
-    """Returns whether this is a usage file that cannot be made again from the evidence."""
-    return entry.kind == FileKind.USAGE and not unexpired(snapshot, [entry])
+    """Returns whether this is a file of usage or of token sums that cannot be made again from the evidence."""
+    return entry.kind in (FileKind.USAGE, FileKind.TOKENS) and not unexpired(snapshot, [entry])
 
 
 def around(interval: Interval, margin_ms: int = MARGIN_MS) -> Interval:

@@ -71,7 +71,7 @@ def sum_rises(counters: Counters, interval: Interval, slot_ms: int) -> pa.Table:
     if len(first):
         began_ms = np.where(created_ms[first] == _NOT_KNOWN, started_ms[first], created_ms[first])
         is_new = began_ms >= samples.times_ms[first] - MARGIN_MS
-        is_new |= (created_ms[first] == _NOT_KNOWN) & _joins_a_scrape(counters, key, target, samples, first)
+        is_new |= (created_ms[first] == _NOT_KNOWN) & _joins_a_scrape(target, samples, is_continuous, first)
         rises[first[~is_new]] = 0
     return _sum_by_slot(counters, samples, rises, np.where(is_continuous, gap_ms, 0), interval, slot_ms)
 
@@ -134,26 +134,13 @@ def _highest_before(samples: _Sorted, goes_on: Mask) -> Ints:
     return highest
 
 
-def _joins_a_scrape(counters: Counters, key: Ints, target: Ints, samples: _Sorted, first: Ints) -> Mask:
-    """Tells which first samples come in a scrape that also continues an older counter, or shows no new start.
+def _joins_a_scrape(target: Ints, samples: _Sorted, is_continuous: Mask, first: Ints) -> Mask:
+    """Tells which first samples come in a scrape that also continues an older counter.
 
     Their target was then being scraped without them. If a target gets new labels, all its counters are new at once.
     """
-    is_wanted = np.isin(target, target[samples.row[first]])
-    is_count = np.array([one.figure not in _STARTS for one in counters.series])
-    is_start = np.array([one.figure == Figure.STARTED for one in counters.series])
-    wanted = _position(target[samples.row[first]], samples.times_ms[first])
-    others = _sort(counters, (is_wanted & is_count)[counters.row], key)
-    continues = np.diff(others.position, prepend=-(2**42)) <= MARGIN_MS
-    joins = np.isin(wanted, _position(target[others.row], others.times_ms)[continues])
-    # A process that was scraped with no counter at all has now had its first request.
-    starts = _sort(counters, (is_wanted & is_start)[counters.row], target).position
-    counted = np.sort(_position(target[others.row], others.times_ms))
-    return joins | (_has_any_before(starts, wanted) & ~_has_any_before(counted, wanted))
-
-
-def _has_any_before(positions: Ints, wanted: Ints) -> Mask:
-    return np.asarray(np.searchsorted(positions, wanted) > np.searchsorted(positions, wanted - MARGIN_MS))
+    scrape = _position(target[samples.row], samples.times_ms)
+    return np.isin(scrape[first], scrape[is_continuous & np.isin(samples.times_ms, samples.times_ms[first])])
 
 
 def _sum_by_slot(

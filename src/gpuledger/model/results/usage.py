@@ -79,12 +79,42 @@ class Card(Struct, frozen=True, kw_only=True):
     holders: list[Holder]
 
 
+class ServedModel(Result, frozen=True, kw_only=True):
+    """What a server's counters of one model and caller stand at. A figure that the server lacks is None."""
+
+    cluster: str
+    namespace: str
+    pod: str
+    model: str
+    dialect: str
+    layer: str
+    role: str | None
+    caller: str | None
+    engines: int
+    input_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    requests: int | None = None
+    failed_requests: int | None = None
+    received_requests: int | None = None
+    running: int | None = None
+    waiting: int | None = None
+    prefill_seconds: float | None = None
+    decode_seconds: float | None = None
+    first_token_seconds: float | None = None
+    """This and the next two are sums over all requests."""
+    request_seconds: float | None = None
+    queue_seconds: float | None = None
+    process_start_time_seconds: float | None = None
+
+
 class Inspection(Result, frozen=True, kw_only=True):
-    """The GPUs and holders in one scrape."""
+    """The GPUs, holders and served models in one scrape."""
 
     samples: int
     dropped_samples: int
     cards: list[Card]
+    models: list[ServedModel]
     findings: list[Finding]
 
 

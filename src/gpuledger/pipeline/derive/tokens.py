@@ -53,6 +53,13 @@ def recount_all(transaction: Transaction, cluster_id: int, settings: Settings, p
     recount(transaction, cluster_id, days, settings, progress)
 
 
+def recount_stale(transaction: Transaction, cluster_id: int, during: Interval, settings: Settings) -> None:
+    """Counts again the days that other rules or another zone made. Until then, each reader counts them for itself."""
+    for entry in expiry.unexpired(transaction, transaction.catalog.files(FileKind.TOKENS, during, cluster_id)):
+        if entry.fingerprint != token_fingerprint(entry.start_ms, settings.zone):
+            _recount_day(transaction, cluster_id, entry.interval, [entry.interval], settings)
+
+
 def days_needing_counters(interval: Interval) -> list[Interval]:
     """Returns the days whose counting may read a file of this interval."""
     return whole_days([hours_needing_counters(interval)])

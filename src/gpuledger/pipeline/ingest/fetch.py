@@ -29,6 +29,7 @@ class Fetch:
     window: Interval
     destination: Destination | None
     label_names: dict[str, str]
+    counter_names: tuple[str, ...] = ()
     share: Share | None = None
     """The part of the window to read. None stands for all of it."""
 
@@ -45,7 +46,7 @@ class Fetched:
 def fetch(task: Fetch) -> Fetched:
     """Reads, normalises and encodes the task's samples. It runs on a worker."""
     normaliser = Normaliser(task.telemetry, task.cluster)
-    source = LiveSource(task.server, normaliser, task.label_names)
+    source = LiveSource(task.server, normaliser, task.label_names, task.counter_names)
     samples, pods = task.share(source, task.window) if task.share else (source.read(task.window), PodNames())
     batches = normaliser.batches(samples, task.server.name)
     del samples
@@ -66,11 +67,12 @@ class Fetcher:
     destination: Callable[[], Destination]
     progress: Callable[[float], None]
     """Other threads call this function with roughly the instant that the fetch of a split window has come to."""
+    counter_names: tuple[str, ...] = ()
 
     def windows(self, period: Interval) -> Generator[tuple[Interval, list[EncodedBatch]], None, None]:
         """Yields each window of the period with its batches, in the order of time."""
         names = find_label_names(self.server, period)
-        source, samples = LiveSource(self.server, self.normaliser, names), 0.0
+        source, samples = LiveSource(self.server, self.normaliser, names, self.counter_names), 0.0
         threads = ThreadPoolExecutor(_MOST_WINDOWS_AT_ONCE, thread_name_prefix="fetch")
         fetching: deque[tuple[Interval, Future[Fetched]]] = deque()
         try:
@@ -80,7 +82,15 @@ class Fetcher:
                 self.workers.expect(samples + samples_a_ms * min(period[1] - start_ms, DAY_MS))
                 samples += samples_a_ms * (end_ms - start_ms)
                 destination = self.destination() if self.workers.count and window.series else None
-                task = Fetch(self.server, self.normaliser.telemetry, self.cluster, window.interval, destination, names)
+                task = Fetch(
+                    self.server,
+                    self.normaliser.telemetry,
+                    self.cluster,
+                    window.interval,
+                    destination,
+                    names,
+                    self.counter_names,
+                )
                 # A window of many shares keeps all workers busy, so the next window waits until it is fetched.
                 at_once = min(max(2, self.workers.count + 1) // window.shares, _MOST_WINDOWS_AT_ONCE)
                 before = fetching[-1][1] if fetching and not at_once else None

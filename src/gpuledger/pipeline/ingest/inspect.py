@@ -2,11 +2,13 @@
 
 import io
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpuledger.analysis.usage.findings import missing_signal
 from gpuledger.core.connection import Connection
@@ -15,6 +17,7 @@ from gpuledger.core.findings import Finding, some_of
 from gpuledger.core.times import SECOND_MS
 from gpuledger.metering.exporter_pods import ExporterPods
 from gpuledger.metering.labels import holder_named
+from gpuledger.model.counters import UNKNOWN
 from gpuledger.model.evidence import NAMELESS_HOST, Origin
 from gpuledger.model.hardware import slice_share
 from gpuledger.model.metrics import DCGM_BLANKS, PER_HOLDER_METRICS, Signal
@@ -25,6 +28,9 @@ from gpuledger.sources.exporters import amd, dcgm
 from gpuledger.sources.exporters.normalise import Normaliser
 from gpuledger.sources.formats.detect import Document
 from gpuledger.sources.http import HttpClient, Refused
+from gpuledger.sources.inference.counters import counter_without
+from gpuledger.sources.inference.fetch import find_counter_names
+from gpuledger.sources.inference.scrape import TokenScrape
 from gpuledger.sources.prometheus.client import Prometheus
 from gpuledger.sources.prometheus.fetch_plan import LiveSource
 from gpuledger.sources.samples import Samples
@@ -51,7 +57,10 @@ class _Row(NamedTuple):
 
 def inspect_file(path: Path, settings: Settings) -> Inspection:
     normaliser = Normaliser(settings.telemetry)
-    document = Document(str(path), lambda name: _may_be_gpu(name, normaliser))
+    if path.is_file():
+        return _inspect_document(str(path), lambda document: document.read_file(path), normaliser)
+    # A pipe can be read only once.
+    document = _document(str(path), normaliser)
     return _inspection(document.read_file(path), normaliser, document)
 
 
@@ -59,7 +68,6 @@ def inspect_url(url: str, connection: Connection, settings: Settings, now_ms: in
     """Inspects an exporter's page, or the newest samples on a server."""
     normaliser = Normaliser(settings.telemetry)
     with closing(HttpClient(url, connection)) as client:
-        document = Document(client.address, lambda name: _may_be_gpu(name, normaliser))
         if client.address.endswith("/metrics"):
             page = client.get(client.address)
         else:
@@ -69,12 +77,28 @@ def inspect_url(url: str, connection: Connection, settings: Settings, now_ms: in
                 page = _page(client, as_server)
         if connection.selector:
             raise InputError(f"--selector narrows a server's queries, and {client.address} is a page. Leave it out.")
-        return _inspection(document.read(io.BytesIO(page)), normaliser, document)
+        return _inspect_document(client.address, lambda document: document.read(io.BytesIO(page)), normaliser)
+
+
+def _document(where: str, normaliser: Normaliser) -> Document:
+    return Document(where, lambda name: _may_be_gpu(name, normaliser) or _is_of_tokens(name, normaliser))
+
+
+def _inspect_document(where: str, read: Callable[[Document], Iterable[Samples]], normaliser: Normaliser) -> Inspection:
+    document = _document(where, normaliser)
+    found = _inspection(read(document), normaliser, document)
+    if found.cards:
+        return found
+    # All of an inference server's page counts, as all of an exporter's does.
+    return replace(found, samples=sum(map(len, read(Document(where, lambda _: True)))))
 
 
 def _inspect_server(url: str, connection: Connection, normaliser: Normaliser, now_ms: int) -> Inspection:
     with closing(Prometheus(url, connection)) as server:
-        samples = LiveSource(server, normaliser).read_gpus((now_ms - normaliser.telemetry.max_gap_ms, now_ms))
+        lately = now_ms - normaliser.telemetry.max_gap_ms, now_ms
+        counters = find_counter_names(server, normaliser.counters.labels.vocabulary, lately)
+        source = LiveSource(server, normaliser, counter_names=counters)
+        samples = Samples.concatenate([source.read_gpus(lately), source.read_counters(lately)])
     if not len(samples):
         raise normaliser.no_gpu_series(f"{server.name}, in the last {normaliser.telemetry.max_gap},")
     return _inspection([samples], normaliser, Document(server.name, normaliser.wants))
@@ -97,12 +121,16 @@ def _may_be_gpu(name: str, normaliser: Normaliser) -> bool:
 
 def _inspection(batches: Iterable[Samples], normaliser: Normaliser, document: Document) -> Inspection:
     by_card: dict[tuple[str, str], list[_Row]] = {}
-    count = 0
-    for samples in batches:
-        count += len(samples)
+    count, in_all, tokens = 0, 0, TokenScrape(normaliser.telemetry)
+    for batch in batches:
+        is_gpu = [not _is_of_tokens(labels["__name__"], normaliser) for labels in batch.labels]
+        samples = batch.only_series(is_gpu)
+        count, in_all = count + len(samples), in_all + len(batch)
+        for cluster, part in normaliser.by_cluster(batch.only_series([not one for one in is_gpu])):
+            tokens.add(cluster, part)
         for cluster, row in _last_rows(samples, normaliser):
             by_card.setdefault((cluster, row.origin.card), []).append(row)
-    if not by_card:
+    if not (models := tokens.models()) and not by_card:
         raise normaliser.no_gpu_series(document.where, document.metric_names)
     origins = {row.origin for rows in by_card.values() for row in rows}
     exporters = ExporterPods(normaliser.telemetry, frozenset(o.pod_family for o in origins if o.exporter_pod))
@@ -110,7 +138,18 @@ def _inspection(batches: Iterable[Samples], normaliser: Normaliser, document: Do
     cards = [_card(cluster, rows, exporters) for (cluster, _), rows in by_card.items()]
     cards.sort(key=lambda card: (card.cluster, card.node or ""))
     findings = [*normaliser.tally.findings(document.where), *_findings(cards, origins, exporters, document.where)]
-    return Inspection(samples=count, dropped_samples=normaliser.tally.dropped.total(), cards=cards, findings=findings)
+    if any(one.model == UNKNOWN for one in models):
+        findings.append(
+            counter_without("model", {one.dialect for one in models if one.model == UNKNOWN}, document.where)
+        )
+    dropped = normaliser.tally.dropped.total()
+    return Inspection(
+        samples=in_all if models else count, dropped_samples=dropped, cards=cards, findings=findings, models=models
+    )
+
+
+def _is_of_tokens(name: str, normaliser: Normaliser) -> bool:
+    return normaliser.counters.reads(name) or TokenScrape.shows(name)
 
 
 def _last_rows(samples: Samples, normaliser: Normaliser) -> Iterator[tuple[str, _Row]]:

@@ -27,7 +27,7 @@ class LateSamples:
         self.findings: list[Finding] = []
         self._store, self._source = store, server.name
         self._key = json.encode([server.name, cluster or ""]).decode()
-        self._counter = SampleCounter(server, normaliser)
+        self.counter = SampleCounter(server, normaliser)
         self._settle_ms = parse_duration_ms(normaliser.telemetry.settle)
         # The next read may begin `settle` before the newest sample, and looks back from there.
         self._kept_ms = LATEST_ARRIVAL_MS + self._settle_ms + SLOT_MS
@@ -42,7 +42,7 @@ class LateSamples:
         # The samples of the last minutes are still coming in, and the next read covers them anyway.
         settled_ms = min(period[1], now_ms - self._settle_ms)
         try:
-            counts = self._counter.count_newest((slot_start_ms(start_ms), settled_ms), self._kept_ms)
+            counts = self.counter.count_newest((slot_start_ms(start_ms), settled_ms), self._kept_ms)
             if not resumes:
                 self._counts = [count for count in counts if count.start_ms >= start_ms]
                 return []
@@ -71,11 +71,11 @@ class LateSamples:
         with self._store.read() as snapshot:
             stored = self._stored(snapshot)
         slot_ms = slot_start_ms(start_ms)
-        whole = self._counter.count_newest((slot_ms - LATEST_ARRIVAL_MS, slot_ms), LATEST_ARRIVAL_MS)
+        whole = self.counter.count_newest((slot_ms - LATEST_ARRIVAL_MS, slot_ms), LATEST_ARRIVAL_MS)
         counts = list(whole)
         if slot_ms < start_ms:
             # The read begins inside this slot, which can only be compared as far as it was counted.
-            counts.append(self._counter.count((slot_ms, stored[slot_ms].end_ms if slot_ms in stored else start_ms)))
+            counts.append(self.counter.count((slot_ms, stored[slot_ms].end_ms if slot_ms in stored else start_ms)))
         before = {slot: count.samples for slot, count in stored.items()}
         risen = [count for count in counts if count.samples > before.get(count.start_ms, 0)]
         if not risen:

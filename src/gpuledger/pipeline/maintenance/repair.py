@@ -16,6 +16,7 @@ from gpuledger.model.settings.schema import Settings
 from gpuledger.pipeline.derive.cache import MeteringCache
 from gpuledger.pipeline.derive.remeter import remeter
 from gpuledger.pipeline.derive.tasks import ClusterMeter
+from gpuledger.pipeline.derive.tokens import days_needing_counters, recount
 from gpuledger.pipeline.maintenance import merge, replacement
 
 FindingsByKey = dict[tuple[str, str], Finding]
@@ -53,7 +54,7 @@ def commands_for(snapshot: Snapshot, entry: FileEntry) -> list[str]:
         is_file = source.startswith("/")
         period = ["--from", rfc3339(start_ms), "--to", rfc3339(end_ms)]
         words = ingest_command(source, cluster)
-        words += period if entry.kind == FileKind.READINGS or not is_file else []
+        words += period if entry.kind in (FileKind.READINGS, FileKind.COUNTERS) or not is_file else []
         commands.append(shlex.join([*words, "--ledger", snapshot.name]))
     return commands
 
@@ -132,6 +133,9 @@ def _repair_in(transaction: Transaction, settings: Settings, lacks: dict[str, st
     _meter_again(
         transaction, [entry for entry in repaired if entry.kind == FileKind.READINGS], set(replacements), settings
     )
+    for entry in repaired:
+        if entry.kind == FileKind.COUNTERS:
+            recount(transaction, entry.cluster_id, days_needing_counters(entry.interval), settings)
     return [Finding("file_repaired", "info", one.path, f"{one.path} is repaired.", "") for one in repaired]
 
 

@@ -64,10 +64,10 @@ def what_is_lacking(snapshot: Snapshot, entry: FileEntry, replacements: list[Fil
     """Returns what would be lost with the damaged file, in words that follow "what was ingested again", or None."""
     if entry.kind == FileKind.RUNS:
         return _lacking_runs(snapshot, entry)
-    if subjects := sorted(_subjects_with_lost_facts(snapshot, entry, max_gap_ms)):
+    if entry.kind != FileKind.COUNTERS and (subjects := sorted(_subjects_with_lost_facts(snapshot, entry, max_gap_ms))):
         return f"lacks some of what the ledger knew about {some_of(subjects)}"
     samples = sum(one.entries for one in replacements)
-    if entry.kind == FileKind.READINGS and samples < entry.entries:
+    if entry.kind in (FileKind.READINGS, FileKind.COUNTERS) and samples < entry.entries:
         return f"has {counted(samples, 'sample')}, and the file had {entry.entries:,}"
     return None
 

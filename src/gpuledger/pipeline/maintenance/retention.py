@@ -22,7 +22,9 @@ from gpuledger.pipeline.derive.blocked_time import format_intervals
 from gpuledger.pipeline.derive.index import whole_days
 from gpuledger.pipeline.derive.remeter import refresh_in
 from gpuledger.pipeline.derive.tasks import fingerprint
+from gpuledger.pipeline.derive.tokens import days_needing_counters, recount_stale
 from gpuledger.pipeline.maintenance import merge
+from gpuledger.pipeline.maintenance.counter_retention import drop_counters
 
 
 def expire(store: Store, settings: Settings, now_ms: int, progress: Progress) -> tuple[int, list[Finding]]:
@@ -39,7 +41,12 @@ def expire(store: Store, settings: Settings, now_ms: int, progress: Progress) ->
             findings += _mark_expired(store, cluster_id, settings, until_ms, now_ms, progress)
         with store.read() as snapshot:
             findings += _open_months(snapshot, settings, until_ms)
-    return sum(_drop_samples(store, cluster_id, progress) for cluster_id in clusters), findings
+    return sum(_drop_samples(store, own, progress) + drop_counters(store, own) for own in clusters), findings
+
+
+def _sample_files(snapshot: Snapshot, during: Interval, cluster_id: int | None = None) -> list[FileEntry]:
+    kinds = FileKind.READINGS, FileKind.COUNTERS
+    return [entry for kind in kinds for entry in snapshot.catalog.files(kind, during, cluster_id) if entry.entries]
 
 
 def _settled_time(snapshot: Snapshot, settings: Settings) -> list[Interval]:
@@ -67,9 +74,7 @@ def _changed_since_close(
     closed_at = max(entry.at for entry in snapshot.records.log() if entry.action == "close")
     late = {one.id for one in catalog.ingests() if one.started_ms // SECOND_MS > closed_at.timestamp()}
     for day in (day for interval in days for day in times.cut_at_multiples(*interval, DAY_MS)):
-        ingests = (
-            one for entry in catalog.files(FileKind.READINGS, day, cluster_id) for one in catalog.ingests_of(entry)
-        )
+        ingests = (one for entry in _sample_files(snapshot, day, cluster_id) for one in catalog.ingests_of(entry))
         if fingerprint(day[0], name, settings) != fingerprint(day[0], name, accepted) or not late.isdisjoint(ingests):
             changed.append(day)
     return union(changed)
@@ -77,7 +82,7 @@ def _changed_since_close(
 
 def _open_months(snapshot: Snapshot, settings: Settings, until_ms: int) -> Iterator[Finding]:
     """Yields a finding if samples are past their retention in a month that is not closed."""
-    old = [entry.interval for entry in snapshot.catalog.files(FileKind.READINGS, (BEGINNING_MS, until_ms))]
+    old = [entry.interval for entry in _sample_files(snapshot, (BEGINNING_MS, until_ms))]
     months = {
         times.month_name(times.local_date(start_ms, settings.zone))
         for interval in without(old, _settled_time(snapshot, settings))
@@ -96,7 +101,7 @@ def _mark_expired(
     with store.read() as snapshot:
         old = within(_settled_time(snapshot, settings), [(BEGINNING_MS, until_ms)])
         allowed = union((start_ms + -start_ms % DAY_MS, end_ms - end_ms % DAY_MS) for start_ms, end_ms in old)
-        readings = snapshot.catalog.files(FileKind.READINGS, (BEGINNING_MS, until_ms), cluster_id)
+        readings = _sample_files(snapshot, (BEGINNING_MS, until_ms), cluster_id)
         days = within(whole_days(expiry.around(entry.interval) for entry in readings), allowed)
         days = without(days, expiry.expired(snapshot, cluster_id))
         name = snapshot.catalog.clusters().get(cluster_id, "")
@@ -115,8 +120,7 @@ def _mark_expired(
             damaged = damaged or [
                 entry.path
                 for entry in awaiting_repair(snapshot)
-                if (entry.kind, entry.cluster_id) == (FileKind.READINGS, cluster_id)
-                and within([hours_needing(entry)], [interval])
+                if entry.cluster_id == cluster_id and within(_time_needing(entry), [interval])
             ]
         if damaged:
             message = f"Old samples stay while {some_of(damaged)} cannot be read, since a repair may need them."
@@ -127,9 +131,16 @@ def _mark_expired(
             if cluster_id in names and not _changed_since_close(transaction, cluster_id, [interval], settings):
                 # This is the last time that these days can follow the settings.
                 refresh_in(transaction, interval, settings, progress)
+                recount_stale(transaction, cluster_id, interval, settings)
                 expiry.add_expired(transaction, cluster_id, [interval])
                 detail = "samples from {} to {}".format(*map(times.rfc3339, interval))
                 transaction.records.add_to_log(now_ms, user_name(), "expire", names[cluster_id], detail)
+
+
+def _time_needing(entry: FileEntry) -> list[Interval]:
+    if entry.kind == FileKind.COUNTERS:
+        return days_needing_counters(entry.interval)
+    return [hours_needing(entry)] if entry.kind == FileKind.READINGS else []
 
 
 def _drop_samples(store: Store, cluster_id: int, progress: Progress) -> int:

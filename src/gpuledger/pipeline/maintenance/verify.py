@@ -37,6 +37,7 @@ from gpuledger.pipeline.derive.expired_usage import replace_lost_usage
 from gpuledger.pipeline.derive.index import possible_usage_time, whole_days
 from gpuledger.pipeline.derive.remeter import rebuild
 from gpuledger.pipeline.derive.tasks import ClusterMeter, fingerprint
+from gpuledger.pipeline.derive.tokens import days_with_wrong_sums
 from gpuledger.pipeline.maintenance import merge, repair
 
 _ALL_TIME = BEGINNING_MS, FOREVER_MS
@@ -99,7 +100,9 @@ def rebuild_derived(
                 rebuild(transaction, cluster_id, settings, progress)
             if discard_damaged and cluster_id in transaction.catalog.clusters():
                 meter = ClusterMeter(transaction, cluster_id, settings, MeteringCache(settings.telemetry.max_gap_ms))
-                replace_lost_usage(transaction, meter, [entry.interval for entry in lost_usage])
+                replace_lost_usage(
+                    transaction, meter, [one.interval for one in lost_usage if one.kind == FileKind.USAGE]
+                )
     store.collect_garbage()
     return findings
 
@@ -200,6 +203,9 @@ def _check_against_evidence(snapshot: Snapshot, settings: Settings, progress: Pr
             if rollups.has_wrong_rollup(snapshot, entry):
                 message = f"The rollup of {rfc3339(entry.start_ms)[:10]} is not what its hourly usage gives."
                 yield Finding("usage_differs", "error", cluster, message, _REPORT_IT)
+        for day_ms, _ in days_with_wrong_sums(snapshot, cluster_id, settings):
+            message = f"The tokens of {rfc3339(day_ms)[:10]} are not what their counters give."
+            yield Finding("usage_differs", "error", cluster, message, _REPORT_IT)
         taken = [*(entry.interval for entry in stored), *expiry.expired(snapshot, cluster_id)]
         unstored = without(whole_days(possible_usage_time(snapshot, cluster_id)), taken)
         parts: dict[Interval, FileEntry | None] = {

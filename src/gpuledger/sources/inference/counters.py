@@ -16,29 +16,31 @@ from gpuledger.sources.samples import Samples
 _SCALES = {Figure.PREFILL: 1e6, Figure.DECODE: 1e6, Figure.CREATED: 1e3, Figure.STARTED: 1e3, Figure.PRESENT: 0}
 # Above this, a float no longer holds every whole number.
 _HIGHEST = 2**53
+_REMEDIES = {
+    "pod": "Have the scrape add the labels `namespace` and `pod`, which tie the tokens to the GPUs' cost.",
+    "model": "Have the scrape add `model_name`. A pod with the label llm-d.ai/model already counts under that name.",
+}
 
 
 @dataclass
 class CounterTally:
     """What an ingest has seen of token counters."""
 
-    samples: int = 0
     lacking: set[tuple[str, str]] = field(default_factory=set)
     """Each label that some counter lacks, `pod` or `model`, with the counter's metric."""
 
     def add(self, more: "CounterTally") -> None:
-        self.samples += more.samples
         self.lacking |= more.lacking
 
     def findings(self, where: str) -> Iterator[Finding]:
-        remedies = {
-            "pod": "Have the scrape add the labels `namespace` and `pod`, which tie the tokens to the GPUs' cost.",
-            "model": "Have the scrape add the label `model_name`, or give the pod the label llm-d.ai/model.",
-        }
-        for label, remedy in remedies.items():
+        for label in _REMEDIES:
             if metrics := {metric for lacked, metric in self.lacking if lacked == label}:
-                message = f"Some series of {some_of(metrics)} name no {label}. Their tokens count under {UNKNOWN}."
-                yield Finding(f"counter_without_{label}", "warning", where, message, remedy)
+                yield counter_without(label, metrics, where)
+
+
+def counter_without(label: str, names: set[str], where: str) -> Finding:
+    message = f"Some series of {some_of(names)} name no {label}. Their tokens count under {UNKNOWN}."
+    return Finding(f"counter_without_{label}", "warning", where, message, _REMEDIES[label])
 
 
 class CounterReader:
@@ -75,7 +77,6 @@ class CounterReader:
             if not is_known.all():
                 held.append(part.only(~is_known))
         self._held_starts[cluster] = held
-        tally.samples += sum(map(len, parts))
         return Counters.concatenate(parts) if parts else None
 
     def _in_whole_numbers(self, samples: Samples, tally: CounterTally, dropped: Counter[str]) -> Counters:

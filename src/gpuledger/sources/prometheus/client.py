@@ -181,6 +181,15 @@ class Prometheus:
         """
         return self._list_strings(f"/api/v1/label/{label}/values", self._match(selector, start_ms, end_ms))
 
+    def metric_names(self, start_ms: int, end_ms: int) -> list[str]:
+        """Returns the names of all metrics, whatever `--selector` says, or none if the server will not list them."""
+        path = "/api/v1/label/__name__/values"
+        if names := self._list_strings(path, {"start": _seconds(start_ms), "end": _seconds(end_ms)} | _WHOLE_AND_RAW):
+            return names
+        # Some services list the names of a short range only, or take no range.
+        self._failed_lists.discard(path)
+        return self._list_strings(path, {})
+
     def label_names(self, selector: Selector, start_ms: int, end_ms: int) -> list[str]:
         """Returns the series' label names. A server may add those of other series, or give none."""
         return self._list_strings("/api/v1/labels", self._match(selector, start_ms, end_ms))

@@ -37,6 +37,8 @@ from gpuledger.sources.exporters import fraction_gauges, kube_state, queue_gauge
 from gpuledger.sources.exporters.cluster_label import may_have_pods_cluster
 from gpuledger.sources.exporters.gpu_labels import short_hash
 from gpuledger.sources.exporters.normalise import Normaliser
+from gpuledger.sources.inference.dialects import PROCESS_START
+from gpuledger.sources.inference.fetch import select_counters
 from gpuledger.sources.prometheus.client import Prometheus
 from gpuledger.sources.prometheus.selectors import Selector, one_of, quoted, range_matchers
 from gpuledger.sources.samples import Labels, Samples
@@ -109,9 +111,14 @@ class LiveSource:
     """Reads GPU series, and the records that go with them, from a server: all at once, or in shares."""
 
     def __init__(
-        self, server: Prometheus, normaliser: Normaliser, label_names: Mapping[str, str] | None = None
+        self,
+        server: Prometheus,
+        normaliser: Normaliser,
+        label_names: Mapping[str, str] | None = None,
+        counter_names: tuple[str, ...] = (),
     ) -> None:
-        """`label_names` comes from `find_label_names`."""
+        """`label_names` comes from `find_label_names`, and `counter_names` from `find_counter_names`."""
+        self._counters = select_counters(counter_names)
         self._label_names = label_names or {}
         self._server = server
         self._normaliser = normaliser
@@ -135,7 +142,9 @@ class LiveSource:
         for day in cut_at_multiples(start_ms, end_ms, DAY_MS):
             targets = self._server.label_values("instance", self._gpu, *day)
             counted = self._most_series(targets, day)
-            fitting = (h for h in _WINDOW_HOURS if counted is not None and counted * h <= _SERIES_HOURS_A_WINDOW)
+            counters = self._counters.names and self._server.most_series(self._counters, *day)
+            in_all = None if counted is None else counted + (counters or 0)
+            fitting = (h for h in _WINDOW_HOURS if in_all is not None and in_all * h <= _SERIES_HOURS_A_WINDOW)
             series = _SERIES_A_TARGET * len(targets) if counted is None else counted
             for _, hour_ms in cut_at_multiples(*day, next(fitting, 1) * HOUR_MS):
                 if start_ms < (stop_ms := min(hour_ms + shift_ms, end_ms)):
@@ -161,6 +170,21 @@ class LiveSource:
 
     def read(self, window: Interval) -> Samples:
         """Reads a whole window at once. The window's shares read the same between them."""
+        return Samples.concatenate([self._read_gpus_and_records(window), self.read_counters(window)])
+
+    def read_counters(self, window: Interval) -> Samples:
+        """Reads the token counters, and when the processes that have them began."""
+        if not self._counters.names:
+            return Samples.concatenate([])
+        counters = self._server.read(self._counters, *window)
+        targets = {("instance", labels["instance"]) for labels in counters.labels if "instance" in labels}
+        targets |= {("pod", one["pod"]) for one in counters.labels if "pod" in one and "instance" not in one}
+        return Samples.concatenate([counters, self._read_by_key((PROCESS_START,), targets, window)])
+
+    def _share_of_counters(self, window: Interval) -> tuple[Samples, PodNames]:
+        return self.read_counters(window), PodNames()
+
+    def _read_gpus_and_records(self, window: Interval) -> Samples:
         gpus, names = self._read_gpus_and_names(window)
         requests, asking = self._read_requests(window)
         names.asking = set(map(_pod_of, asking))
@@ -183,6 +207,7 @@ class LiveSource:
             *(partial(LiveSource._share_of_gpus, matchers=matchers) for matchers in gpus),
             *(partial(LiveSource._share_of_asking, matchers=matchers) for matchers in asking),
             LiveSource._share_of_fraction_gauges,
+            LiveSource._share_of_counters,
         ]
 
     def named_shares(self, names: PodNames) -> list[Share]:

@@ -46,6 +46,9 @@ class SampleCounter:
         self._slots_a_query = 1
         self._fullest_slot = 1
 
+    def count_too(self, metrics: list[str]) -> None:
+        self._selectors += [Selector((name,)) for name in metrics]
+
     def count(self, interval: Interval) -> Count:
         start_ms, end_ms = interval
         try:

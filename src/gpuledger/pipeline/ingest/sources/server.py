@@ -13,11 +13,12 @@ from gpuledger.pipeline.ingest.checkpoints import Checkpoint
 from gpuledger.pipeline.ingest.commit import Committed, Window
 from gpuledger.pipeline.ingest.encode import Staging
 from gpuledger.pipeline.ingest.fetch import Fetcher
-from gpuledger.pipeline.ingest.late_samples import LateSamples
+from gpuledger.pipeline.ingest.late_samples import LATEST_ARRIVAL_MS, LateSamples
 from gpuledger.pipeline.ingest.sources.protocol import AddressedSource, IngestContext, IngestRequest, ReadPlan
 from gpuledger.pipeline.workers import Workers
 from gpuledger.sources.exporters.normalise import Normaliser
 from gpuledger.sources.http import is_url
+from gpuledger.sources.inference.fetch import find_counter_names, output_names
 from gpuledger.sources.prometheus.client import Prometheus, Retention
 
 _MOST_CLOCK_SKEW_MS = 5 * MINUTE_MS
@@ -85,7 +86,12 @@ class ServerSource(AddressedSource):
             furthest_ms = max(furthest_ms, instant_ms)
             context.progress(f"Reading {self.name}", (furthest_ms - start_ms) / (end_ms - start_ms))
 
-        fetcher = Fetcher(self._server, self._normaliser, context.cluster, workers, staging.destination, show_progress)
+        vocabulary = self._normaliser.counters.labels.vocabulary
+        counters = find_counter_names(self._server, vocabulary, (start_ms - LATEST_ARRIVAL_MS, end_ms))
+        self._late_samples.counter.count_too(output_names(counters, vocabulary))
+        fetcher = Fetcher(
+            self._server, self._normaliser, context.cluster, workers, staging.destination, show_progress, counters
+        )
         has_begun = False
         for part in (*self._late_samples.find(period, context.clock(), plan.resumes), period):
             with closing(fetcher.windows(part)) as fetched:
