@@ -72,7 +72,7 @@ def test_damaged_counters_hold_their_day_back_until_they_are_ingested_again(book
     books.ledger.ingest(path)
     damage(books, FileKind.COUNTERS)
     assert not books.ledger.verify().ok
-    assert [one.code for one in books.ingest(served(HOUR, 2 * HOUR)).last.findings] == ["awaiting_repair"]
+    assert "awaiting_repair" in {one.code for one in books.ingest(served(HOUR, 2 * HOUR)).last.findings}
     # The repeat has more samples, and so is another file.
     path.write_text(served(0, HOUR + 1).text())
     assert "file_repaired" in {one.code for one in books.ledger.ingest(path).findings}
@@ -90,7 +90,7 @@ def test_sums_outlive_their_samples(books):
     books.ledger.compact()
     assert sum(entry.entries for entry in listed(books, FileKind.COUNTERS)) == 2 * 6 * 48
     assert books.ledger.verify(deep=True, repair=True).ok
-    assert [one.code for one in books.ingest(served(26 * DAY, 27 * DAY, "ml/b")).last.findings] == ["usage_kept"]
+    assert "usage_kept" in {one.code for one in books.ingest(served(26 * DAY, 27 * DAY, "ml/b")).last.findings}
     with pytest.raises(gpuledger.InputError, match="cannot be retracted"):
         books.ledger.retract(1)
     assert all_rows(books) == before

@@ -46,6 +46,16 @@ def test_settings_add_a_dialect_and_a_callers_label(books):
     assert tokens(books, by="caller", of="called") == {"in": 500, "out": 200}
 
 
+def test_a_label_that_is_usually_the_scrapes_can_tell_counters_apart(books):
+    books.configure('[[telemetry.inference]]\nname = "litellm"\ncaller_labels = ["service"]')
+    recording = Recording()
+    for name in "xy":
+        recording.litellm(None, "m", *SPAN, output=1, service=name)
+        recording.counter("dynamo_frontend_requests_total", POD | {"endpoint": name}, 1, *SPAN)
+    assert tokens(books.ingest(recording), by="caller", of="called") == {"x": 100, "y": 100}
+    assert tokens(books, "requests") == {"m": 200}
+
+
 def test_a_repeat_under_settings_that_name_the_caller_counts_once(books):
     recording = Recording().counter("sglang:generation_tokens_total", POD | {"tenant": "t"}, 1, *SPAN)
     books.ingest(recording).configure('[[telemetry.inference]]\nname = "sglang"\ncaller_labels = ["tenant"]')
@@ -85,6 +95,7 @@ def test_a_site_with_no_counters_keeps_no_trace_of_them(books):
     recording = (
         Recording().gpu(0, 0, 600, "a/p").series("process_start_time_seconds", {"instance": "h"}, unix(0), 0, 600)
     )
+    recording.lines.append("process_start_time_seconds 1")
     books.ingest(recording.counter("request_success_total", {"instance": "h"}, 1, 0, 600))
     assert all_rows(books) == [[], []]
     assert books.last.ingest.samples == 20

@@ -33,7 +33,7 @@ from gpuledger.sources.exporters import amd, dcgm, fraction_gauges, fractions, k
 from gpuledger.sources.exporters.cluster_label import ClusterCorrector
 from gpuledger.sources.exporters.gpu_labels import KNOWN_LABELS, origin_of
 from gpuledger.sources.exporters.name_case import NameCase
-from gpuledger.sources.inference.counters import CounterReader, CounterTally
+from gpuledger.sources.inference.counters import CounterReader, CounterTally, without_untimed_starts
 from gpuledger.sources.samples import NO_TIME, Labels, Samples, first_label
 
 # The processes of one pod can add up to more than the device.
@@ -167,6 +167,7 @@ class Normaliser:
 
     def batches(self, samples: Samples, where: str) -> list[Batch]:
         """Returns one batch for each cluster that the samples name."""
+        samples = without_untimed_starts(samples)
         if len(samples) and samples.times_ms.min() == NO_TIME:
             raise SourceError(
                 f"{where} has samples with no timestamp, so it cannot say how long anything was held. If it is one "

@@ -11,7 +11,7 @@ from gpuledger.model.counters import ENGINE, UNKNOWN, Counters, Figure
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.sources.inference.dialects import PROCESS_START, plain_name
 from gpuledger.sources.inference.labels import LabelReader
-from gpuledger.sources.samples import Samples
+from gpuledger.sources.samples import NO_TIME, Samples
 
 _SCALES = {Figure.PREFILL: 1e6, Figure.DECODE: 1e6, Figure.CREATED: 1e3, Figure.STARTED: 1e3, Figure.PRESENT: 0}
 # Above this, a float no longer holds every whole number.
@@ -41,6 +41,14 @@ class CounterTally:
 def counter_without(label: str, names: set[str], where: str) -> Finding:
     message = f"Some series of {some_of(names)} name no {label}. Their tokens count under {UNKNOWN}."
     return Finding(f"counter_without_{label}", "warning", where, message, _REMEDIES[label])
+
+
+def without_untimed_starts(samples: Samples) -> Samples:
+    """Leaves out a process's start that has no timestamp. An exporter that stamps its own samples may not stamp it."""
+    if not len(samples) or samples.times_ms.min() != NO_TIME:
+        return samples
+    is_start = np.array([plain_name(labels["__name__"]) == PROCESS_START for labels in samples.labels])
+    return samples.only(~np.repeat(is_start, np.diff(samples.offsets)) | (samples.times_ms != NO_TIME))
 
 
 class CounterReader:

@@ -1,7 +1,7 @@
 """Says what a token counter's labels mean, and keeps nothing else of them.
 
 A gateway's labels hold mail addresses, IP addresses and keys. No label is stored but for the namespace, the pod, the
-model, the role and the caller, and none has a digest of its own.
+model, the role and the caller, and nothing that a client sent has a digest of its own.
 """
 
 import hashlib
@@ -70,7 +70,11 @@ class LabelReader:
             "" if caller in _NO_CALLER else caller,
             dialect.name,
         )
-        of_stream, own = _sort_names(tuple(labels))
+        known_as_own = (*dialect.model_labels, *dialect.caller_labels, meaning.label)
+        # Dynamo's own label has this name, unless the scrape has moved it out of the way.
+        if meaning.family == "dynamo_frontend_requests" and "exported_endpoint" not in labels:
+            known_as_own += ("endpoint",)
+        of_stream, own = _sort_names(tuple(labels), known_as_own)
         told_apart = [f"{name}={labels[name]}" for name in own if labels[name] and name not in self._of_target]
         stream = _digest(*(labels[name] for name in of_stream))[:8]
         return CounterSeries(_digest(meaning.family, target, *told_apart), meaning.figure, target, stream, server)
@@ -88,10 +92,11 @@ def role_among(values: list[str]) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _sort_names(names: tuple[str, ...]) -> tuple[list[str], list[str]]:
+def _sort_names(names: tuple[str, ...], known_as_own: tuple[str, ...]) -> tuple[list[str], list[str]]:
     """Returns the names of the labels that tell streams apart, and of those that tell counters apart."""
-    of_stream = sorted(filter(_STREAM_LABEL.fullmatch, names))
-    return of_stream, sorted(name for name in names if name not in of_stream and not _TARGET_LABEL.fullmatch(name))
+    others = set(names).difference(known_as_own)
+    of_stream = sorted(filter(_STREAM_LABEL.fullmatch, others))
+    return of_stream, sorted(set(names).difference(of_stream, filter(_TARGET_LABEL.fullmatch, others)))
 
 
 def _first_public(labels: Labels, names: tuple[str, ...]) -> str:
