@@ -75,6 +75,17 @@ def test_settings_map_callers_and_names_and_the_lines_reach_budgets_changes_and_
     assert [(row["served_model"], row["input_tokens"], row["amount"]) for row in rows] == [("m", "270000", "2.70")] * 2
 
 
+def test_calls_are_booked_to_the_grant_of_their_time(books):
+    grants = """cost_centre = [
+        { team = "lab", name = "ended", until = 2026-11-03 }, { team = "lab", name = "next", from = 2026-11-03 }
+    ]"""
+    site = Site().replica("llm/a", "m", DAY - HOUR, DAY + 3 * HOUR, input=100)
+    books.configure(SPREAD + grants).ingest(site.calls("lab", "m", DAY - HOUR, DAY + 3 * HOUR, input=100))
+    paid = {line.cost_centre: float(line.amount) for line in books.ledger.statement(MONTH).lines if line.team == "lab"}
+    # What the counters rose by in the last two minutes before midnight is read at midnight.
+    assert paid == {"ended": 3.48, "next": 10.92}
+
+
 def test_late_counters_and_changed_callers_adjust_a_closed_month(books):
     books.configure(SPREAD).ingest(engines())
     assert books.ledger.close(MONTH, force="The gateway's data is late").outcome == "closed"
@@ -105,12 +116,13 @@ def test_a_gateway_and_a_router_with_two_names_for_a_model_count_once(books):
 
 
 @pytest.mark.parametrize(
-    ("called", "paid", "at_stake"), [(100, 7.2, 0), (95, 6.84, 0), (106, 7.2, 0), (50, 3.6, 1), (400, 7.2, 1.5)]
+    ("called", "paid", "at_stake"),
+    [(100, 7.2, 0), (95, 6.84, 0), (125, 7.2, 0), (80, 5.76, 0.4), (50, 3.6, 1), (400, 7.2, 1.5)],
 )
 def test_totals_that_disagree_by_more_than_caches_and_retries_are_a_break(books, called, paid, at_stake):
     books.configure(SPREAD).ingest(Site().replica("llm/a", "m", input=100).calls("search", "m", input=called))
     assert totals_of(books.ledger.statement(MONTH))["search"] == paid
-    assert sum(one.gpu_hours for one in breaks(books)) == at_stake
+    assert sum(one.gpu_hours for one in breaks(books)) == pytest.approx(at_stake)
     assert sum(one.gpu_hours for one in breaks(books, period(0, HOUR))) == at_stake / 2
     books.configure(RATE)
     assert breaks(books) == []

@@ -7,6 +7,10 @@ from tests.analysis.inference.serving import SPREAD, Site
 from tests.scenario import Books
 from tests.web.conftest import serving
 
+DEPARTMENTS = """
+department = [{ name = "old", teams = "app", until = 2026-11-20 }, { name = "new", teams = "app", from = 2026-11-20 }]
+"""
+
 
 @pytest.fixture(scope="module")
 def get(tmp_path_factory):
@@ -15,8 +19,9 @@ def get(tmp_path_factory):
     site.calls("search", "m", input=25).calls("app", "m", input=5).calls("secret", "m", input=70).calls(
         "secret", "ranker", input=10
     )
-    ledger = Books(tmp_path_factory.mktemp("inference") / "books", SPREAD).ingest(site).ledger
+    ledger = Books(tmp_path_factory.mktemp("inference") / "books", SPREAD + DEPARTMENTS).ingest(site).ledger
     tokens = {team: ledger.create_token(team=team)[1] for team in ("search", "platform", "app", "nobody")}
+    tokens |= {name: ledger.create_token(department=name)[1] for name in ("old", "new")}
     with serving(ledger) as url:
 
         def ask(team, path="inference", /, **query):
@@ -56,3 +61,8 @@ def test_a_callers_statement_and_its_explanation_name_no_other_caller(get):
 def test_a_team_that_only_calls_has_a_statement_and_an_explanation(get):
     assert get("app", "statements/2026-11")["total"] == "0.36"
     assert any("$0.36 is for" in step for step in get("app", "explain", month="2026-11", team="app")["steps"])
+
+
+def test_a_department_sees_no_calls_from_before_a_team_joined_it(get):
+    assert costs(get("old")) == {("m",): "0.36"}
+    assert get("new", month="2026-11")["rows"] == []

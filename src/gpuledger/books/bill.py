@@ -25,7 +25,7 @@ from gpuledger.billing.pricing.pricer import Biller, rounded_totals
 from gpuledger.billing.pricing.splits import split_by_cost_centre
 from gpuledger.billing.rules import models
 from gpuledger.billing.rules.apportion import apportion, as_money, as_rate
-from gpuledger.billing.rules.bookings import Booking
+from gpuledger.billing.rules.bookings import NO_CENTRE, Booking
 from gpuledger.books.service_unit_lines import with_service_units
 from gpuledger.books.shares import Share, divide_cost, divide_in_proportion, group_by_booking
 from gpuledger.books.token_shares import SpreadCost, TokenShare, TokenShares
@@ -192,6 +192,21 @@ class Bill:
             days[self._payers.booking(team, start, lambda _: None)] += (end - start).days
         return divide_in_proportion(units, days)
 
+    def _book_tokens(self, share: TokenShare) -> list[Share]:
+        """Books a caller's share by the time of its calls, and the serving team's where the model's cost was booked."""
+        weights: dict[Booking, Fraction] = {}
+        for day, part in share.days.items():
+            booking = self._payers.booking(share.team, day, lambda _: None)
+            weights[booking] = weights.get(booking, 0) + part
+        # Calls have no keys, so cost centres that all have a `match` take them as they take the team's own usage.
+        own = self._usage_of_teams.get(share.team, ())
+        needs_keys = all(one.centres == NO_CENTRE for one in weights) and any(
+            usage.booking.centres != NO_CENTRE for usage in own
+        )
+        if needs_keys or not weights:
+            return self.book(share.team, share.units, share.usages)
+        return divide_in_proportion(share.units, weights)
+
     @cached_property
     def _usage_of_teams(self) -> dict[str, list[PricedUsage]]:
         return _group_by(self.chargeable, lambda usage: usage.team or "")
@@ -214,8 +229,10 @@ class Bill:
         """Adds a line for each of the part's cost centres and departments and, with `daily`, the days of the lines."""
         groups = group_by_booking(part.sources)
         whole_days = self._sum_days(part.sources) if daily and len(groups) == 1 else None
-        moved = part.for_tokens.usages if part.for_tokens else ()
-        shares = divide_cost(part.units, groups) if groups else self.book(part.team, part.units, moved)
+        if part.for_tokens:
+            shares = self._book_tokens(part.for_tokens)
+        else:
+            shares = divide_cost(part.units, groups) if groups else self.book(part.team, part.units)
         for position, share in enumerate(shares):
             own, ratio = part, Fraction(1)
             if len(groups) > 1:

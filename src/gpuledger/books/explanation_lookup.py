@@ -74,15 +74,19 @@ def of_team(biller: Biller, team: str, during: Interval) -> Subject:
 
 
 def describe_token_lines(biller: Biller, team: str, during: Interval) -> list[str]:
-    """Returns a sentence for each of the team's lines for tokens, in the months that the period touches."""
-    settings, steps = biller.pricing.settings, []
+    """Returns a sentence for each of the team's lines for tokens, in the months whose data is all in the period."""
+    snapshot, settings, steps = biller.snapshot, biller.pricing.settings, []
     is_spread = any(rule.spread == "tokens" for rule in settings.team)
-    for start_ms, _ in months_with_counters(biller.snapshot, settings, during) if is_spread else ():
-        month = times.month_name(times.local_date(start_ms, settings.zone))
+    left_out = times.without(filter(None, [snapshot.catalog.all_data()]), [during]) if is_spread else []
+    for start_ms, _ in months_with_counters(snapshot, settings, during) if is_spread else ():
+        first_day = times.local_date(start_ms, settings.zone)
+        if times.within(left_out, [times.month_interval(first_day, settings.zone)]):
+            continue
         # A team's own biller reads too little of the other teams to price their models.
-        for line in Bill(Biller(biller.snapshot, biller.pricing, biller.shared), month, strict=False).lines:
+        bill = Bill(Biller(snapshot, biller.pricing, biller.shared), times.month_name(first_day), strict=False)
+        for line in bill.lines:
             if line.team == team and line.served_model:
-                steps.append(f"In all of {month}, {money(line.amount, settings.currency)} is for {line.description}.")
+                steps.append(f"In {bill.month}, {money(line.amount, settings.currency)} is for {line.description}.")
     return steps
 
 

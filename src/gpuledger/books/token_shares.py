@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from gpuledger.analysis.inference.tokens import Tokens, add_tokens, divide_token
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.apportion import apportion, as_rate, round_to_money
+from gpuledger.core import times
 from gpuledger.core.findings import Finding
 from gpuledger.core.formatting import money, rate
 from gpuledger.core.money import minor_digits
@@ -39,6 +41,8 @@ class TokenShare(NamedTuple):
     tokens: Tokens
     usages: list[PricedUsage]
     """For the serving team, the usage whose cost is moved."""
+    days: dict[date, Fraction]
+    """For a caller, the part of the model's cost that it bears from each day on which some rule starts or ends."""
     steps: list[str]
     """The sentences that explain the amount. They tell nothing of any other caller."""
 
@@ -89,9 +93,11 @@ class TokenShares:
         self, offering: Offering, serving_team: str, portions: list[Portion], cost: SpreadCost
     ) -> Iterator[TokenShare]:
         calls: dict[str, list[Tokens]] = defaultdict(list)
+        days: dict[str, dict[date, Fraction]] = defaultdict(lambda: defaultdict(Fraction))
         for call in offering.calls:
-            if call.team not in (None, serving_team) and call.tokens.total:
-                calls[call.team or ""].append(call.tokens)
+            if call.team and call.team != serving_team and call.tokens.total:
+                calls[call.team].append(call.tokens)
+                days[call.team][times.local_date(call.step_ms, self._settings.zone)] += offering.part_for(call.tokens)
         called = {team: add_tokens(calls[team]) for team in sorted(calls)}
         parts = [offering.part_for(tokens) for tokens in called.values()]
         *amounts, kept = apportion([cost.units * part for part in (*parts, 1 - sum(parts, Fraction()))])
@@ -102,7 +108,7 @@ class TokenShares:
         prices = self._describe_prices(offering)
         for team, units, tokens in zip(called, amounts, shown, strict=True):
             first = f"{team} called {offering.model} for {tokens.input:,} input and {tokens.output:,} output tokens."
-            yield TokenShare(team, serving_team, offering.model, units, tokens, [], [first, *prices])
+            yield TokenShare(team, serving_team, offering.model, units, tokens, [], days[team], [first, *prices])
         if called:
             first = (
                 f"The pods of {offering.model} cost {self._money(cost.units)}. Other teams pay "
@@ -111,7 +117,7 @@ class TokenShares:
             )
             usages = list({id(one.usage): one.usage for one in portions if one.usage}.values())
             units, tokens = kept - cost.units, add_tokens(shown)
-            yield TokenShare(serving_team, serving_team, offering.model, units, tokens, usages, [first, *prices])
+            yield TokenShare(serving_team, serving_team, offering.model, units, tokens, usages, {}, [first, *prices])
 
     def _describe_prices(self, offering: Offering) -> list[str]:
         cost = _cost_of(offering.portions) / 10**self._digits

@@ -31,7 +31,8 @@ def test_all_is_found_with_its_hours_and_nothing_else(planted):
     cluster, _, report = planted
     found = {(one.code, one.subject): one.gpu_hours for one in report.findings if one.code in CHECKS}
     assert found == {(one.code, one.subject): pytest.approx(one.gpu_hours, rel=0.03) for one in cluster.planted}
-    assert {one.code for one in cluster.planted} == CHECKS.keys() - {"idle_holder_unknown"}
+    # This cluster's labels name every holder, and it has no token counters.
+    assert {one.code for one in cluster.planted} == CHECKS.keys() - {"idle_holder_unknown", "idle_model"}
 
 
 def test_no_twin_is_accused(planted):

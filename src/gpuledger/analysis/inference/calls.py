@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuledger.analysis.inference.names import find_model, find_team
 from gpuledger.analysis.inference.served import Portion, Served
-from gpuledger.analysis.inference.tokens import Tokens, add_tokens
+from gpuledger.analysis.inference.tokens import Tokens, add_tokens, subtract_tokens
 from gpuledger.core import times
 from gpuledger.core.times import HOUR_MS
 from gpuledger.model.counters import UNKNOWN
@@ -94,9 +94,10 @@ class Offering:
         difference = Tokens(abs(self.served.input - self.called.input), abs(self.served.output - self.called.output))
         if not length_ms or difference.total <= _PROBE_TOKENS_AN_HOUR * length_ms / HOUR_MS:
             return 0.0
-        edges = served.settings.telemetry.max_gap_ms / length_ms
-        part = float(self.part_for(difference))
-        return part if part > max(served.settings.inference.tolerance, edges) else 0.0
+        settings, part = served.settings.inference, self.part_for(difference)
+        from_cache = min(float(self.part_for(subtract_tokens(self.called, self.served))), settings.cached_replies)
+        allowed = max(settings.tolerance, served.settings.telemetry.max_gap_ms / length_ms)
+        return float(part) if part - from_cache > allowed else 0.0
 
     def describe_disagreement(self) -> str:
         return (

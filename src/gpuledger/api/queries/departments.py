@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpuledger.api.arguments import Conditions
 from gpuledger.api.queries.context import PeriodQuery, Query, QueryContext
 from gpuledger.api.queries.usage import ReportQuery
+from gpuledger.billing.pricing.token_hours import has_tokens
 from gpuledger.books.department_tree import TREE_KEYS, tree_of_report
 from gpuledger.core import times
 from gpuledger.core.globs import globs_in, is_literal
@@ -60,6 +61,9 @@ class MembersQuery(Query[Members]):
         charges = context.fleet_biller(snapshot, pricing).charges(self.during, ["team"])
         for usage in (*charges.held, *charges.unused):
             (inside if reach.includes(usage.team, usage.booking.department_path) else outside).add(usage.team or "")
+        if has_tokens(snapshot, self.during):
+            # A team needs no GPU to call a model, so any day outside the reach may have had its calls.
+            outside |= {team for team in inside for day in days if not reach.includes(team, tree.path_of(team, day))}
         departments = (
             name
             for name in tree.names_on(last)

@@ -19,8 +19,8 @@ TOKENS_DISAGREE = Cause(
     "tokens_disagree",
     "a gateway and the engines counted different numbers of tokens",
     "Check that every gateway and every replica is scraped, and that the model's `aliases` have the gateway's names "
-    "for it. If callers go round the gateway, or its cache answers many of them, raise inference.tolerance or accept "
-    "this break.",
+    "for it. If callers go round the gateway, or its cache answers many of them, raise inference.tolerance or "
+    "inference.cached_replies, or accept this break.",
 )
 
 

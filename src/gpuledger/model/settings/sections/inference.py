@@ -48,6 +48,8 @@ class Inference(Struct, frozen=True, kw_only=True):
     """How many input tokens one output token is taken to cost, where prefill and decode time were not measured."""
     tolerance: Ratio = 0.1
     """The fraction by which a gateway's tokens and the engines' may differ in a month, before that is a break."""
+    cached_replies: Ratio = 0.15
+    """The further fraction of a gateway's tokens that its own cache may have answered, with no engine's help."""
     model: tuple[ServedModel, ...] = ()
     """Other names, further pods and API prices of models."""
     caller: tuple[CallerRule, ...] = ()
