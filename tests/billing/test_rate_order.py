@@ -32,11 +32,43 @@ def test_the_first_group_that_applies_wins(books, entries, cost):
     assert books.report().totals["cost"] == cost
 
 
+def exception(match='account = "ind_*", qos = "normal"', reason="from = 2026-10-01"):
+    return f"{{ match = {{ {match} }}, per_gpu_hour = 1, {reason} }}"
+
+
+@pytest.mark.parametrize(
+    ("entries", "cost"),
+    [
+        ((INDUSTRY, exception()), 1),
+        ((INDUSTRY, exception(reason='gpu_model = "*"')), 1),
+        ((INDUSTRY, exception('account = "ind_a*"')), 1),
+        ((INDUSTRY, exception('account = ["ind_acme", "lab"], qos = "normal"')), 1),
+        ((INDUSTRY, exception(reason="from = 2026-11-01"), RAISED), 1),
+        ((INDUSTRY, exception(), exception(reason="from = 2026-11-01").replace("= 1,", "= 2,")), 2),
+        ((INDUSTRY, exception(reason="from = 2026-12-01")), 4),
+        ((INDUSTRY, exception(), RAISED), 5),
+        ((exception(), INDUSTRY, RAISED), 1),
+        ((INDUSTRY, exception('account = ["ind_*", "lab"]')), 4),
+        ((FREE, INDUSTRY, exception('account = "ind_acme"')), 0),
+    ],
+)
+def test_a_narrower_rate_with_a_model_or_a_later_date_wins_from_below(books, entries, cost):
+    books.configure(rates(*entries)).ingest(Sacct().run("1", 0, HOUR, account="ind_acme"))
+    assert books.report().totals["cost"] == cost
+    assert "rule_never_applies" not in {one.code for one in gpuledger.check_settings(books.config).findings}
+
+
+def test_an_exception_that_is_never_the_newer_rate_is_named(books):
+    books.configure(rates(INDUSTRY, RAISED, exception(reason="from = 2026-11-01")))
+    (message,) = [one.message for one in gpuledger.check_settings(books.config).findings if one.severity == "error"]
+    assert "rate[3] can never apply: all that it matches goes to rate[2] first" in message
+
+
 @pytest.mark.parametrize(
     "dead",
     [
-        '{ match = { account = "ind_acme", qos = "high" }, per_gpu_hour = 7, from = 2026-11-01 }',
-        '{ match = { account = "ind_a*" }, gpu_model = "H100", per_gpu_hour = 7 }',
+        '{ match = { account = "ind_acme", qos = "high" }, per_gpu_hour = 7 }',
+        '{ match = { account = "ind_a*" }, per_gpu_hour = 7, until = 2026-12-01 }',
         '{ match = { account = "a", namespace = "b" }, per_gpu_hour = 7 }',
     ],
 )

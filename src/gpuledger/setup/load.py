@@ -133,7 +133,8 @@ class LoadedSettings:
         prices = [table for table in self._tables(CloudNode) if table.struct] if not self.errors else []
         for position, winners in sorted(find_beaten_cloud_prices([table.struct for table in prices])):
             cause = f"all of its nodes go to {some_of(_place(prices[winner].path) for winner in winners)} first"
-            yield self._never_applies(prices[position].path, cause, "Move it up, or give it a later `from`.")
+            remedy = "To make an exception, move it up. To change a price, repeat the conditions with a later `from`."
+            yield self._never_applies(prices[position].path, cause, remedy)
         for table in rates:
             if "namespace" in table.struct.match and table.struct.match.keys() & {"account", "parent_account"}:
                 yield self._never_applies(table.path, _POD_AND_JOB, "Make it two.")

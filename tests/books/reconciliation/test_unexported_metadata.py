@@ -51,3 +51,10 @@ def test_a_name_that_nothing_has_may_be_left_out_of_the_allowlist_and_is_only_a_
 )
 def test_nothing_is_at_stake_where_the_rule_could_not_have_applied(books, rules):
     assert at_stake(books.configure(rules).ingest(one_pod())) == {}
+
+
+@pytest.mark.parametrize(("date", "is_break"), [("from = 2026-01-01", True), ("", False)])
+def test_an_exception_below_the_winning_rate_could_have_applied(books, date, is_break):
+    broad = '[[rate]]\nper_gpu_hour = 2\nmatch = { team = "a" }\n'
+    narrow = f'[[rate]]\nper_gpu_hour = 1\nmatch = {{ team = "a", "node_label:pool" = "x" }}\n{date}'
+    assert bool(at_stake(books.configure(broad + narrow).ingest(one_pod()))) == is_break

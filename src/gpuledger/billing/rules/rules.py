@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from gpuledger.core.hostlist import is_host_list, node_fits
 from gpuledger.model.departments import levels_of
-from gpuledger.model.settings.rate_order import rate_order
+from gpuledger.model.settings.rate_order import choose_rate, rate_order
 from gpuledger.model.settings.schema import Rate, Settings, TeamRule
 from gpuledger.model.settings.types import Match
 
@@ -35,9 +35,9 @@ class Rules:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._rates = [settings.rate[position] for position in rate_order(settings.rate)]
+        self._rate_order = rate_order(settings.rate)
         self._team_index = _MatchIndex([rule.match for rule in settings.team])
-        self._rate_index = _MatchIndex([rule.match for rule in self._rates])
+        self._rate_index = _MatchIndex([settings.rate[position].match for position in self._rate_order])
         self._rate_found: dict[tuple[tuple[int, ...], str | None, date, bool], Rate | None] = {}
         names_from = (rule.name_from for rule in settings.team if rule.name_from)
         self.keys = {*self._team_index.keys, *self._rate_index.keys, *names_from}
@@ -65,10 +65,14 @@ class Rules:
         positions, model = self._rate_index.matching(value_of), value_of("gpu_model")
         case = positions, model, day, is_slurm_run
         if case not in self._rate_found:
-            rates = (self._rates[position] for position in positions)
-            rates = (rate for rate in rates if is_slurm_run or rate.per_service_unit is None)
-            applying = (rate for rate in rates if rate.in_force(day) and model_matches(rate.gpu_model, model))
-            self._rate_found[case] = next(applying, None)
+            rates = self._settings.rate
+
+            def applies(position: int) -> bool:
+                rate = rates[position]
+                has_unit = is_slurm_run or rate.per_service_unit is None
+                return has_unit and rate.in_force(day) and model_matches(rate.gpu_model, model)
+
+            self._rate_found[case] = choose_rate(rates, filter(applies, (self._rate_order[one] for one in positions)))
         return self._rate_found[case]
 
 

@@ -3,15 +3,16 @@
 Rules are indexed by the fixed parts of their globs, so that the work grows only in step with their number.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date
+from functools import partial
 from itertools import islice, product
 from math import prod
 from typing import NamedTuple
 
 from gpuledger.core.globs import fixed_ends, globs_in, includes, is_literal
 from gpuledger.core.times import Interval, without
-from gpuledger.model.settings.rate_order import rate_order
+from gpuledger.model.settings.rate_order import overtakes, rate_order
 from gpuledger.model.settings.schema import Rate, TeamRule
 from gpuledger.model.settings.types import Dated, Match
 
@@ -51,11 +52,16 @@ def conditions_of(rule: TeamRule) -> Match:
     return {rule.name_from: "*"} | rule.match if rule.name_from else rule.match
 
 
-def find_shadowed(rules: Sequence[tuple[Dated, Match]]) -> Iterator[tuple[int, list[int]]]:
-    """Yields the position of each rule that can never be the first to match, with those of the rules that beat it."""
+def find_shadowed(
+    rules: Sequence[tuple[Dated, Match]], is_exception: Callable[[int, int], bool] = lambda _later, _earlier: False
+) -> Iterator[tuple[int, list[int]]]:
+    """Yields the position of each rule that can never be the first to match, with those of the rules that beat it.
+
+    `is_exception` tells, by their positions, whether a rule wins over an earlier one all the same.
+    """
     index: dict[_Anchor, list[_Earlier]] = {}
     for position, (rule, match) in enumerate(rules):
-        if takers := _find_shadowing_rules(index, days_of(rule), match):
+        if takers := _find_shadowing_rules(index, days_of(rule), match, partial(is_exception, position)):
             yield position, takers
             continue
         globs = {
@@ -76,11 +82,13 @@ def find_beaten(rates: Sequence[Rate]) -> Iterator[tuple[int, list[int]]]:
     for rate, match in conditions:
         if rate.per_service_unit is not None:
             match["scheduler"] = "slurm"
-    for beaten, winners in find_shadowed(conditions):
+    for beaten, winners in find_shadowed(conditions, lambda one, other: overtakes(rates, order[one], order[other])):
         yield order[beaten], sorted(order[winner] for winner in winners)
 
 
-def _find_shadowing_rules(index: Mapping[_Anchor, list[_Earlier]], days: Interval, match: Match) -> list[int]:
+def _find_shadowing_rules(
+    index: Mapping[_Anchor, list[_Earlier]], days: Interval, match: Match, wins_over: Callable[[int], bool]
+) -> list[int]:
     """Returns the positions of the earlier rules that together take all that a rule matches. Otherwise it is empty."""
     lists = [globs_in(globs) for globs in match.values()]
     if prod(map(len, lists)) > max(_MOST_CASES, sum(map(len, lists))):
@@ -88,8 +96,10 @@ def _find_shadowing_rules(index: Mapping[_Anchor, list[_Earlier]], days: Interva
     takers = set()
     for globs in product(*lists):
         case, left = dict(zip(match, globs, strict=True)), [days]
-        for earlier in islice(_candidates(index, case), 4 * _MOST_COMPARED):
+        for earlier in sorted(islice(_candidates(index, case), 4 * _MOST_COMPARED), key=lambda one: one.position):
             if earlier.takes(case) and (rest := without(left, [earlier.days])) != left:
+                if wins_over(earlier.position):
+                    return []
                 takers.add(earlier.position)
                 left = rest
         if left:

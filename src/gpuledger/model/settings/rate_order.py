@@ -1,9 +1,9 @@
 """The order in which rates, and the prices of cloud nodes, are tried (rule 16)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import date
 
-from gpuledger.core.globs import globs_in
+from gpuledger.core.globs import globs_in, includes
 from gpuledger.model.settings.schema import Rate
 from gpuledger.model.settings.sections.costs import CloudNode
 from gpuledger.model.settings.types import Match
@@ -23,6 +23,40 @@ def rate_order(rates: Sequence[Rate]) -> list[int]:
         newest = -(rate.start or date.min).toordinal()
         ranks.append((not rate.match, group, not rate.gpu_model, newest, rate.per_service_unit is None))
     return sorted(range(len(rates)), key=ranks.__getitem__)
+
+
+def choose_rate(rates: Sequence[Rate], applying: Iterable[int]) -> Rate | None:
+    """Returns the rate that wins among those that apply to some usage, which are given in the order of `rate_order`."""
+    winner = None
+    for position in applying:
+        if winner is None or overtakes(rates, position, winner):
+            winner = position
+    return None if winner is None else rates[winner]
+
+
+def overtakes(rates: Sequence[Rate], position: int, other: int) -> bool:
+    """Tells whether the rate at `position` is an exception to one that is tried before it, and so wins over that one.
+
+    An exception has a narrower `match`, and ranks higher by its model or its date. It can have no other purpose than
+    to win, wherever it is written.
+    """
+
+    def rank(own: int) -> tuple[bool, date, int]:
+        return bool(rates[own].gpu_model), rates[own].start or date.min, -own
+
+    return rank(position) > rank(other) and _is_narrower(rates[position].match, rates[other].match)
+
+
+def _is_narrower(narrow: Match, wide: Match) -> bool:
+    """Tells whether `narrow` picks out a part of what `wide` takes, by one more key or by tighter globs."""
+    if not wide or not wide.keys() <= narrow.keys() or comparable(narrow) == comparable(wide):
+        return False
+    are_inside = (
+        [any(includes(glob, own) for glob in globs_in(globs)) for own in globs_in(narrow[key])]
+        for key, globs in wide.items()
+    )
+    # With one more key, a list such as team = ["a", "b"] makes an exception to the rate of each of its teams.
+    return all(map(any if len(narrow) > len(wide) else all, are_inside))
 
 
 def cloud_order(entries: Sequence[CloudNode]) -> list[int]:

@@ -103,7 +103,8 @@ class Rate(Dated, frozen=True, kw_only=True):
     """The price of a GPU-hour.
 
     Rates with the same `match` form a group, which stands where its first rate does. The first group that applies
-    wins, and rates with no `match` come last. Within a group, a `gpu_model` wins, and then the latest `from`.
+    wins, and rates with no `match` come last. Within a group, a `gpu_model` wins, and then the latest `from`. A
+    rate with a narrower `match` wins over an earlier group in the same way.
     """
 
     name: Name | None = None

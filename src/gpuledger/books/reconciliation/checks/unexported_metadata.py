@@ -6,6 +6,7 @@ listed names. So an object without that series may have any label, and a rule ca
 
 from collections.abc import Iterator, Sequence
 from datetime import date
+from functools import cache, partial
 
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import Pricing, UsageReader
@@ -16,7 +17,7 @@ from gpuledger.core.times import DAY_MS, midnight_ms
 from gpuledger.model.evidence import Kind, Subject
 from gpuledger.model.keys import ANNOTATION_PREFIX, NODE_LABEL_PREFIX
 from gpuledger.model.object_metadata import allowlisted_keys
-from gpuledger.model.settings.rate_order import rate_order
+from gpuledger.model.settings.rate_order import overtakes, rate_order
 from gpuledger.model.settings.schema import Rate, TeamRule
 from gpuledger.model.usage import Status, Workload
 
@@ -38,19 +39,29 @@ def check(scope: Scope) -> Iterator[Doubt]:
         return
     pricing = Pricing(settings, "held", None, scope.now_ms)
     keys = {"cluster", "node", "namespace", "workload", "day", "gpu_model", "team", *pricing.rules.keys}
-    rates = [settings.rate[position] for position in rate_order(settings.rate)]
+    rate_positions = {id(rate): position for position, rate in enumerate(settings.rate)}
+    rivals_of = cache(partial(_list_rivals, settings.rate, rate_order(settings.rate)))
     for usage in UsageReader(scope.snapshot, pricing, scope.during, sorted(keys)).read():
         values = usage.values
         if usage.status != Status.HELD or not values["namespace"] or usage.reassigned:
             continue
         unknown = {key for key, own in undescribed.items() if (values["cluster"], _object_of(key, usage)) in own}
         key = _find_skipped(settings.team, usage.team_rule, usage, unknown)
-        key = key or _find_skipped(rates, usage.rate_rule, usage, unknown)
+        key = key or _find_skipped(rivals_of(rate_positions.get(id(usage.rate_rule))), None, usage, unknown)
         start_ms = midnight_ms(date.fromisoformat(values["day"] or ""), settings.zone)
         if key and (during := scope.clip(start_ms, start_ms + DAY_MS)):
             holder = Workload(values["namespace"], values["workload"] or "", usage.column("uid"))
             place = values["cluster"] or "", None, during
             yield Doubt(NOT_EXPORTED, *place, usage.time_us, holder, usage.gpu_model or "", True, key)
+
+
+def _list_rivals(rates: Sequence[Rate], order: list[int], winner: int | None) -> list[Rate]:
+    """Returns the rates that would have beaten the one at the position `winner`, if they had applied."""
+    if winner is None:
+        return [rates[position] for position in order]
+    turn = order.index(winner)
+    exceptions = (position for position in order[turn + 1 :] if overtakes(rates, position, winner))
+    return [rates[position] for position in (*order[:turn], *exceptions)]
 
 
 def _object_of(key: str, usage: PricedUsage) -> str | None:
