@@ -96,7 +96,8 @@ def _sort_names(names: tuple[str, ...], known_as_own: tuple[str, ...]) -> tuple[
     """Returns the names of the labels that tell streams apart, and of those that tell counters apart."""
     others = set(names).difference(known_as_own)
     of_stream = sorted(filter(_STREAM_LABEL.fullmatch, others))
-    return of_stream, sorted(set(names).difference(of_stream, filter(_TARGET_LABEL.fullmatch, others)))
+    of_target = {name for name in others if _TARGET_LABEL.fullmatch(name)}
+    return of_stream, sorted(set(names).difference(of_stream, of_target))
 
 
 def _first_public(labels: Labels, names: tuple[str, ...]) -> str:
