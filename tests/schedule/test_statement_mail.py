@@ -121,3 +121,14 @@ def test_what_is_missing_is_said_before_the_close(books, mailbox):
             books.configure(settings).ledger.close("2026-10", mail=True)
     with pytest.raises(InputError, match="still open"):
         october(books, mailbox).mail_statements("2026-10")
+
+
+def test_a_user_is_mailed_only_for_the_months_in_the_team(books, mailbox):
+    october(books, mailbox)
+    (books.folder / "teams.csv").write_text(
+        "team,account,user,from,until,email\nvision,*,,,,\n"
+        "vision,,gone,,2026-10-01,gone@example.org\nvision,,leaver,,2026-10-02,leaver@example.org\n"
+        "vision,,next,2026-11-01,,next@example.org\nvision,old-grant,,,2026-01-01,head@example.org\n"
+    )
+    books.ledger.close("2026-10", mail=True)
+    assert mailbox.recipients == ["head@example.org", "leaver@example.org"]

@@ -1,3 +1,4 @@
+import re
 from datetime import date
 
 import pytest
@@ -59,11 +60,6 @@ def test_as_people_save_it(books, table, encoding):
         ('team,user\na,"b\nc,d\n', "line 2: a quote is not closed"),
         ("team,user\na,b\nc,b", "line 3.*to 'c', and line 2 gives it to 'a'"),
         ("team,user,cost center\na,b,1\na,b,2", "line 3.*the same usage to '2', and line 2"),
-        ("team,user,department\na,b,x\na,c,y", "line 3.*the team 'a' in 'y', and teams.csv line 2 puts it in 'x'"),
-        ("team,user,department\na,b,Physics\nc,d,physics", "line 3: The department 'physics' is 'Physics'"),
-        ("team,user,department\na,b,x > y\nc,d,z > y", "line 3.*puts 'y' in 'z', and teams.csv line 2 in 'x'"),
-        ("team,user,department\na,b,x > y\nc,d,y > x", "line 3: This row makes a cycle"),
-        ("team,user,department\na,b,x > > y", "line 2.*has an empty level"),
         ("team,user,from\na,b,01/02/2026", "line 2.*day first or the month first"),
         ("team,user,from\na,b,13/02/2026\na,c,02/13/2026", "line 3.*month first, and line 2"),
         ("team,user,from\na,b,2026-11-02 08:00", "no time of day"),
@@ -74,6 +70,50 @@ def test_as_people_save_it(books, table, encoding):
 def test_what_is_unclear_is_refused(books, table, message):
     with pytest.raises(gpuledger.InputError, match=message):
         read(books, table)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("team,user,department\na,b,x\na,c,y", "line 3.*the team 'a' in 'y', and teams.csv line 2 puts it in 'x'"),
+        ("team,user,department\na,b,Physics\nc,d,physics", "line 3: The department 'physics' is 'Physics'"),
+        ("team,user,department\na,b,x > y\nc,d,z > y", "line 3.*puts 'y' in 'z', and teams.csv line 2 in 'x'"),
+        ("team,user,department\na,b,x > y\nc,d,y > x", "line 3: This row makes a cycle"),
+        ("team,user,department\na,b,x > > y", "line 2.*has an empty level"),
+        ("team,user,department\na,b,#N/A", "line 2.*a spreadsheet's error"),
+        ("team,user,Department,Dept\na,b,x,y", "Two columns could be department"),
+        ("team,user,Departments,Email,Mail\na,b,x,y,z", "Did you mean 'department'"),
+    ],
+)
+def test_unclear_departments_stop_only_settings_that_use_departments(books, table, message):
+    settings = read(books, table)
+    assert (settings.team[0].name, settings.department) == ("a", ())
+    for findings in (check_settings(books.config, ledger=books.path).findings, books.ledger.apply().findings):
+        said = [f"{one.message} {one.remedy}" for one in findings if one.code == "column_not_read"]
+        assert re.search(message, said[0])
+    (books.folder / "budgets.csv").write_text("department,amount,per\nx,5,month")
+    for more in (
+        '[[rate]]\nmatch.department = "x"\nper_gpu_hour = 1',
+        '[[budget]]\ncsv = "budgets.csv"',
+        '[[department]]\nname = "other"',
+    ):
+        with pytest.raises(gpuledger.InputError, match=message):
+            read(books, table, more=more)
+
+
+def test_two_columns_of_addresses_stop_nothing_else(books):
+    settings = read(books, "team,user,department,Email,Mail\na,b,x,b@example.org,Main Street")
+    assert (settings.team[0].email, settings.department[0].name) == ((), "x")
+
+
+def test_a_mistake_does_not_cost_a_ledger_its_departments(books):
+    read(books, "team,user,department\na,b,x")
+    books.ledger.apply()
+    read(books, "team,user,department\na,b,x\na,c,y")
+    with pytest.raises(gpuledger.InputError, match=r"would lose its departments.*line 3"):
+        books.ledger.apply()
+    read(books, "team,user\na,b")
+    assert books.ledger.apply().changes
 
 
 def test_rows_inherit_the_rules_match_and_dates(books):

@@ -16,6 +16,7 @@ from gpuledger.ledger.store import Snapshot, Store
 from gpuledger.model.results.mailing import MailedStatement, Mailing
 from gpuledger.model.results.statements import PLATFORM, Statement, describe_difference, split_by_team
 from gpuledger.model.results.workload_costs import WorkloadCosts, split_workloads
+from gpuledger.model.settings.overlaps import days_of
 from gpuledger.model.settings.schema import Settings
 from gpuledger.schedule.delivery import DeliveryError, MailRefused, MailServer, key_of
 
@@ -26,23 +27,32 @@ _LARGEST_WORKBOOK_BYTES = 5_000_000
 _XLSX = "application", "vnd.openxmlformats-officedocument.spreadsheetml.sheet"
 
 
-def addresses_by_team(settings: Settings) -> dict[str, list[str]]:
-    """Returns each team's addresses. Those that differ only in letter case are one."""
+def addresses_by_team(settings: Settings, month: str) -> dict[str, list[str]]:
+    """Returns each team's addresses for a month's statement. Those that differ only in letter case are one."""
     found: dict[str, dict[str, str]] = {}
     for rule in settings.team:
+        # An address beside a user is that user's, who must not get the bills of a team before joining or after leaving.
+        if "user" in rule.match and not times.within([days_of(rule)], [_days_of_month(month)]):
+            continue
         for address in rule.email if rule.name else ():
             found.setdefault(rule.name or "", {}).setdefault(address.lower(), address)
     return {team: list(addresses.values()) for team, addresses in found.items()}
 
 
+def _days_of_month(month: str) -> times.Interval:
+    return times.first_day(month).toordinal(), times.first_day(times.month_after(month)).toordinal()
+
+
 class StatementMailer:
     def __init__(self, store: Store, settings: Settings, server: MailServer, now_ms: int) -> None:
         self._store, self._server, self._now_ms = store, server, now_ms
-        self._addresses, self._link = addresses_by_team(settings), settings.schedule.link
+        self._settings, self._link = settings, settings.schedule.link
+        self._addresses: dict[str, list[str]] = {}
         self._findings: list[Finding] = []
         self._is_server_down = False
 
     def send(self, statement: Statement, read_workloads: Callable[[], WorkloadCosts], progress: Progress) -> Mailing:
+        self._addresses = addresses_by_team(self._settings, statement.month)
         parts, rows = split_by_team(statement), list[MailedStatement]()
         workloads_of = cache(lambda: split_workloads(read_workloads(), parts))
         for done, (team, part) in enumerate(parts.items()):

@@ -126,4 +126,12 @@ def _is_to_be_stored(snapshot: Snapshot, given: GivenSettings | None) -> bool:
             "Run the command from another folder, or make this file the ledger's with `gpuledger apply`."
         )
     require_same_books(snapshot.records, given.settings)
+    _require_departments_kept(stored, given)
     return not is_own or bool(changes_between(stored, given.settings))
+
+
+def _require_departments_kept(stored: Settings, given: GivenSettings) -> None:
+    """Refuses a file in which a mistake would cost the ledger its departments. A close would make that final."""
+    if stored.department and not given.settings.department:
+        for mistake in LoadedSettings(given.file).unread_columns[:1]:
+            raise InputError(f"The ledger would lose its departments. {mistake.message} {mistake.remedy}")

@@ -64,6 +64,39 @@ class LoadedSettings:
     """The result of loading a settings file. `settings` is None if there are any `errors`."""
 
     def __init__(self, path: Path) -> None:
+        self.unread_columns: list[Finding] = []
+        """A warning for each mistake that has kept a team table's column from being read."""
+        self._load(path, unread=())
+        self._do_without_unclear_columns(path)
+
+    def _do_without_unclear_columns(self, path: Path) -> None:
+        """Loads the settings again without a team table's departments or addresses, if only those are in the way.
+
+        A staff list has such columns for each user, and they must not stop bills that do not depend on them.
+        """
+        mistakes = self.errors
+        tables = {str(path.parent / one.values["csv"]) for one in self._tables(TeamRule) if "csv" in one.values}
+        if not mistakes or any(_file_and_line(one, path)[1] not in tables for one in mistakes):
+            return
+        choices: list[tuple[str, ...]] = [("email",)]
+        if not self._uses_departments():
+            choices += [("department",), ("department", "email")]
+        for unread in choices:
+            self._load(path, unread)
+            if not self.errors:
+                self.unread_columns = [_as_unread(one, unread) for one in mistakes[:_MOST_IN_AN_ERROR]]
+                return
+        self._load(path, unread=())
+
+    def _uses_departments(self) -> bool:
+        """Tells whether anything but a team table speaks of departments."""
+        tables = (table for own in self._file.validator.tables.values() for table in own)
+        keys = {key for table in tables for key in (*table.given, *table.values.get("match", ()))}
+        keys |= {key for budget, _ in self._budgets for key in budget.conditions}
+        return bool(keys & {"department", "department_groups"})
+
+    def _load(self, path: Path, unread: Sequence[str]) -> None:
+        self._unread = unread
         self._file = file = SettingsFile(path)
         self._assumptions: list[Finding] = []
         self._teams: list[tuple[TeamRule, Origin]] = []
@@ -103,6 +136,7 @@ class LoadedSettings:
 
     def remarks(self) -> Iterator[Finding]:
         """Yields findings that leave the meaning of the settings clear, and so stop no command."""
+        yield from self.unread_columns
         yield from self._assumptions
         for position, takers in find_shadowed([(rule, conditions_of(rule)) for rule, _ in self._teams]):
             yield self._overruled(self._teams[position][1], [self._teams[taker][1] for taker in takers])
@@ -182,7 +216,8 @@ class LoadedSettings:
 
     def _add_csv(self, table: Table) -> None:
         """Adds a rule for each row of the CSV file that a `[[team]]` names."""
-        name, rows = table.values["csv"], self._read_csv(table, read_team_table, "team_table_reading")
+        reader = partial(read_team_table, unread=self._unread)
+        name, rows = table.values["csv"], self._read_csv(table, reader, "team_table_reading")
         path = self._file.path.parent / name
         for line, message in find_disagreements(rows):
             remedy = "Remove one of them, or give them `from` and `until`."
@@ -228,6 +263,12 @@ class LoadedSettings:
             for column in table.values.get("columns", {}).keys() - set(STANDARD_COLUMNS):
                 remedy = f"{suggestion(column, STANDARD_COLUMNS)}Use {', '.join(STANDARD_COLUMNS)}."
                 self._file.add(error_at((*table.path, "columns", column), "is not a standard column", remedy))
+
+
+def _as_unread(mistake: Finding, unread: Sequence[str]) -> Finding:
+    message = f"{mistake.message} So no {' and no '.join(unread)} is taken from a team table."
+    remedy = f"{mistake.remedy} If the column is not about the team, rename it."
+    return Finding("column_not_read", "warning", mistake.subject, message, remedy)
 
 
 def _comparable_pool(pool: Pool) -> object:

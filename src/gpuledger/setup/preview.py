@@ -63,7 +63,9 @@ def apply(store: Store, given: GivenSettings | None, dry_run: bool, now_ms: int,
     rows = list(_compare_bills(old_bills, new_bills, closed, before.currency == after.currency))
     findings += _warn_of_replaced_file(given, former_file)
     if given:
-        findings += (replace(one, severity="warning") for one in LoadedSettings(given.file).find_dead_rates())
+        loaded = LoadedSettings(given.file)
+        findings += loaded.unread_columns
+        findings += (replace(one, severity="warning") for one in loaded.find_dead_rates())
     if has_older_format:
         message = f"The ledger {'would be' if dry_run else 'was'} upgraded to this release's format and rules."
         findings.append(Finding("ledger_upgraded", "info", store.name, message, "Older releases then refuse it."))

@@ -1,7 +1,7 @@
 """Reads a CSV that says which team pays for what."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import date
 from typing import NamedTuple
 
@@ -47,11 +47,15 @@ class TeamRow(NamedTuple):
     email: tuple[str, ...]
 
 
-def read_team_table(data: bytes, where: str) -> SettingsTable[TeamRow]:
-    """Returns a table's rows, errors and assumptions. It raises SourceError if the text cannot be split into rows."""
+def read_team_table(data: bytes, where: str, unread: Collection[str] = ()) -> SettingsTable[TeamRow]:
+    """Returns a table's rows, errors and assumptions, as if the columns in `unread` meant nothing.
+
+    It raises SourceError if the text cannot be split into rows.
+    """
     table = SettingsTable[TeamRow]()
     needs = f"a column team, and one or more of {', '.join(MATCH_COLUMNS)} and label:KEY"
-    records, order = read_records(data, where, Titles(_COLUMNS, _is_complete, needs), table)
+    columns = {title: column for title, column in _COLUMNS.items() if column not in unread}
+    records, order = read_records(data, where, Titles(columns, _is_complete, needs), table)
     for line, record in records:
         _add_row(line, record, order, table)
     table.errors += find_near_duplicates("team", ((row.team, row.line) for row in table.rows))
