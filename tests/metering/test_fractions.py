@@ -304,3 +304,19 @@ def test_use_that_is_billed_on_a_neighbours_readings_is_an_estimate(books):
 
 def test_use_that_is_billed_on_a_pods_own_gauge_is_no_estimate(books):
     assert books.ingest(*with_gauges()).report(model="active").totals["estimated_gpu_hours"] == 0
+
+
+@pytest.mark.parametrize(("units", "pods", "is_break"), [(10, 1, True), (4, 1, False), (10, 2, False)])
+def test_a_node_that_may_be_hamis_is_not_silently_billed_as_time_sliced(books, units, pods, is_break):
+    recording = node(units, 50).node("labels", 1, 0, END, label_nvidia_com_gpu_count=1)
+    for number in range(pods):
+        ask(recording, f"a/p{number}")
+    assert books.ingest(recording).held() == hours(a=2 * pods / units)
+    assert at_stake(books) == ({("units_ambiguous", "n1"): pytest.approx(1.8)} if is_break else {})
+
+
+def test_more_whole_cards_than_a_divided_node_has_are_a_break(books):
+    recording = ask(node(10, 50), "b/half", start=HOUR, gpumem_percentage=50)
+    for name in ("a/p", "a/q", "a/r"):
+        ask(recording, name, end=HOUR)
+    assert list(at_stake(books.ingest(recording)).values()) == [pytest.approx(2)]

@@ -21,6 +21,7 @@ def test_eight_gpus_for_ten_hours_at_65_percent(books):
         "coverage": 1.0,
         "billed_gpu_hours": 80.0,
         "estimated_gpu_hours": 0.0,
+        "service_units": None,
         "cost": "280.00",
     }
     fleet = {"capacity_gpu_hours": 160.0, "free_gpu_hours": 80.0, "unavailable_gpu_hours": 0.0}

@@ -76,6 +76,7 @@ OFFERED_MEMORY, MEASURED_MEMORY, OFFERED_DEVICE = "offered_memory ", "measured_m
 _BYTES = 1 / 2**20
 # This quantity is the total of a pod's fractions, in cards.
 GPUS = "gpus"
+RUNAI_GAUGE = "runai_allocated_gpu_count_per_pod"
 # These say what a pod was given, each with its quantity and the factor to that quantity's unit. HAMi renamed its gauges
 # in release 2.9, and its `_ratio` is a percentage.
 ALLOCATION_GAUGES = {
@@ -83,7 +84,7 @@ ALLOCATION_GAUGES = {
     "hami_vgpu_core_allocated_ratio": (COMPUTE_RATIO, 0.01),
     "vGPUMemoryAllocated": (MEMORY_MIB, _BYTES),
     "vGPUCoreAllocated": (COMPUTE_RATIO, 0.01),
-    "runai_allocated_gpu_count_per_pod": (GPUS, 1.0),
+    RUNAI_GAUGE: (GPUS, 1.0),
 }
 # These give the memory that a scheduler divides on each card, each with the factor to MiB.
 CARD_MEMORY_GAUGES = {

@@ -90,3 +90,15 @@ def test_the_allowlist_that_it_prints_puts_helm_values_right(tmp_path, key):
     assert key in finding.message
     path.write_text(yaml.safe_dump(values | yaml.safe_load(snippet(finding))))
     assert findings_of(path, tmp_path, settings)[1] == {}
+
+
+def test_a_tenant_that_only_runais_gauge_shows_is_not_hidden(tmp_path):
+    site = list(site_now("kai", ("kube_pod_annotations",)))
+    pods = [one.labels for one in site if one.labels["__name__"] == "kube_pod_labels"]
+    tenants = [pod for pod in pods if "label_runai_gpu_group" in pod and "reservation" not in pod["namespace"]]
+    for pod in tenants:
+        labels = {"pod_namespace": pod["namespace"], "pod_name": pod["pod"], "namespace": "runai", "pod": "exporter"}
+        site.append(series("runai_allocated_gpu_count_per_pod", labels, 0.1, minutes=2))
+    with prometheus(tmp_path / "server") as running:
+        running.load(list(in_cluster("runai", site)))
+        assert tenants and "reservation_pod" not in findings_of(running.url, tmp_path, site="runai")[1]

@@ -9,11 +9,12 @@ from gpuledger.core.source_names import is_kubernetes
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.packed_facts import unpack
 from gpuledger.ledger.store import Snapshot
-from gpuledger.metering.fleet import build_fleet
+from gpuledger.metering.fleet import Fleet, build_fleet
 from gpuledger.metering.shards import find_last_scrapes, find_vanishings
 from gpuledger.metering.slow_scrapes import bridge_slow_scrapes
 from gpuledger.metering.spans import by_fact, end_of
 from gpuledger.model.evidence import RECORDS, Kind, Span, Subject, is_watched
+from gpuledger.model.fractions import DIVIDED
 from gpuledger.model.hardware import profile_in, slice_share
 
 
@@ -62,12 +63,18 @@ class Witnesses:
         """Returns the most GPUs that the scheduler listed for each node at some time in the interval.
 
         A slice counts as its part of a card. A time-slice replica counts as a card, so the count is never too low.
+        The units of a node whose cards a scheduler divides count only if its cards are not known.
         """
         if nodes is None:
             facts = self._index.facts_of_kind(Kind.NODE)
         else:
             facts = self._index.facts_about(Subject(Kind.NODE, node) for node in nodes)
         counts = {subject.name: self._count_gpus(spans, during) for subject, spans in facts.items()}
+        for subject, spans in facts.items():
+            if any(span.fact == DIVIDED for span in spans) and (
+                cards := self._count_divided_cards(subject.name, during)
+            ):
+                counts[subject.name] = min(counts[subject.name], cards)
         return {node: gpus for node, gpus in counts.items() if gpus}
 
     def find_cards_without_replica_labels(self, uuids: Iterable[str]) -> set[str]:
@@ -98,6 +105,19 @@ class Witnesses:
             return []
         facts = nodes | index.facts_of_kind(Kind.CARD) | {RECORDS: records}
         return build_fleet(facts, index.host_votes(), index.demand_on, max_gap_ms).shard_outages
+
+    @cached_property
+    def _fleet(self) -> Fleet:
+        index = self._index
+        facts = index.facts_of_kind(Kind.CARD, Kind.NODE)
+        return build_fleet(facts, index.host_votes(), index.demand_on, self._max_gap_ms)
+
+    def _count_divided_cards(self, node: str, during: Interval) -> float:
+        """Returns the most cards that a node can have had, or 0 if they are unknown or were not always divided."""
+        states = [state for start, end, state in self._fleet.states[node] if start < during[1] and during[0] < end]
+        if not all(state.is_divided for state in states):
+            return 0
+        return max([len(self._fleet.cards.get(node, ())), *(state.whole_gpus(()) or 0 for state in states)])
 
     def _count_gpus(self, spans: Iterable[Span], during: Interval) -> float:
         units: Counter[str] = Counter()

@@ -22,7 +22,7 @@ from gpuledger.metering.pod_parts import Parts, find_parts
 from gpuledger.metering.pods import records_of
 from gpuledger.metering.spans import DEFAULT_STEP_MS, value_at
 from gpuledger.model.evidence import DEFAULT_CLUSTER, Facts, Kind, Origin
-from gpuledger.model.fractions import ALLOCATION_GAUGES, CARD_MEMORY_GAUGES, SIDE_FACTS
+from gpuledger.model.fractions import ALLOCATION_GAUGES, CARD_MEMORY_GAUGES, RUNAI_GAUGE, SIDE_FACTS
 from gpuledger.model.hardware import SliceCounts
 from gpuledger.model.metrics import (
     KUBE_CLAIMS,
@@ -137,6 +137,11 @@ def _pod_rows(server: Server, ago_ms: int) -> list[Row]:
     ]
     running = server.current([KUBE_PHASE], 'phase="Running"')
     info = f"{server.current(['kube_pod_info'])} and {same_pod} ({' or '.join(gpu_requests)})"
+    # Run:ai's gauge is all that shows a tenant whose annotations are not exported.
+    gauged = server.current([RUNAI_GAUGE])
+    for label, given in (("namespace", "pod_namespace"), ("pod", "pod_name")):
+        gauged = f'label_replace({gauged}, "{label}", "$1", "{given}", "(.*)")'
+    info = f"(({info}) or ({server.current(['kube_pod_info'])} and on (namespace, pod) {gauged}))"
     wanted = [info] if ago_ms else [info, *gpu_requests]
     return [row for one in wanted for row in server.query(f"{one} and {same_pod} ({running} == 1)", ago_ms)]
 

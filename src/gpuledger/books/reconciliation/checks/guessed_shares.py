@@ -24,6 +24,13 @@ REPLICAS_GUESSED = Cause(
     f"Declare the node's cards under [[inventory]], which also settles the past. Or add {_ALLOW_LABELS}. "
     "If the node runs HAMi, scrape HAMi's scheduler instead, or read the API server.",
 )
+UNITS_AMBIGUOUS = Cause(
+    "unknown_share",
+    "units_ambiguous",
+    "the node was billed as time-sliced, but it may have run HAMi, whose units are whole cards",
+    "If it is time-sliced, add nvidia.com/gpu.replicas to kube-state-metrics' --metric-labels-allowlist, and accept "
+    "this break. If it runs HAMi, scrape HAMi's scheduler or read the API server, which also settles the past.",
+)
 REPLICAS_UNKNOWN = Cause(
     "unknown_share",
     "replicas_unknown",
@@ -45,6 +52,8 @@ SLICES_UNNUMBERED = Cause(
 )
 # Two holders that share a card for longer than this in an hour are not just handing it over.
 _HANDOVER_MINUTES = 5
+# HAMi advertises this many units for each card, unless it is told otherwise.
+_USUAL_HAMI_UNITS = 10
 
 
 def check(scope: Scope) -> Iterator[Doubt]:
@@ -65,11 +74,13 @@ def check(scope: Scope) -> Iterator[Doubt]:
             uuids = {subject.name for subject, packed in cards.items() if packed in own}
             yield from _check_unnumbered(scope, cluster_id, uuids, unnumbered)
         suspects = _find_suspect_nodes(scope, cluster_id, bool(sliced_cards))
-        if not (suspects or unreadable):
+        counted = _find_nodes_with_only_a_count(scope, cluster_id)
+        if not (suspects or counted or unreadable):
             continue
         facts = index.facts_of_kind(Kind.CARD, Kind.NODE)
         fleet = build_fleet(facts, index.host_votes(), index.demand_on, scope.settings.telemetry.max_gap_ms)
         yield from _check_replicas(scope, cluster_id, fleet, suspects, sliced_cards)
+        yield from _check_units(scope, cluster_id, fleet, counted)
         if unreadable:
             yield from _check_slices(scope, cluster_id, fleet, unreadable)
 
@@ -130,6 +141,42 @@ def _check_replicas(
             row["gpu"] in sliced_cards or sliced_cards.isdisjoint(fleet.cards.get(node, ()))
         ):
             yield Doubt(REPLICAS_UNKNOWN, *place, row["time_us"], holder, gpu_model, is_billed=True)
+
+
+def _count_unexplained_units(state: NodeState) -> int:
+    """Returns the units for each card, if a label counts the cards and nothing says how they are shared, or else 0."""
+    if state.replicas or state.time_sliced or not state.devices or state.advertised % state.devices:
+        return 0
+    return units if (units := state.advertised // state.devices) > 1 else 0
+
+
+def _find_nodes_with_only_a_count(scope: Scope, cluster_id: int) -> set[str]:
+    """Finds the nodes that are billed as time-sliced only because of their count of cards."""
+    sums = (row for row in scope.node_sums if row["cluster_id"] == cluster_id and row["status"] == Status.HELD)
+    nodes = {Subject(Kind.NODE, row["node"]) for row in sums if row["node"] and row["shared"] and not row["scheduler"]}
+    return {
+        node.name
+        for node, spans in scope.snapshot.index(cluster_id).facts_about(nodes).items()
+        for start, end, state in states_of(spans, scope.settings.telemetry.max_gap_ms)
+        if scope.clip(start, end) and _count_unexplained_units(state)
+    }
+
+
+def _check_units(scope: Scope, cluster_id: int, fleet: Fleet, nodes: set[str]) -> Iterator[Doubt]:
+    """Yields doubts about nodes that advertise as many units for each card as HAMi does, here or by default."""
+    if not nodes:
+        return
+    divided = (
+        state for states in fleet.states.values() for _, _, state in states if state.is_divided and state.devices
+    )
+    like_hami = {_USUAL_HAMI_UNITS, *(state.advertised // state.devices for state in divided)} - {0}
+    shown_shared = _find_nodes_with_two_on_a_card(scope, cluster_id, nodes)
+    for row, during in _held_by_day(scope, cluster_id, one_of("node", nodes)):
+        states = [state for start, end, state in fleet.states[row["node"]] if within([during], [(start, end)])]
+        units = max(like_hami.intersection(map(_count_unexplained_units, states)), default=0)
+        if units and row["node"] not in shown_shared:
+            place, holder = (scope.clusters[cluster_id], row["node"], during), workload_in(row)
+            yield Doubt(UNITS_AMBIGUOUS, *place, row["time_us"] * (units - 1), holder, row["gpu_model"] or "")
 
 
 def _has_no_count(state: NodeState) -> bool:
