@@ -48,7 +48,7 @@ def list_scrapes(spec: ServingSpec, process: Process, scraper: int) -> Integers:
     steps = steps[steps % STEPS_IN_A_TICK == scraper]
     for second in spec.each_day(0.65) if spec.scrapers == 2 and scraper == 0 else ():
         steps = steps[(steps < step_at(spec, second)) | (steps >= step_at(spec, second + _OUTAGE_SECONDS))]
-    return steps
+    return np.asarray(steps)
 
 
 def counter_series(
