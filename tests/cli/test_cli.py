@@ -97,7 +97,7 @@ def test_bad_usage_is_one_message_and_exit_2(run, arguments, message):
 def test_the_demo_says_what_it_is_and_leaves_the_users_files_alone(run, tmp_path):
     (tmp_path / "gpuledger.toml").write_text("not settings at all")
     table = run("demo").stdout
-    assert {"simulated-k8s", "simulated-slurm"} <= set(table.split())
+    assert {"simulated-k8s", "simulated-slurm", "simulated-llm"} <= set(table.split())
     assert re.search(r"total .*\$[\d,]+\.\d\d", table)
     assert re.search(r"\w+ is credited \$[\d.]+ for .* on gpu001 after a failed certification", table)
     assert [path.name for path in tmp_path.iterdir()] == ["gpuledger.toml"]
@@ -107,7 +107,12 @@ def test_the_demo_says_what_it_is_and_leaves_the_users_files_alone(run, tmp_path
 def test_the_demo_closes_last_month_even_on_the_first_day_of_this_one(tmp_path):
     stop_clock(datetime(2026, 12, 1, 9, tzinfo=UTC).timestamp())
     gpuledger.demo(keep=tmp_path / "demo")
-    assert gpuledger.Ledger(tmp_path / "demo").statement("2026-11").status == "closed"
+    ledger = gpuledger.Ledger(tmp_path / "demo")
+    statement = ledger.statement("2026-11")
+    assert statement.status == "closed"
+    callers = {line.team for line in statement.lines if line.served_model and line.amount > 0}
+    assert callers == {"search", "recsys", "speech", "data-science", "vision"}
+    assert "simulated-llm" not in {one.cluster for one in ledger.reconcile(gpuledger.Period(month="2026-11")).breaks}
 
 
 def test_help_loads_no_heavy_library():

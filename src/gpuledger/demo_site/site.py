@@ -1,6 +1,6 @@
 """Simulates the demo's clusters, and saves what their Prometheus, sacct and administrator would have written.
 
-A Slurm cluster has run since the start of last month, and two Kubernetes clusters for the last few days.
+A Slurm cluster has run since the start of last month, and three Kubernetes clusters for the last few days.
 """
 
 from collections.abc import Iterator
@@ -18,9 +18,11 @@ from gpuledger.ledger.store import Store
 from gpuledger.model.settings.schema import Settings
 from gpuledger.simulator import (
     FleetSpec,
+    ServingSpec,
     SlurmSpec,
     WasteSpec,
     simulate,
+    simulate_serving,
     simulate_slurm,
     simulate_waste,
     write_api_reply,
@@ -58,8 +60,11 @@ class DemoSite:
         A file of samples is deleted before the next is written.
         """
         recent, slurm, seed = to_datetime(self._recent_ms), self._slurm, self._seed
-        serving = simulate(FleetSpec(recent, _RECENT_DAYS * 24, seed, scrape_seconds=120, cluster="simulated-k8s"))
+        mixed = simulate(FleetSpec(recent, _RECENT_DAYS * 24, seed, scrape_seconds=120, cluster="simulated-k8s"))
         research = simulate_waste(WasteSpec(recent, seed, cluster="simulated-dev"))
+        serving = simulate_serving(
+            ServingSpec(recent, _RECENT_DAYS * 24, seed, 120, scrapers=1, cluster="simulated-llm")
+        )
         slurm.write_sacct(path := self._folder / "simulated.sacct")
         yield path, 0
         windows = [
@@ -67,7 +72,7 @@ class DemoSite:
             *times.cut_at_multiples(self._recent_ms, self._end_ms, DAY_MS),
         ]
         for done, (start_ms, end_ms) in enumerate(windows):
-            clusters = (slurm, serving, research) if start_ms >= self._recent_ms else (slurm,)
+            clusters = (slurm, mixed, research, serving) if start_ms >= self._recent_ms else (slurm,)
             path = self._folder / f"simulated-{rfc3339(start_ms)[:10]}.json"
             write_api_reply(chain.from_iterable(cluster.series(start_ms, end_ms) for cluster in clusters), path)
             yield path, done / len(windows)
