@@ -13,9 +13,11 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from gpuledger import __version__
+from gpuledger.billing.pricing.token_hours import has_tokens
 from gpuledger.core import times
 from gpuledger.core.findings import Finding
 from gpuledger.core.period import Period
+from gpuledger.model.results.inference import InferenceReport
 from gpuledger.model.results.reconciliation import BREAK_CODES, Break, Reconciliation
 from gpuledger.model.results.service import SOURCE_KINDS, ScheduleStatus
 from gpuledger.model.results.usage import BudgetReport, Report
@@ -25,6 +27,7 @@ from gpuledger.schedule.tasks import Task
 _Values = Iterable[tuple[Mapping[str, str], float | Decimal | datetime | None]]
 _TEAM_MEASURES = ("held", "active", "busy", "effective", "billed", "estimated")
 _FLEET_STATUSES = ("held", "free", "unavailable", "unknown")
+_TOKEN_KINDS = ("input", "cached", "output")
 _BUDGET_FIGURES = (
     ("limit", "budget", "The budget, in its unit."),
     ("spent", "spent", "What was spent of the budget, in its unit."),
@@ -50,11 +53,15 @@ class MetricsTask(Task):
         try:
             with context.store.read() as snapshot:
                 has_data = snapshot.catalog.all_data() is not None
+                serves_models = has_tokens(snapshot)
             if has_data:
                 usage = list(_usage(context.questions.report(Period(month=month))))
                 context.stop_signal.check()
                 usage += _breaks(context.questions.reconcile(Period(month=month)))
                 context.stop_signal.check()
+                if serves_models:
+                    usage += _models(context.questions.inference(Period(month=month)))
+                    context.stop_signal.check()
                 text = _render(
                     [*usage, *(_budgets(context.questions.budget(month)) if context.settings.budget else ())]
                 )
@@ -126,6 +133,42 @@ def _usage(report: Report) -> Iterator[Metric]:
         (({"status": status}, totals[f"{status}_gpu_hours"]) for status in _FLEET_STATUSES),
     )
     yield _family("fleet_month_coverage_ratio", "Coverage of all held time this month.", [({}, totals["coverage"])])
+
+
+def _models(report: InferenceReport) -> Iterator[Metric]:
+    rows: Sequence[Mapping[str, Any]] = report.rows
+    models, currency = [({"model": row["model"]}, row) for row in rows], {"currency": report.currency}
+    yield _family(
+        "model_month_tokens",
+        "The tokens that the model served this month. Cached tokens are a part of the input.",
+        ((model | {"kind": kind}, row[f"{kind}_tokens"]) for model, row in models for kind in _TOKEN_KINDS),
+    )
+    yield _family(
+        "model_month_gpu_hours",
+        "The GPU-hours that the model's pods held this month.",
+        ((model, row["held_gpu_hours"]) for model, row in models),
+    )
+    yield _family(
+        "model_month_cost",
+        "What the model's pods cost this month.",
+        ((model | currency, row["cost"]) for model, row in models),
+    )
+    prices = [(model | {"kind": "all"}, row["cost_per_million_tokens"]) for model, row in models]
+    prices += [
+        (model | {"kind": kind, "split": row["split"]}, row[f"cost_per_million_{kind}_tokens"])
+        for model, row in models
+        for kind in ("input", "output")
+    ]
+    yield _family(
+        "model_month_cost_per_million_tokens",
+        "What a million of the model's tokens cost this month, with its idle time.",
+        ((labels | currency, price) for labels, price in prices),
+    )
+    yield _family(
+        "model_month_counter_coverage_ratio",
+        "The part of the model's held time this month in which its token counters were read.",
+        ((model, row["counter_coverage"]) for model, row in models),
+    )
 
 
 def _breaks(result: Reconciliation) -> Iterator[Metric]:

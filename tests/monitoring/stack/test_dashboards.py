@@ -82,6 +82,6 @@ def test_every_dashboard_is_documented():
 
 def test_rules_and_panels_read_only_series_that_the_service_documents():
     page = (Path(__file__).parents[3] / "docs/guide/schedule.md").read_text()
-    text = " ".join([*queries("cost"), *(rule["expr"] for rule in all_rules(Options()))])
+    text = " ".join([*queries("cost"), *queries("inference"), *(rule["expr"] for rule in all_rules(Options()))])
     read = set(re.findall(r"\bgpuledger_(?!agent_)(\w+)", text))
     assert "budget_forecast" in read and read <= set(re.findall(r"`(\w+)`", page))

@@ -31,7 +31,7 @@ START, END = SPEC.start_seconds, SPEC.start_seconds + HOURS * 3600
 PERIOD = Period(start=SPEC.start, end=SPEC.start + timedelta(hours=HOURS))
 OPTIONS = Options(rate=Decimal("3.50"))
 BOARDS = dashboards(OPTIONS)
-ALL = {"cluster": ".*", "node": ".*", "gpu": ".*", "instance": ".*"}
+ALL = {"cluster": ".*", "node": ".*", "gpu": ".*", "instance": ".*", "model": ".*"}
 
 
 def steady(name, value, rise=0, **labels):
@@ -57,6 +57,23 @@ def the_services_series():
         steady("gpuledger_fleet_month_gpu_hours", 114, status="held"),
         steady("gpuledger_fleet_month_coverage_ratio", 0.99),
         *(steady(f"gpuledger_budget_{name}", value, **budget) for name, value in figures.items()),
+    ]
+
+
+def two_services_series_of_models():
+    """One model serves and one does not. A standby process exports the same figures."""
+    figures = [("cost", 30, {"model": "busy"}), ("cost", 12, {"model": "idle"})]
+    for model, inputs, outputs in (("busy", 8e6, 2e6), ("idle", 0, 0)):
+        figures += [(name, 1, {"model": model}) for name in ("gpu_hours", "counter_coverage_ratio")]
+        counts = {"input": inputs, "cached": inputs / 2, "output": outputs}
+        figures += [("tokens", count, {"model": model, "kind": kind}) for kind, count in counts.items()]
+    figures.append(("cost_per_million_tokens", 3, {"model": "busy", "kind": "all"}))
+    for kind, price in (("input", 1.25), ("output", 10)):
+        figures.append(("cost_per_million_tokens", price, {"model": "busy", "kind": kind, "split": "measured"}))
+    return [
+        steady(f"gpuledger_model_month_{name}", value, instance=instance, **labels)
+        for name, value, labels in figures
+        for instance in ("running", "standby")
     ]
 
 
@@ -96,6 +113,7 @@ def history(tmp_path_factory):
     with prometheus(tmp_path_factory.mktemp("history"), flags=TAKES_OLD_SAMPLES) as server:
         server.load_fleet(fleet, stale_markers=True)
         server.load([*counters_that_the_simulator_lacks(fleet), *the_services_series(), *a_burn_in()])
+        server.load(two_services_series_of_models())
         backfill(server, all_rules(OPTIONS), range(START + 1, END + 1, 60))
         yield server
 
@@ -129,7 +147,7 @@ def figures(server, board, title, by=None, **variables):
     return {line.labels.get(by): line.values[-1] for line in lines}
 
 
-@pytest.mark.parametrize("name", ["fleet", "cost", "nodes", "readiness"])
+@pytest.mark.parametrize("name", ["fleet", "cost", "inference", "nodes", "readiness"])
 def test_every_panel_has_data(history, name):
     assert without_data(history, BOARDS[name], START, END, namespace=".*") == []
 
@@ -141,7 +159,7 @@ def test_every_panel_has_data_for_a_tenant_that_runs_and_waits(history):
     assert without_data(history, BOARDS["tenant"], START, end, namespace=tenant.labels["namespace"]) == []
 
 
-@pytest.mark.parametrize("name", ["fleet", "tenant", "nodes", "readiness"])
+@pytest.mark.parametrize("name", ["fleet", "tenant", "inference", "nodes", "readiness"])
 def test_every_variable_has_choices(history, name):
     for variable in BOARDS[name]["templating"]["list"][1:]:
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
@@ -178,6 +196,14 @@ def test_busy_hours_of_whole_and_partitioned_cards_are_the_ledgers(history, ledg
     found = {line.labels["node"]: line.values[0] for line in lines}
     for node in simulate(SPEC).world.nodes[:2]:
         assert found[node.name] == pytest.approx(busy[node.name], rel=0.01)
+
+
+def test_a_models_figures_count_once_and_an_idle_one_has_a_cost_but_no_price(history):
+    totals = {"Tokens": 10e6, "Cost": 42, "Cost of models that served nothing": 12}
+    assert {title: figures(history, "inference", title)[None] for title in totals} == totals
+    assert figures(history, "inference", "Input and output together", "model") == {"busy": 3}
+    assert figures(history, "inference", "Output", "split") == {"measured": 10}
+    assert figures(history, "inference", "Cost of models that served nothing", model="busy") == {None: 0}
 
 
 def test_bandwidth_is_that_of_the_best_message_size(history):

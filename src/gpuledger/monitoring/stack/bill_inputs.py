@@ -7,10 +7,11 @@ from gpuledger.model.metrics import AGENT_METRICS, AMD_METRICS, AMD_PREFIXES, DC
 from gpuledger.model.queue_gauges import QUEUE_GAUGES
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.monitoring.stack.options import RECORDED_PREFIXES
+from gpuledger.sources.inference.dialects import PROCESS_START, vocabulary_for
 
 
 def bill_inputs(telemetry: Telemetry) -> tuple[str, ...]:
-    """Returns every metric name that an ingest asks a server for."""
+    """Returns the names of the GPUs' metrics and of the records that an ingest asks a server for."""
     amd = {prefix + name for prefix in (*AMD_PREFIXES, *telemetry.amd_prefixes) for name in AMD_METRICS}
     own = {metric.name for metric in telemetry.metric}
     return tuple(
@@ -19,6 +20,16 @@ def bill_inputs(telemetry: Telemetry) -> tuple[str, ...]:
 
 
 def keep_pattern(telemetry: Telemetry, *more: str) -> str:
-    """Returns a pattern for `__name__` that keeps the bill's inputs, queues' gauges, recorded series, and `more`."""
+    """Returns a pattern for `__name__` that keeps all that an ingest reads, the recorded series, and `more`."""
     recorded = [f"{prefix}.*" for prefix in RECORDED_PREFIXES]
-    return "|".join([*map(re.escape, bill_inputs(telemetry)), *QUEUE_GAUGES, *recorded, *more])
+    return "|".join(
+        [*map(re.escape, bill_inputs(telemetry)), *QUEUE_GAUGES, *_token_patterns(telemetry), *recorded, *more]
+    )
+
+
+def _token_patterns(telemetry: Telemetry) -> list[str]:
+    """Returns patterns for the token counters, and for the starts of processes, which show the counters' resets."""
+    names = sorted({*vocabulary_for(telemetry.inference).usual_names, PROCESS_START})
+    # Some collectors turn a colon into an underscore, and Ray and KServe put their own name before vLLM's.
+    patterns = (re.escape(name).replace(":", "[:_]") for name in names)
+    return [f"(?:ray_|kserve_)?{pattern}" if pattern.startswith("vllm") else pattern for pattern in patterns]

@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 from gpuledger.monitoring.stack.dashboards.fleet import fleet_board
+from gpuledger.monitoring.stack.dashboards.inference import inference_board
 from gpuledger.monitoring.stack.dashboards.node import node_board
 from gpuledger.monitoring.stack.dashboards.readiness import readiness_board
 from gpuledger.monitoring.stack.dashboards.server import server_board
@@ -17,6 +18,7 @@ def dashboards(options: Options) -> dict[str, dict[str, Any]]:
         "fleet": fleet_board(),
         "tenant": tenant_board(options),
         "cost": cost_board(options),
+        "inference": inference_board(options),
         "nodes": node_board(options),
         "prometheus": server_board(),
         "readiness": readiness_board(options),
