@@ -75,7 +75,12 @@ def test_unused_reserved_time_goes_by_its_day(books):
 
 def test_a_workload_can_be_moved_to_another_grant(books):
     with_table(books, RENEWED + "lab,other,NIH,,\n").ingest(ACROSS)
-    books.ledger.reassign("1", grant="NIH", reason="It ran under the wrong account")
+    done = books.ledger.reassign("1", grant="NIH", reason="It ran under the wrong account")
+    assert [(row.cost_centre, row.before, row.after) for row in done.rows] == [
+        ("NEW", 60, 0),
+        ("NIH", 0, 80),
+        ("OLD", 20, 0),
+    ]
     assert by_centre(books) == books.column("cost", "cost_centre", during=NOVEMBER) == {"NIH": "80.00"}
 
 

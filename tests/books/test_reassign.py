@@ -226,3 +226,12 @@ def test_the_command(october, run):
     assert "2 (1 run) is moved to b. This is reassignment 1." in run("reassign", "2", "--team", "b", *common).stdout
     assert json.loads(run("reassign", "--undo", "1", "--format", "json", *common).stdout)["outcome"] == "undone"
     assert isinstance(october.ledger.undo_reassignment(1, **WHY), gpuledger.ReassignResult)
+
+
+def test_a_refund_warns_of_a_credit_for_the_same_workload(books):
+    ledger = books.configure(RATE).ingest(jobs("1 a 1 10-05 10", "2 a 1 10-06 10")).ledger
+    ledger.credit("a", 5, month="2026-10", where="workload=1", reason="A bad node")
+    ledger.credit("a", 3, month="2026-10", reason="Goodwill")
+    assert ledger.reassign("2", refund=True, **WHY).findings == []
+    (warning,) = ledger.reassign("1", refund=True, **WHY).findings
+    assert (warning.code, warning.message[:21]) == ("credited_already", "Credit 1 gave a $5.00")

@@ -3,13 +3,14 @@
 Only the decision is stored. Every pricing applies it afresh, so a closed month's adjustment follows by itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from msgspec import structs
 
 from gpuledger.analysis.usage.job import FoundWorkload
-from gpuledger.billing.pricing import costs, measures
+from gpuledger.billing.pricing import costs
+from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.reader import Pricing
@@ -17,10 +18,12 @@ from gpuledger.billing.rules.apportion import as_money
 from gpuledger.books.adjustments import next_open
 from gpuledger.books.credits import require_team
 from gpuledger.books.reassign_lookup import find_runs, is_over, time_covered
+from gpuledger.books.refunds import month_of_use
 from gpuledger.core import times
 from gpuledger.core.actor import user_name
 from gpuledger.core.errors import InputError, did_you_mean
 from gpuledger.core.findings import Finding, counted, some_of
+from gpuledger.core.formatting import money
 from gpuledger.core.money import minor_digits
 from gpuledger.core.times import Interval
 from gpuledger.ledger.reassignments import all_reassignments, reassignments_in_force, save_reassignment
@@ -83,6 +86,7 @@ def reassign(
             raise InputError(f"{payer.grant or payer.team} pays for {new.full_name} already.")
         return _describe(snapshot, pricing, "unchanged", max(repeated, key=lambda one: one.id), before, before)
     findings = [] if all(map(is_over, runs.values())) else [_not_finished(new)]
+    findings += _find_credits_for(Biller(snapshot, pricing), found, new, before)
     if not isinstance(snapshot, Transaction):
         return _describe(snapshot, pricing, "would_reassign", new, before, after, findings)
     save_reassignment(snapshot, new)
@@ -156,6 +160,32 @@ def _not_finished(reassignment: Reassignment) -> Finding:
     return Finding("not_finished", "info", reassignment.full_name, message, "Repeat the command once it has ended.")
 
 
+def _find_credits_for(
+    biller: Biller, found: FoundWorkload, reassignment: Reassignment, before: Sequence[PricedUsage]
+) -> Iterator[Finding]:
+    """Yields a warning for each credit that has given back some of the workload's cost already."""
+    paying = {(usage.team, times.month_name(usage.day)) for usage in before}
+    for credit in biller.snapshot.records.credits():
+        if not credit.usage or credit.amount > 0 or (payer := (credit.team, month_of_use(credit))) not in paying:
+            continue
+        where, name = Filter(dict(credit.usage), {}), reassignment.full_name
+        usages = biller.lines(reassignment.during_ms, sorted({"month", *where.keys}), (), found.workloads())
+        if any((one.team, one.values["month"]) == payer and one.cost and where.admits(one.values) for one in usages):
+            amount = money(-credit.amount, credit.currency)
+            message = f"Credit {credit.id} gave {credit.team} {amount} for usage that includes {name}, and stays."
+            remedy = "If that now pays something back twice, or to the wrong grant, correct it with a debit."
+            yield Finding("credited_already", "warning", name, message, remedy)
+
+
+def _group_by_payer(usages: Sequence[PricedUsage]) -> dict[tuple[str, str, str], list[PricedUsage]]:
+    """Groups usage by its month, its team and its cost centres."""
+    groups: dict[tuple[str, str, str], list[PricedUsage]] = {}
+    for usage in usages:
+        centres = ", ".join(name for name, _ in usage.booking.centres if name)
+        groups.setdefault((times.month_name(usage.day), usage.team or "", centres), []).append(usage)
+    return groups
+
+
 def _describe(
     snapshot: Snapshot,
     pricing: Pricing,
@@ -166,16 +196,17 @@ def _describe(
     findings: Sequence[Finding] = (),
 ) -> ReassignResult:
     closed, currency = snapshot.records.closed(), pricing.settings.currency
-    old, new = (measures.grouped(usages, ["month", "team"]) for usages in (before, after))
+    old, new = _group_by_payer(before), _group_by_payer(after)
     rows = [
         ReassignedCost(
-            month=month or "",
-            team=team or "",
-            before=as_money(costs.rounded_cost(old.get((month, team), [])), minor_digits(currency)),
-            after=as_money(costs.rounded_cost(new.get((month, team), [])), minor_digits(currency)),
-            statement=next_open(month or "", closed),
+            month=month,
+            team=team,
+            cost_centre=centres or None,
+            before=as_money(costs.rounded_cost(old.get((month, team, centres), [])), minor_digits(currency)),
+            after=as_money(costs.rounded_cost(new.get((month, team, centres), [])), minor_digits(currency)),
+            statement=next_open(month, closed),
         )
-        for month, team in measures.in_key_order({*old, *new})
+        for month, team, centres in sorted({*old, *new})
     ]
     return ReassignResult(
         outcome=outcome,

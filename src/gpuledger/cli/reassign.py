@@ -69,7 +69,10 @@ def reassign(
             result = books.reassign(
                 workload, period, reason=reason, team=team, grant=grant, refund=refund, cluster=cluster, dry_run=dry_run
             )
-    columns, rows = ["month", "team", "before", "after", "statement"], [asdict(row) for row in result.rows]
+    columns, rows = (
+        ["month", "team", "cost_centre", "before", "after", "statement"],
+        [asdict(row) for row in result.rows],
+    )
     show(View(result, columns, rows, lambda console: _print(console, result), result.findings), output)
 
 
@@ -87,5 +90,8 @@ def _print(console: "Console", result: "gpuledger.ReassignResult") -> None:
     if result.rows and result.outcome != "unchanged":
         console.print()
         amounts = [money_column(key, key, result.currency) for key in ("before", "after")]
-        columns = [text_column("month"), text_column("team"), *amounts, text_column("statement", "on the statement of")]
+        columns = [text_column("month"), text_column("team")]
+        if any(row.cost_centre for row in result.rows):
+            columns.append(text_column("cost_centre", "cost centre"))
+        columns += [*amounts, text_column("statement", "on the statement of")]
         print_table(console, columns, [asdict(row) for row in result.rows])

@@ -62,10 +62,12 @@ class Reassignment(Result, frozen=True, kw_only=True):
 
 
 class ReassignedCost(Struct, frozen=True, kw_only=True):
-    """What a workload costs one team in one month, before and after a change."""
+    """What a workload costs one team and cost centre in one month, before and after a change."""
 
     month: str
     team: str
+    cost_centre: str | None
+    """Where the cost is split between cost centres, this lists them."""
     before: Decimal
     after: Decimal
     statement: str
