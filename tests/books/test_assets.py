@@ -182,3 +182,30 @@ def test_assets_that_overlap_through_labels_stop_the_close(books):
     books.ingest(Recording().gpu(0, 0, HOUR, "a/p").node("labels", 1, 0, HOUR, label_rack="r1"))
     (finding,) = [one for one in books.ledger.close("2026-11").findings if one.code == "overlapping_assets"]
     assert (finding.severity, finding.subject) == ("error", "asset[1], asset[2]")
+    checked = gpuledger.check_settings(books.config, ledger=books.path).findings
+    assert [one.subject for one in checked if one.code == "overlapping_assets"] == ["asset[1], asset[2]"]
+
+
+def test_the_platforms_line_is_explained_by_its_pool(books):
+    settings = f'billing.idle = "platform"\nasset = [{ASSET.replace(" }", ", monthly = 144 }")}]'
+    ledger = two_runs(books, settings).ledger
+    ledger.reassign("1", refund=True, reason="An outage")
+    steps = {
+        str(line.amount): ledger.explain(line.id).steps[1:]
+        for line in ledger.statement("2026-11").lines
+        if line.charge == "idle"
+    }
+    assert steps == {
+        "1188.00": [
+            "asset[1] costs $1,584.00 in 2026-11: $1,440.00 of write-down and $144.00 of support. Its usage bears "
+            "$396.00, which leaves $1,188.00 on all its GPU models."
+        ],
+        "396.00": ["Workloads that were refunded account for $396.00."],
+    }
+
+
+def test_a_budget_for_each_team_is_not_one_for_the_platforms_line(books):
+    budgets = '[{ team = "*", amount = 1 }, { team = "(platform)", amount = 2 }, { amount = 3 }]'
+    ledger = two_runs(books, f'billing.idle = "platform"\nasset = [{ASSET}]\nbudget = {budgets}').ledger
+    rows = [(row["name"], row["budget"], row["spent"]) for row in ledger.budget("2026-11").rows if row["spent"]]
+    assert rows == [("a", 1, 360), ("(platform)", 2, 1080), ("fleet", 3, 1440)]

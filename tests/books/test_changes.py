@@ -43,7 +43,7 @@ def test_volume_mix_and_rate(grown):
         ("volume", [("secret", -4)]),
     )
     assert describe_difference(grown.ledger.statement("2026-11", team="a")) == (
-        "This is $110.00 more than in October: +$60.00 from more GPU-hours, +$30.00 from higher rates and "
+        "This is $110.00 more than in October: +$60.00 from more GPU-hours, +$30.00 from higher mean rates and "
         "+$20.00 from a shift to dearer GPU models."
     )
     whole = describe_difference(grown.ledger.statement("2026-11"))

@@ -195,3 +195,17 @@ def test_all_that_is_paid_lands_somewhere(books, seed):
     assert abs(sum((half["cost"] or 0) + (half["idle_cost"] or 0) for half in halves) - statement.total) <= Decimal(
         "0.01"
     )
+
+
+def test_check_knows_a_price_whose_nodes_were_all_idle(books):
+    books.configure(ON_DEMAND + price("spot", 1) + price("typo", 1)).ingest(one_day().machine("n2", 0, HOUR, "spot"))
+    findings = gpuledger.check_settings(books.config, ledger=books.path).findings
+    (message,) = [one.message for one in findings if one.code == "rule_matches_nothing"]
+    assert "cloud_node[3]" in message
+
+
+def test_the_platforms_line_is_explained_by_the_nodes_lives(books):
+    ledger = books.configure(ON_DEMAND + PLATFORM).ingest(one_day()).ledger
+    (line,) = [line for line in ledger.statement("2026-11").lines if line.charge == "idle"]
+    expected = "cloud_node[1] costs $660.48 in 2026-11, for 24.0 node-hours of 1 node. Its usage bears $137.60, "
+    assert ledger.explain(line.id).steps[1].startswith(expected)

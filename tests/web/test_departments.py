@@ -6,6 +6,7 @@ import pytest
 from starlette.datastructures import Headers
 
 from gpuledger import InputError
+from gpuledger.books.exports.html.statement_page import statement_html
 from gpuledger.model.settings.sections.service import Proxy
 from gpuledger.web.access import caller_from_proxy
 from tests.books.months import jobs
@@ -139,3 +140,16 @@ def test_a_proxys_group_can_stand_for_a_department():
     proxy = Proxy(addresses=("127.0.0.1",), department_groups={"deans": "science"}, team_groups={"poets": "poetry"})
     caller = caller_from_proxy(proxy, Headers({"X-Forwarded-User": "ann", "X-Forwarded-Groups": "deans,poets"}))
     assert (caller.sees_fleet, caller.departments, caller.teams) == (False, ("science",), ("poetry",))
+
+
+def test_changes_say_that_a_moved_team_is_left_out(served):
+    answer = served.get("science", "changes", month="2026-11")
+    assert [row["team"] for row in answer["rows"]] == ["optics"]
+    assert [(one["code"], one["subject"]) for one in answer["findings"]] == [("moved_teams_left_out", "mover")]
+    assert served.get("science", "changes", month="2026-11", team="optics")["findings"] == []
+
+
+def test_a_moved_teams_page_says_which_department_each_line_is_for(served):
+    page = statement_html(served.books.ledger.statement("2026-11", team="mover"))
+    assert "<small>science &gt; physics · " in page
+    assert "<small>arts · " in page

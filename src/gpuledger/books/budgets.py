@@ -23,6 +23,7 @@ from gpuledger.core.globs import is_literal
 from gpuledger.core.money import minor_digits
 from gpuledger.core.times import DAY_MS, HOUR_MS, Interval
 from gpuledger.model.results.rows import BudgetRow
+from gpuledger.model.results.statements import PLATFORM
 from gpuledger.model.results.usage import BudgetReport
 from gpuledger.model.settings.sections.budgets import Budget
 
@@ -130,7 +131,8 @@ class Budgets:
             in_month = self._spending.in_month(budget, times.month_name(times.local_date(month_ms, zone)))
             is_for_one = budget.holders and is_literal(budget.holders)
             for name in in_month.keys() & {budget.holders} if is_for_one else in_month:
-                if not budget.holders or budget.is_for(name):
+                # The platform's line is no team's, so a limit for each team does not apply to it.
+                if not budget.holders or (budget.is_for(name) and (name != PLATFORM or is_for_one)):
                     account = accounts.setdefault(budget.holders and name, Account())
                     account.add(in_month[name], period.first, period.until)
         return {holder: account for holder, account in accounts.items() if account != Account()}

@@ -16,6 +16,7 @@ from gpuledger.billing.rules.apportion import as_money, round_to_money
 from gpuledger.books.adjustments import biller_as_closed, key_of, posted_for, sums_of
 from gpuledger.books.bill import Bill, variant_of
 from gpuledger.books.explanation import Subject
+from gpuledger.books.explanation_pools import describe_idle_cost
 from gpuledger.books.relation import relate_to_statement
 from gpuledger.books.statement import OpenMonth
 from gpuledger.core import times
@@ -32,7 +33,7 @@ _SHARED = (
 )
 _IDLE = (
     "This is the part of the pools, assets and cloud nodes that no team pays: capacity that was not billed, a cost "
-    "that had no usage, or a write-off."
+    "that had no usage, a refund, or a write-off."
 )
 
 _CAUSES = {
@@ -143,6 +144,8 @@ def _of_charge(bill: Bill, line: StatementLine, statement_lines: Sequence[Statem
     is_only_for_tokens = line.served_model or (parts and len(for_tokens) == len(parts))
     if line.charge in ("shared", "idle") and not is_only_for_tokens:
         steps.append(_SHARED if line.charge == "shared" else _IDLE)
+    if line.charge == "idle":
+        steps += describe_idle_cost(bill, parts)
     if part and line.cost_centre and abs(part.units) != abs(now.scaleb(minor_digits(currency))):
         steps.append(f"The line is the part of the cost below that goes to the cost centre {line.cost_centre}.")
     findings = []

@@ -15,7 +15,7 @@ from gpuledger.model.results.statements import PLATFORM, part_of_statement
 _OTHER_LINES = {
     "unused": "reserved GPUs that were not used",
     "shared": "shared cost",
-    "idle": "the platform's idle capacity",
+    "idle": "idle cost that stays with the platform",
     "adjustments": "adjustments to earlier months",
     "credits": "credits",
 }

@@ -10,7 +10,7 @@ from gpuledger.cli.output import Row
 from gpuledger.cli.tables import Column, money_column, number_column, print_reconciled_part, print_table, text_column
 from gpuledger.core import formatting
 from gpuledger.core.formatting import printable
-from gpuledger.model.results.statements import Statement, TeamSummary, describe_difference
+from gpuledger.model.results.statements import Statement, TeamSummary, describe_difference, has_moved_team
 
 
 def print_statement(console: Console, statement: Statement, every_line: bool) -> None:
@@ -92,13 +92,15 @@ def _print_lines(console: Console, statement: Statement) -> None:
     columns.append(text_column("description"))
     if any(line.cost_centre for line in statement.lines):
         columns.append(text_column("cost_centre", "cost centre", 2))
+    if has_moved_team(statement.lines):
+        columns.append(text_column("department_path", "department", 2))
     columns += [
         number_column("hours", "billed_gpu_hours", drop_rank=1, decimals=2),
         Column("rate", lambda row: formatting.rate(row["rate"], statement.currency), drop_rank=1),
         money_column("amount", "amount", statement.currency, style="bold"),
     ]
     total = {"billed_gpu_hours": None, "rate": None, "amount": statement.total}
-    rows = [asdict(line) for line in statement.lines]
+    rows = [asdict(line) | {"department_path": line.department_path or None} for line in statement.lines]
     print_table(console, _filled(columns, rows), rows, total)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuledger.billing.pricing.exported_metadata import find_unseen_keys
+from gpuledger.billing.pricing.pool_findings import find_double_costs
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.billing.rules.rules import UNMAPPED, model_matches
 from gpuledger.core import formatting, times
@@ -102,6 +103,7 @@ class _Review:
             if months := self._usage.empty_pool_months.get((section, position)):
                 about = self._about(section, position, f"has no usage to be divided over in {some_of(months)}.")
                 yield Finding("pool_without_usage", "warning", *about, "Check its dates and conditions.")
+        yield from find_double_costs(self._usage.supplies)
         yield from self._find_unknown_spread_teams()
         yield from self._find_uncovered_usage()
 
@@ -119,7 +121,7 @@ class _Review:
         hinted = count()
         for section, position, entry in self._entries():
             taken = self._usage.taken.get((section, position))
-            if taken is not None and (any(taken.values()) or section == "reservation"):
+            if taken is not None and (any(taken.values()) or section in ("reservation", "cloud_node")):
                 continue
             where, place = self._locate(section, position)
             if where in already_reported or (section, position) in self._usage.empty_pool_months:

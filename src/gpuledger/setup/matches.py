@@ -6,6 +6,7 @@ from datetime import date
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
 
+from gpuledger.billing.pricing.node_lives import read_node_lives
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import Pricing, UsageReader
 from gpuledger.billing.pricing.unused import read_unused_usage
@@ -66,6 +67,7 @@ class RuleUsage:
         self.without_cost_centre: Counter[str] = Counter()
         self.empty_pool_months: defaultdict[Entry, list[str]] = defaultdict(list)
         self.without_department: Counter[str] = Counter()
+        self.supplies: set[Supply] = set()
         self._positions = {id(rule): n for own in (settings.team, settings.rate) for n, rule in enumerate(own)}
         self._budgets_of = _ByTeam([entry.team or "*" for entry in settings.budget])
         budget_keys = (key for budget in settings.budget for key in budget.conditions)
@@ -78,6 +80,8 @@ class RuleUsage:
             unused = list(read_unused_usage(snapshot, pricing, part))
             self._add_month(times.local_date(month[0], settings.zone), usages, unused)
         self._add_outranked_rates()
+        for month in months:
+            self._add_idle_cloud_nodes(month)
         for position, rule in enumerate(settings.reservation):
             if ("reservation", position) not in self.taken and self._reserves_something(rule):
                 self.taken["reservation", position] = Counter()
@@ -128,6 +132,7 @@ class RuleUsage:
         unpooled = {place for place, entry in entries.items() if isinstance(entry, Asset) and not entry.pooled}
         weighted = {pool for supply, _, lacks_rate in kinds if not lacks_rate for pool in supply.pools}
         for (supply, model, lacks_rate), time_us in kinds.items():
+            self.supplies.add(supply)
             for pool in supply.pools:
                 self.taken[_entry_at(pool.place)][model] += time_us
                 entries.pop(pool.place, None)
@@ -136,6 +141,12 @@ class RuleUsage:
                 self.unpriced[model] += time_us
         for place in entries:
             self.empty_pool_months[_entry_at(place)].append(month)
+
+    def _add_idle_cloud_nodes(self, month: Interval) -> None:
+        """Lists, with no time, the prices of cloud nodes that existed and on which nothing was held."""
+        if any(("cloud_node", position) not in self.taken for position in range(len(self._settings.cloud_node))):
+            for pool, life in read_node_lives(self._snapshot, self._pricing.supplies, month).items():
+                self.taken[_entry_at(pool.place)][life.gpu_model or NO_MODEL] += 0
 
     def _add_outranked_rates(self) -> None:
         """Lists each model that a rate's glob fits, with no time if another rate wins for that model."""

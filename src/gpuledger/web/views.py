@@ -325,9 +325,12 @@ class Views:
 
     def changes(self, month: str | None = None, *, team: str | None = None) -> Changes:
         month = parse_month(month, "`month`") if month else times.month_after(self.this_month, -1)
-        teams = self._scope(team, month_and_the_one_before(month, self._served.settings))
+        during = month_and_the_one_before(month, self._served.settings)
+        teams = self._scope(team, during)
         fleet = self._answers.ask(ChangesQuery(month), None, is_large=True)
-        return fleet if teams is None else keep_teams(fleet, teams)
+        if teams is None:
+            return fleet
+        return keep_teams(fleet, teams, moved=(self._scopes.filtered_teams(team, during) or teams) - teams)
 
     def download(
         self, month: str, kind: str, *, team: str | None = None, department: str | None = None, view: str | None = None

@@ -1,10 +1,11 @@
 """Finds the pools that could not be divided as meant, and the energy that could not be priced."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from gpuledger.billing.pricing.pricer import Charges
 from gpuledger.billing.rules import assets, models
 from gpuledger.billing.rules.pools import Division
+from gpuledger.billing.rules.supplies import Supply
 from gpuledger.core import times
 from gpuledger.core.findings import Finding, some_of
 from gpuledger.core.formatting import number, percent_short_of_all
@@ -44,7 +45,12 @@ def pool_findings(charges: Charges, declared: bool) -> Iterator[Finding]:
 
 def double_cost_findings(divisions: Sequence[tuple[str, Division]]) -> Iterator[Finding]:
     """Yields a warning for hardware that is in two assets, or that is both an asset and a cloud node."""
-    supplies = {use.kind.supply for _, one in divisions if isinstance(one.entry, Asset) for use in one.uses}
+    return find_double_costs(
+        {use.kind.supply for _, one in divisions if isinstance(one.entry, Asset) for use in one.uses}
+    )
+
+
+def find_double_costs(supplies: Iterable[Supply]) -> Iterator[Finding]:
     paid_for = ([pool.place for pool in supply.pools if not pool.place.startswith("pool")] for supply in supplies)
     for places in sorted({tuple(places) for places in paid_for if len(places) > 1}):
         yield Finding(

@@ -60,27 +60,33 @@ def idle_cost(
     idle: dict[IdleKey, Fraction] = {}
     unshared = [(month, one) for month, one in divisions if one.idle == "platform" or not one.weighted_hours]
     for _, division, uses in with_uses(lines, unshared):
-        entry = division.entry
-        place = division.id.place if name_of(entry) or entry.picks_nodes else None
+        place = place_on_statement(division)
         for cluster, gpu_model, amount in _unpaid(division, uses, during):
-            key = IdleKey(cluster, gpu_model, place, name_of(entry) or None, division.is_write_off)
+            key = IdleKey(cluster, gpu_model, place, name_of(division.entry) or None, division.is_write_off)
             idle[key] = idle.get(key, Fraction()) + amount
     return {key: amount for key, amount in idle.items() if amount}
+
+
+def place_on_statement(division: Division) -> str | None:
+    """Returns the `place` of the `IdleKey` that a pool's idle cost goes under."""
+    return division.id.place if name_of(division.entry) or division.entry.picks_nodes else None
+
+
+def borne_by_usage(division: Division, use: Use) -> Fraction:
+    """Returns the part of a pool that some usage pays, or would pay if it were not refunded."""
+    return (use.billed_us or 0) * (division.price(use.kind) or Fraction()) / HOUR_US
 
 
 def _unpaid(
     division: Division, uses: Sequence[Use], during: Interval
 ) -> Iterator[tuple[str | None, str | None, Fraction]]:
     """Yields a cluster, a GPU model and an amount for each part of a pool that the teams leave unpaid."""
-
-    def paid(use: Use) -> Fraction:
-        return (use.billed_us or 0) * (division.price(use.kind) or Fraction()) / HOUR_US
-
     if division.life:
-        yield division.id.cluster, division.life.gpu_model, division.amount_in(during) - sum(map(paid, uses))
+        paid = sum(borne_by_usage(division, use) for use in uses)
+        yield division.id.cluster, division.life.gpu_model, division.amount_in(during) - paid
     elif not division.weighted_hours:
         yield None, None, division.amount_in(during)
     else:
         for use in uses:
             cost = use.capacity_us * division.capacity_price(use.kind) / HOUR_US
-            yield use.kind.cluster, use.kind.gpu_model, cost - paid(use)
+            yield use.kind.cluster, use.kind.gpu_model, cost - borne_by_usage(division, use)

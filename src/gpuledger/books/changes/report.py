@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 
 from msgspec.structs import asdict, replace
@@ -15,7 +15,7 @@ from gpuledger.books.changes.parts import Model, Prices, TeamMonth, Use, split_c
 from gpuledger.books.statement import OpenMonth
 from gpuledger.books.workload_costs import workload_costs_of
 from gpuledger.core import times
-from gpuledger.core.findings import Finding
+from gpuledger.core.findings import Finding, some_of
 from gpuledger.core.formatting import number
 from gpuledger.core.money import minor_digits
 from gpuledger.core.times import HOUR_US
@@ -78,11 +78,20 @@ def build_changes(biller: Biller, month: str) -> Changes:
     )
 
 
-def keep_teams(changes: Changes, teams: Iterable[str]) -> Changes:
-    """Returns the report of some teams, which holds nothing of the others or of the fleet."""
+def keep_teams(changes: Changes, teams: Iterable[str], moved: Collection[str] = ()) -> Changes:
+    """Returns the report of some teams, which holds nothing of the others or of the fleet.
+
+    `moved` are the teams that a department had for only a part of the two months. A finding says that they are missing.
+    """
+    findings = []
+    if moved:
+        names = some_of(sorted(moved))
+        message = f"These figures leave out {names}, which the department had for only a part of the two months."
+        remedy = "The statements have the department's part."
+        findings.append(Finding("moved_teams_left_out", "warning", names, message, remedy))
     wanted = set(teams)
     rows = [row for row in changes.rows if row.team in wanted]
-    return replace(changes, rows=rows, totals=add_changes(rows), findings=[])
+    return replace(changes, rows=rows, totals=add_changes(rows), findings=findings)
 
 
 def _largest_part(change: Change) -> str | None:

@@ -17,11 +17,11 @@ OTHER_PARTS = ("unused", "shared", "idle", "adjustments", "credits")
 _CAUSES = {
     "volume": ("more GPU-hours", "fewer GPU-hours"),
     "mix": ("a shift to dearer GPU models", "a shift to cheaper GPU models"),
-    "rate": ("higher rates", "lower rates"),
+    "rate": ("higher mean rates", "lower mean rates"),
     "moved": ("usage that changed hands", "usage that changed hands or was refunded"),
     "unused": ("more unused reserved GPUs", "fewer unused reserved GPUs"),
     "shared": ("more shared cost", "less shared cost"),
-    "idle": ("more idle capacity", "less idle capacity"),
+    "idle": ("more idle cost", "less idle cost"),
     "adjustments": ("the change in adjustments", "the change in adjustments"),
     "credits": ("the change in credits", "the change in credits"),
     "left": ("teams that have nothing this month", "teams that have nothing this month"),

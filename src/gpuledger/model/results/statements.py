@@ -1,5 +1,6 @@
 """Statements and their lines. A closed month is stored in these shapes: fields may only be added, with defaults."""
 
+from collections.abc import Iterable
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Literal
@@ -195,6 +196,12 @@ class LogEntry(Result, frozen=True, kw_only=True):
     ]
     subject: str
     detail: str
+
+
+def has_moved_team(lines: Iterable[StatementLine]) -> bool:
+    """Tells whether some team has lines in two departments, which only their department then tells apart."""
+    places = {(line.team, line.department_path) for line in lines}
+    return len(places) > len({team for team, _ in places})
 
 
 def part_of_statement(line: StatementLine) -> str:

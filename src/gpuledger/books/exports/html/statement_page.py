@@ -20,7 +20,14 @@ from gpuledger.core.money import minor_digits
 from gpuledger.core.progress import Progress
 from gpuledger.core.times import first_day
 from gpuledger.model.measures import utilization
-from gpuledger.model.results.statements import Statement, StatementLine, TeamSummary, describe_difference, split_by_team
+from gpuledger.model.results.statements import (
+    Statement,
+    StatementLine,
+    TeamSummary,
+    describe_difference,
+    has_moved_team,
+    split_by_team,
+)
 
 Key = TypeVar("Key", bound=Hashable)
 _TOP_WORKLOADS = 10
@@ -126,6 +133,7 @@ def _usage_rows(statement: Statement, usage: Sequence[StatementLine]) -> list[di
 
     groups = _group_by(usage, lambda line: row_of(line) if whole else line.id)
     has_clusters = len({line.cluster for line in usage if line.cluster}) > 1
+    shows_departments = not whole and has_moved_team(statement.lines)
     rows = []
     for lines in sorted(groups.values(), key=lambda own: (list(_PARTS).index(own[0].charge or "gpus"), -_total(own))):
         first = lines[0]
@@ -138,6 +146,8 @@ def _usage_rows(statement: Statement, usage: Sequence[StatementLine]) -> list[di
             notes += [first.gpu_model, first.rate_name or None]
         else:
             title = first.description
+        if shows_departments:
+            notes.append(first.department_path or None)
         rows.append(
             {
                 "title": title,
