@@ -28,6 +28,13 @@ def metrics_of(books):
         return periodic.metrics()
 
 
+def complaints_of_promtool(text):
+    require("promtool")
+    checked = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True)
+    # It would have seconds for hours, which nobody bills in.
+    return [line for line in checked.stderr.decode().splitlines() if "use base unit" not in line]
+
+
 def test_the_months_figures_with_unknown_ones_absent(books, set_clock):
     set_clock(2 * DAY)
     books.configure(SETTINGS).ingest(Recording().gpu("a", 0, 2 * DAY, "vision/train", util=25, step=240))
@@ -41,10 +48,7 @@ def test_the_months_figures_with_unknown_ones_absent(books, set_clock):
     assert series(text, "budget_spent_ratio") == ratios
     assert series(text, "budget_burn_per_day")["vision", "vision", "USD"] == pytest.approx(48, rel=0.01)
     assert b"model_month" not in text
-    require("promtool")
-    checked = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True)
-    # It would have seconds for hours, which nobody bills in.
-    assert [line for line in checked.stderr.decode().splitlines() if "use base unit" not in line] == []
+    assert complaints_of_promtool(text) == []
 
 
 def test_each_models_tokens_and_prices_with_none_for_a_model_that_serves_nothing(books, set_clock):
@@ -67,7 +71,8 @@ def test_each_models_tokens_and_prices_with_none_for_a_model_that_serves_nothing
     assert series(text, "model_month_cost_per_million_tokens") == pytest.approx(prices, abs=0.0001)
     assert series(text, "model_month_gpu_hours")["idle",] == 2
     # The counters are known to have been read to within one scrape interval.
-    assert series(text, "model_month_counter_coverage_ratio")["timed",] == pytest.approx(1, abs=0.017)
+    assert series(text, "model_month_counted_ratio")["timed",] == pytest.approx(1, abs=0.017)
+    assert complaints_of_promtool(text) == []
 
 
 def test_a_scrape_asks_the_books_nothing_and_a_failure_removes_the_figures(books, set_clock, monkeypatch):

@@ -165,7 +165,7 @@ def _models(report: InferenceReport) -> Iterator[Metric]:
         ((labels | currency, price) for labels, price in prices),
     )
     yield _family(
-        "model_month_counter_coverage_ratio",
+        "model_month_counted_ratio",
         "The part of the model's held time this month in which its token counters were read.",
         ((model, row["counter_coverage"]) for model, row in models),
     )

@@ -64,7 +64,7 @@ def two_services_series_of_models():
     """One model serves and one does not. A standby process exports the same figures."""
     figures = [("cost", 30, {"model": "busy"}), ("cost", 12, {"model": "idle"})]
     for model, inputs, outputs in (("busy", 8e6, 2e6), ("idle", 0, 0)):
-        figures += [(name, 1, {"model": model}) for name in ("gpu_hours", "counter_coverage_ratio")]
+        figures += [(name, 1, {"model": model}) for name in ("gpu_hours", "counted_ratio")]
         counts = {"input": inputs, "cached": inputs / 2, "output": outputs}
         figures += [("tokens", count, {"model": model, "kind": kind}) for kind, count in counts.items()]
     figures.append(("cost_per_million_tokens", 3, {"model": "busy", "kind": "all"}))

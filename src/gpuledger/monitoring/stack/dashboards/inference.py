@@ -19,10 +19,12 @@ def _price_of(kind: str, *labels: str) -> str:
 def inference_board(options: Options) -> Dashboard:
     unit, cost = money(options.currency), _by_model("cost")
     inputs, outputs = (_by_model("tokens", f', kind="{kind}"') for kind in ("input", "output"))
-    tokens, coverage = f"{inputs} + {outputs}", _by_model("counter_coverage_ratio")
+    tokens, coverage = f"{inputs} + {outputs}", _by_model("counted_ratio")
     # Where every model serves, the idle cost is a known 0.
     idle_cost = f"sum({cost} * ({tokens} == bool 0))"
     split = f"{_PRICE} A split is measured by prefill and decode time, or else estimated by a stated weight."
+    # Grafana cuts long names off at their end, and an estimate must stay marked.
+    marked = "{{split}}: {{model}}"
 
     def ranking(title: str, unit: str, expr: str, about: str = _FROM_THE_LEDGER, legend: str = "{{model}}") -> Panel:
         return Panel(Kind.RANKING, title, unit, {legend: f"sort_desc({expr})"}, about)
@@ -38,8 +40,8 @@ def inference_board(options: Options) -> Dashboard:
         "The cost of a million tokens": [
             ranking("Input and output together", unit, _price_of("all"), _PRICE),
             Panel(Kind.LINES, "As the month went on", unit, {"{{model}}": _price_of("all")}, _PRICE),
-            ranking("Input", unit, _price_of("input", "split"), split, "{{model}} ({{split}})"),
-            ranking("Output", unit, _price_of("output", "split"), split, "{{model}} ({{split}})"),
+            ranking("Input", unit, _price_of("input", "split"), split, marked),
+            ranking("Output", unit, _price_of("output", "split"), split, marked),
         ],
         "How much was counted": [
             Panel(
