@@ -24,6 +24,7 @@ from gpuledger.model.pod_attributes import (
     USER_SOURCES,
 )
 from gpuledger.model.settings.schema import Settings, Telemetry
+from gpuledger.model.settings.sections.actions import EXEMPT_ANNOTATION
 
 # In the detail of a fact `annotations`, this lists the names of the annotations whose values were not stored.
 OMITTED = "omitted"
@@ -95,6 +96,8 @@ def metadata_names(settings: Settings) -> MetadataNames:
     keys = list(keys_named_in(settings))
     for dialect in settings.telemetry.dialect:
         keys += [*(f"label:{name}" for name in dialect.labels), *(f"annotation:{name}" for name in dialect.annotations)]
+    if settings.policy:
+        keys.append(f"annotation:{EXEMPT_ANNOTATION}")
     labels = _names_after("label:", keys)
     annotations = *settings.telemetry.annotations, *_names_after("annotation:", keys)
     return MetadataNames(
@@ -107,7 +110,7 @@ def metadata_names(settings: Settings) -> MetadataNames:
 
 
 def keys_named_in(setting: object) -> Iterator[str]:
-    """Yields the keys that any `match`, `name_from` or `user_from` names, at any depth of the settings."""
+    """Yields the keys that any `match`, `exempt`, `name_from` or `user_from` names, at any depth of the settings."""
     if isinstance(setting, tuple):
         for entry in setting:
             yield from keys_named_in(entry)
@@ -115,6 +118,8 @@ def keys_named_in(setting: object) -> Iterator[str]:
         for name, value in structs.asdict(setting).items():
             if name in ("match", "user_from"):
                 yield from value or ()
+            elif name == "exempt":
+                yield from (key for match in value for key in match)
             elif name == "name_from" and value:
                 yield value
             else:

@@ -22,6 +22,7 @@ from gpuledger.core.times import parse_duration_ms
 from gpuledger.model.keys import NODE_LABEL_PREFIX, is_prefixed, list_for_help, suggest_prefixed
 from gpuledger.model.settings import schema as settings
 from gpuledger.model.settings.cost_checks import find_overlapping_assets
+from gpuledger.model.settings.sections.actions import Policy
 from gpuledger.model.settings.sections.budgets import LIMIT_KEYS, Budget, TopUp
 from gpuledger.model.settings.sections.costs import Asset, CloudNode, EnergyChange, Pool
 from gpuledger.model.settings.types import Dated
@@ -49,6 +50,7 @@ def find_inconsistencies(validator: SettingsValidator) -> Errors:
         if currency in CURRENCY_CODES and "amount" in budget.values and "add" in table.values:
             yield from _check_decimals(table, currency, "add")
     yield from _check_platform_idle(validator)
+    yield from _check_policy_names(validator.tables.get(Policy, ()))
     for table in validator.tables.get(Asset, ()):
         for key in sorted({"price", "residual", "monthly"} & table.values.keys()):
             if currency in CURRENCY_CODES:
@@ -182,6 +184,21 @@ def _check_budget(table: Table) -> Errors:
             yield error_at((*path, "to"), f"{top_up.to!r} does not have this budget", "Check it, or leave it out.")
 
 
+def _check_policy(table: Table) -> Errors:
+    yield from _check_match(table, settings.BUDGET_MATCH_KEYS)
+    for number, match in enumerate(table.values.get("exempt", ()), 1):
+        for key in match:
+            path = (*table.path, "exempt", number)
+            yield from _check_match_key(path, key, settings.BUDGET_MATCH_KEYS, "cannot match on")
+
+
+def _check_policy_names(tables: Sequence[Table]) -> Errors:
+    firsts: dict[str, Table] = {}
+    for table in tables:
+        if (name := table.values.get("name")) and firsts.setdefault(name, table) is not table:
+            yield table.error("name", f"is also that of {format_path(firsts[name].path)}", "Give each its own.")
+
+
 _CHECKS: dict[Any, Callable[[Table], Errors]] = {
     settings.Settings: _check_top,
     settings.Telemetry: _check_telemetry,
@@ -198,6 +215,7 @@ _CHECKS: dict[Any, Callable[[Table], Errors]] = {
     EnergyChange: lambda table: _require_whole_months(table, "the price of energy changes with the month"),
     settings.Reservation: _check_reservation,
     Budget: _check_budget,
+    Policy: _check_policy,
 }
 
 

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, field
 from gpuledger.core.times import parse_duration_ms
 from gpuledger.model.keys import BOOKING_KEYS, keys_of_rule
 from gpuledger.model.metrics import Signal
+from gpuledger.model.settings.sections.actions import Actions, Policy
 from gpuledger.model.settings.sections.budgets import Budget
 from gpuledger.model.settings.sections.capacity import Planning, Quota
 from gpuledger.model.settings.sections.costs import Asset, CloudNode, Energy, Idle, Pool
@@ -322,6 +323,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     """When and how the scheduled tasks run."""
     notify: tuple[Notify, ...] = ()
     """The receivers of notifications."""
+    policy: tuple[Policy, ...] = ()
+    """The rules that warn, and then act."""
+    actions: Actions = Actions()
+    """The safeguards that all policies share."""
 
     @property
     def zone(self) -> ZoneInfo:

@@ -7,7 +7,7 @@ from gpuledger.core.errors import LedgerError
 from gpuledger.core.findings import Finding
 from gpuledger.core.progress import Progress
 from gpuledger.core.times import SECOND_MS, overlap_ms, rfc3339, to_datetime
-from gpuledger.ledger import tokens
+from gpuledger.ledger import cases, tokens
 from gpuledger.ledger.catalog import expiry
 from gpuledger.ledger.catalog.files import FileEntry
 from gpuledger.ledger.store import Snapshot, Store, Transaction
@@ -68,6 +68,7 @@ def restore(folder: str, store: Store, now_ms: int, progress: Progress, keep_tok
 
         def finish(transaction: Transaction) -> None:
             transaction.records.add_to_log(now_ms, user_name(), "restore", backup.name, f"as of {rfc3339(taken_ms)}")
+            cases.cancel_countdowns(transaction, now_ms)
             if not keep_tokens:
                 tokens.revoke_all(transaction, now_ms)
 

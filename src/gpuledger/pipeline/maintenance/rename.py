@@ -3,6 +3,7 @@
 from gpuledger.core.actor import user_name
 from gpuledger.core.errors import InputError, did_you_mean
 from gpuledger.core.findings import some_of
+from gpuledger.ledger import cases
 from gpuledger.ledger.catalog.files import Catalog
 from gpuledger.ledger.catalog.revision import RENAMED
 from gpuledger.ledger.reassignments import follow_rename
@@ -17,6 +18,7 @@ def rename_cluster(store: Store, old: str, new: str, now_ms: int) -> None:
         transaction.catalog.rename_cluster(cluster_id, new)
         transaction.state.put(RENAMED, str(cluster_id), new)
         follow_rename(transaction, old, new)
+        cases.follow_rename(transaction, old, new)
         # A close looks for this entry, since the new name may match other rates, pools or teams.
         transaction.records.add_to_log(now_ms, user_name(), "rename", new, f"from {old}")
 

@@ -14,7 +14,7 @@ from gpuledger.model.settings.types import Name
 # How the ledger's name for a source of scraped samples begins.
 SCRAPED = "exporters "
 MAX_TARGETS = 5000
-Event = Literal["budget", "waste", "break", "statement"]
+Event = Literal["budget", "waste", "break", "statement", "action"]
 # An exporter's scheme, host and port, and path.
 TARGET = re.compile(r"(?:(https?)://)?((?:[\w.-]+|\[[0-9a-fA-F:.]+\])(?::\d{1,5})?)(/[^\s@?#]*)?", re.ASCII)
 _ADDRESS = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]+@[A-Za-z0-9.-]+", re.ASCII)
@@ -107,15 +107,15 @@ class Source(Access, frozen=True, kw_only=True):
         if not scraped:
             _forbid_keys(self, kind, "scrape_every")
         if self.url:
-            _check_url("url", self.url)
+            check_url("url", self.url)
             _require_at_most_one(self, "cloud", "bearer_token_file", "bearer_token_env", "user")
         for target in self.targets:
-            _check_url("targets", target if "://" in target else f"http://{target}")
+            check_url("targets", target if "://" in target else f"http://{target}")
             if not TARGET.fullmatch(target):
                 raise ValueError("targets has one that is not an exporter's address. Write it as gpu01:9400")
-        _check_duration(self, "every", "1s", "24h")
-        _check_duration(self, "scrape_every", "1s", "30m")
-        _check_duration(self, "timeout", "1s", "24h")
+        check_duration(self, "every", "1s", "24h")
+        check_duration(self, "scrape_every", "1s", "30m")
+        check_duration(self, "timeout", "1s", "24h")
         super().__post_init__()
 
 
@@ -138,9 +138,14 @@ class Mail(Struct, frozen=True, kw_only=True):
     """An environment variable that holds the user's password."""
     ca_file: Name | None = None
     """The certificate of a private certificate authority."""
+    user_domains: tuple[Annotated[str, Meta(pattern=r"^[A-Za-z0-9.-]+$", description="a domain")], ...] = ()
+    """The domains of users' addresses. A user is mailed at the first, unless the name is an address in any of them."""
+    user_addresses: dict[Name, Name] = {}
+    """For a user's name, the address to use in place of that."""
 
     def __post_init__(self) -> None:
         _check_login(self)
+        _check_addresses("user_addresses", *self.user_addresses.values())
         _check_addresses("from", self.sender)
         if self.user and self.security == "none":
             raise ValueError('security = "none" would send the password in the clear. Use starttls or tls')
@@ -163,12 +168,12 @@ class Schedule(Struct, frozen=True, kw_only=True):
     """The address of a Dask scheduler, on whose cluster servers and Slurm are ingested."""
 
     def __post_init__(self) -> None:
-        _check_duration(self, "every", "1s", "24h")
-        _check_duration(self, "look_back", "1h", "5y")
+        check_duration(self, "every", "1s", "24h")
+        check_duration(self, "look_back", "1h", "5y")
         if self.warehouse_at is not None and not re.fullmatch(r"([01]\d|2[0-3]):[0-5]\d", self.warehouse_at):
             raise ValueError('warehouse_at is not a time of day. Write it as "02:30"')
         if self.link:
-            _check_url("link", self.link)
+            check_url("link", self.link)
 
 
 class Notify(Access, frozen=True, kw_only=True):
@@ -178,7 +183,7 @@ class Notify(Access, frozen=True, kw_only=True):
     """How notifications are sent. `slack` suits any webhook that takes `{"text": ...}`."""
     team: Name | None = None
     """A glob of the teams whose notifications the receiver gets. Without it, it gets the fleet's own."""
-    events: Annotated[tuple[Event, ...], Meta(min_length=1)] = ("budget", "waste", "break", "statement")
+    events: Annotated[tuple[Event, ...], Meta(min_length=1)] = ("budget", "waste", "break", "statement", "action")
     """The kinds of event that the receiver is notified of."""
     min_waste_gpu_hours: Annotated[float, Meta(ge=0, le=1e12)] = 8.0
     """Waste findings of fewer GPU-hours than this are not sent."""
@@ -205,7 +210,7 @@ class Notify(Access, frozen=True, kw_only=True):
             keys = "url_file or url_env" if self.kind == "slack" else "url, url_file or url_env"
             raise ValueError(f"it needs one address. Give {keys}")
         if self.url:
-            _check_url("url", self.url)
+            check_url("url", self.url)
         super().__post_init__()
 
 
@@ -229,7 +234,7 @@ def _check_login(section: Access | Mail) -> None:
         raise ValueError("a login has two parts. Give user, with password_file or password_env")
 
 
-def _check_duration(section: Struct, name: str, least: str, most: str) -> None:
+def check_duration(section: Struct, name: str, least: str, most: str) -> None:
     if (text := getattr(section, name)) is not None:
         try:
             length_ms = parse_duration_ms(text)
@@ -239,7 +244,7 @@ def _check_duration(section: Struct, name: str, least: str, most: str) -> None:
             raise ValueError(f"{name} is out of range. Use from {least} to {most}")
 
 
-def _check_url(name: str, url: str) -> None:
+def check_url(name: str, url: str) -> None:
     """Raises ValueError for a bad URL. The message never quotes the URL, since it may hold a password."""
     if "@" in url.partition("?")[0]:
         raise ValueError(f"{name} holds a password. Use user, with password_file or password_env")

@@ -1,0 +1,97 @@
+"""The settings of policies, and of the safeguards that all of them share."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from gpuledger.core.globs import globs_in
+from gpuledger.core.times import parse_duration_ms
+from gpuledger.model.settings.sections.schedule import check_duration, check_url
+from gpuledger.model.settings.types import Match, Name
+
+Condition = Literal["idle", "over_budget"]
+# On a Kubernetes object, "true" in the first keeps every policy away, and a time in the second snoozes a countdown.
+EXEMPT_ANNOTATION, SNOOZE_ANNOTATION = "gpuledger.io/exempt", "gpuledger.io/snooze-until"
+_DEFAULTS_FOR_IDLE = {"warn_after": "2h", "act_after": "4h", "max_snooze": "24h"}
+
+
+class Policy(Struct, frozen=True, kw_only=True):
+    """A rule that warns, and then acts. Of the policies with one `when`, the first whose `match` fits decides."""
+
+    name: Annotated[str, Meta(min_length=1, max_length=100)]
+    """What the policy is called in warnings and in the log. No two policies have the same name."""
+    when: Condition
+    """What the policy acts on."""
+    match: Match = {}
+    """Globs that say what the policy is for. The keys are a budget's. A policy cannot match everything."""
+    exempt: tuple[Match, ...] = ()
+    """Tables like `match`. What fits any of them is left alone."""
+    warn_after: str | None = None
+    """How long the condition must last before the warning. By default it is 2h for `idle`, and otherwise 0s."""
+    act_after: str | None = None
+    """How long it must last before the action. By default it is 4h for `idle`, and otherwise 0s."""
+    max_snooze: str | None = None
+    """How far the owner may put the action off. By default it is 24h for `idle`, and otherwise 0s."""
+    enforce: bool = False
+    """Whether the policy warns and acts. Otherwise `gpuledger act` only says what it would do."""
+
+    def __post_init__(self) -> None:
+        for name in _DEFAULTS_FOR_IDLE:
+            check_duration(self, name, "1m" if (self.when, name) == ("idle", "warn_after") else "0s", "30d")
+        if all(any(not glob.strip("*?") for glob in globs_in(globs)) for globs in self.match.values()):
+            raise ValueError('match fits everything. Say what the policy is for, as in match = { team = "vision" }')
+        if not all(self.exempt):
+            raise ValueError("exempt has an empty table, which fits everything. Give it a key, or remove it")
+        # Only a policy that stops nothing may act as soon as it has warned.
+        if self.grace_ms < 0 or (self.when == "idle" and not self.grace_ms):
+            raise ValueError(
+                f"act_after is {self._duration('act_after')}, so the policy would act before its warning is read. "
+                f"Make it longer than warn_after, which is {self._duration('warn_after')}"
+            )
+
+    @property
+    def warn_after_ms(self) -> int:
+        return parse_duration_ms(self._duration("warn_after"))
+
+    @property
+    def act_after_ms(self) -> int:
+        return parse_duration_ms(self._duration("act_after"))
+
+    @property
+    def grace_ms(self) -> int:
+        """The least time from the delivery of the warning to the action."""
+        return self.act_after_ms - self.warn_after_ms
+
+    @property
+    def max_snooze_ms(self) -> int:
+        return parse_duration_ms(self._duration("max_snooze"))
+
+    def _duration(self, name: str) -> str:
+        given: str | None = getattr(self, name)
+        return given or (_DEFAULTS_FOR_IDLE[name] if self.when == "idle" else "0s")
+
+
+class Actions(Struct, frozen=True, kw_only=True):
+    """The safeguards that all policies share."""
+
+    max_actions: Annotated[int, Meta(ge=1, le=100_000)] = 20
+    """The breaker trips rather than let more actions than this happen within `per`."""
+    max_fleet_ratio: Annotated[float, Meta(gt=0, le=1)] = 0.25
+    """It also trips rather than let several actions take more than this part of the fleet's GPUs within `per`."""
+    per: str = "1h"
+    """The time over which the breaker counts, from 1m to 30d."""
+    fresh_within: str = "3m"
+    """How old the newest idle minute may be when a workload is stopped, from 2m to 15m."""
+    attempts: Annotated[int, Meta(ge=1, le=100)] = 3
+    """How often a lever that fails is tried, before it is left for a day."""
+    snooze_for: str = "4h"
+    """How long a snooze lasts unless it says otherwise, from 1m to 30d."""
+    service_url: Name | None = None
+    """The service's address, for the link in a warning. By default it is `schedule.link`."""
+
+    def __post_init__(self) -> None:
+        check_duration(self, "per", "1m", "30d")
+        check_duration(self, "fresh_within", "2m", "15m")
+        check_duration(self, "snooze_for", "1m", "30d")
+        if self.service_url:
+            check_url("service_url", self.service_url)
