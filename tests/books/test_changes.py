@@ -1,6 +1,7 @@
 import json
 import random
 from decimal import Decimal
+from itertools import product
 
 import pytest
 
@@ -10,6 +11,7 @@ from gpuledger.model.results.statements import describe_difference
 from tests.books.months import RATE, jobs
 from tests.books.test_properties import MONTHS, SEEDS, some_jobs, some_settings
 from tests.scenario import DAY, HOUR, Recording
+from tests.sources.slurm.sacct import job, records
 from tests.web.conftest import Served, serving
 
 MODEL_RATES = 'rate = [{ gpu_model = "A100", per_gpu_hour = 2 }, { gpu_model = "H100", per_gpu_hour = 4 }'
@@ -169,3 +171,38 @@ def test_the_command_and_its_filters(grown, run):
     for options, says in (({"team": "aa"}, "has a line for 'aa'"), ({"where": "user=x"}, "cannot have user")):
         with pytest.raises(InputError, match=says):
             grown.ledger.changes(**options)
+
+
+FACTORS = 'usage_factor = [{ qos = "high", factor = 2 }, { factor = 1 }]\n'
+IN_OCTOBER = -10 * DAY
+
+
+@pytest.mark.parametrize(
+    ("later_rate", "expected"),
+    [
+        ("per_service_unit = 0.1", {"volume": 10, "intensity": 40}),
+        ("per_service_unit = 0.15", {"volume": 10, "intensity": 40, "rate": 30}),
+        ("per_gpu_hour = 3", {"volume": 10, "rate": 40}),
+    ],
+)
+def test_more_service_units_for_each_hour_are_no_change_of_rate(books, later_rate, expected):
+    rates = f"rate = [{{ per_service_unit = 0.1, until = 2026-11-01 }}, {{ {later_rate}, from = 2026-11-01 }}]"
+    books.configure(FACTORS + rates)
+    books.ingest(records(job(1, IN_OCTOBER, IN_OCTOBER + 10 * HOUR, 10), job(2, 0, 20 * HOUR, 15, qos="high")))
+    assert parts(books) == {"a": expected}
+    if "intensity" in expected:
+        assert behind(books, "a") == ("intensity", [("train", 40)])
+        assert "+$40.00 from more service units per GPU-hour" in books.ledger.changes("2026-11").rows[0].summary
+
+
+def test_a_job_that_moves_between_a_rate_for_hours_and_one_for_service_units(books):
+    books.configure(FACTORS + 'rate = [{ per_service_unit = 0.1 }, { match.team = "b", per_gpu_hour = 3 }]')
+    usual = [
+        job(number, start, start + 10 * HOUR, 20, nodes=f"n{number}", account=account)
+        for number, (account, start) in enumerate(product("ab", (IN_OCTOBER, 0)), 1)
+    ]
+    books.ingest(records(*usual))
+    books.ledger.reassign("2", team="b", reason="The wrong account")
+    assert parts(books) == {"a": {"moved": -20}, "b": {"moved": 30}}
+    books.ledger.reassign("4", team="a", reason="The wrong account")
+    assert parts(books) == {"a": {}, "b": {}}

@@ -13,6 +13,7 @@ from gpuledger.ledger.catalog.packed_facts import pack
 from gpuledger.ledger.store import Store
 from gpuledger.model.departments import levels_of
 from gpuledger.model.evidence import Kind, Span, Subject, pairs
+from gpuledger.model.results.statements import describe_difference
 from tests.books.months import NOVEMBER, RATE, amounts, jobs
 from tests.scenario import DAY, HOUR, Sacct, unix
 
@@ -260,3 +261,16 @@ def test_every_level_adds_up_to_the_minor_unit(books, seed):
         assert report.totals["cost"] == sum(row["cost"] for row in report.rows) == usage_cost
         assert ledger.statement("2026-11", department=name).total == lines_cost
     assert ledger.report(NOVEMBER, by="cost_centre,day").totals["cost"] == by_team.totals["cost"]
+
+
+def test_a_departments_statement_has_its_own_last_month(books):
+    october = ("5 optics 1 10-02 4", "6 mover 1 10-03 20", "7 laser-gone 1 10-05 3", "8 loner 1 10-06 9")
+    books.configure(RATE + TEAMS + TREE).ingest(jobs(*JOBS, *october))
+    science = books.ledger.statement("2026-11", department="science")
+    assert (science.total, science.previous_total) == (38, 54)
+    assert {one.team: one.previous_total for one in science.teams} == {"optics": 8, "laser-x": None, "mover": 40}
+    assert describe_difference(science) == (
+        "This is $16.00 less than in October: -$38.00 from teams that joined or left and +$22.00 from more GPU-hours."
+    )
+    arts = books.ledger.statement("2026-11", department="arts")
+    assert (arts.previous_total, arts.teams[0].previous_total, describe_difference(arts)) == (None, None, None)

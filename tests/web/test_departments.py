@@ -153,3 +153,9 @@ def test_a_moved_teams_page_says_which_department_each_line_is_for(served):
     page = statement_html(served.books.ledger.statement("2026-11", team="mover"))
     assert "<small>science &gt; physics · " in page
     assert "<small>arts · " in page
+
+
+@pytest.mark.parametrize(("who", "before"), [("science", "2.00"), ("arts", None)])
+def test_last_month_is_the_departments_own(served, who, before):
+    assert served.get(who, "statements/2026-11")["previous_total"] == before
+    assert served.get("finance", "statements/2026-11", department=who)["previous_total"] == before

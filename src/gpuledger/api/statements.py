@@ -1,5 +1,6 @@
 """The calls of `Ledger` for statements, closing, credits, budgets and explanations."""
 
+from decimal import Decimal
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.books import close as closing
 from gpuledger.books.changes.report import keep_teams
 from gpuledger.books.credits import add_credit, line_amount
-from gpuledger.books.department_statement import department_part
+from gpuledger.books.department_statement import department_part, with_last_month
 from gpuledger.books.statement import team_part
 from gpuledger.books.workload_costs import add_spenders
 from gpuledger.core import times
@@ -47,6 +48,8 @@ class Books(Mailings):
             during = month_and_the_one_before(whole.month, self._settings)
             members = self._ask(MembersQuery(Reach(frozenset([department])), during))
             whole = department_part(whole, department, members.always)
+            if team is None:
+                whole = with_last_month(whole, self._totals_in(department, times.month_after(whole.month, -1)))
         if team is None:
             return whole
         part = team_part(whole, team)
@@ -182,6 +185,14 @@ class Books(Mailings):
         """Returns who changed the settings, closed a month or gave a credit, oldest first."""
         with self._store.read() as snapshot:
             return snapshot.records.log()
+
+    def _totals_in(self, department: str, month: str) -> dict[str, Decimal]:
+        """Returns each team's total in a department's statement. A month that has none or cannot be priced is empty."""
+        try:
+            part = department_part(self._ask(StatementQuery(month)), department, stayed=())
+        except InputError:
+            return {}
+        return {one.team: one.total for one in part.teams}
 
     def _describe_settings(self, origin: Path | None) -> str:
         if self._given:

@@ -1,6 +1,6 @@
 """Cuts a department's part out of a month's statement, by the department that each line was booked to."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 
 from msgspec import UNSET
@@ -42,13 +42,23 @@ def part_within(statement: Statement, reach: Reach, stayed: Collection[str]) -> 
         team=None,
         department=", ".join(sorted(reach.departments)),
         total=sum((part.total for part in parts), Decimal()),
-        # Teams that have left are not on this statement, so the sum of the teams' last month may not be the whole.
+        # Teams that have left are not on this statement, so this is left to `with_last_month`.
         previous_total=None,
         lines=[line for part in parts for line in part.lines],
         teams=[summary for part in parts for summary in part.teams],
         days=[day for part in parts for day in part.days],
         reconciliation=combine_reconciled([part.reconciliation for part in parts if part.reconciliation]) or UNSET,
     )
+
+
+def with_last_month(part: Statement, totals_before: Mapping[str, Decimal]) -> Statement:
+    """Returns a department's part with its last month, given each team's total in the same part of the month before.
+
+    A team that stayed keeps the figure that its own statement has.
+    """
+    teams = [one if one.change else replace(one, previous_total=totals_before.get(one.team)) for one in part.teams]
+    before = {**totals_before, **{one.team: one.previous_total for one in teams}}
+    return replace(part, teams=teams, previous_total=_sum_known(before.values()))
 
 
 def _cut_team(part: Statement, reach: Reach, has_stayed: bool) -> Statement | None:

@@ -107,10 +107,16 @@ def _price_workloads(biller: Biller, month: str) -> Iterator[WorkloadCost]:
                 **used,
                 cost=costs.money_if_priced(units, own, settings.currency),
                 note=_note_of(own),
+                billed_service_units=_billed_service_units(own),
             )
             for (key, own), used, units in zip(groups.items(), hours, shares, strict=True)
         ]
         yield from sorted(rows, key=lambda row: (row.cost or 0, row.held_gpu_hours), reverse=True)
+
+
+def _billed_service_units(usages: Sequence[PricedUsage]) -> float | None:
+    known = [usage.service_unit_us for usage in usages if usage.in_service_units and usage.service_unit_known_us]
+    return round(sum(known) / times.HOUR_US, 6) if known else None
 
 
 def _note_of(usages: Sequence[PricedUsage]) -> str | None:

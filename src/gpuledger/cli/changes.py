@@ -32,8 +32,8 @@ def changes(
 ) -> None:
     """Show why each team's bill differs from the month before.
 
-    The difference is split into volume, mix of GPU models, rate, usage that moved between teams, and the statement's
-    other lines.
+    The difference is split into volume, mix of GPU models, service units for each GPU-hour, rate, usage that moved
+    between teams, and the statement's other lines.
     """
     from msgspec.structs import asdict
 

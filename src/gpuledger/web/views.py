@@ -38,6 +38,7 @@ from gpuledger.api.queries.usage import (
 from gpuledger.api.queries.workloads import ExplainWorkloadQuery, FindWorkloadQuery, JobQuery, WorkloadTimelineQuery
 from gpuledger.api.served_ledger import RequestState
 from gpuledger.books.changes.report import keep_teams
+from gpuledger.books.department_statement import with_last_month
 from gpuledger.books.department_tree import tree_of_statement
 from gpuledger.books.explanation_lookup import month_of_line
 from gpuledger.books.exports.views import VIEW_NAMES
@@ -318,7 +319,7 @@ class Views:
         return self._answers.ask_catalog(MonthsQuery())
 
     def statement(self, month: str, *, team: str | None = None, department: str | None = None) -> Statement:
-        statement: Statement = self._statement(month, team, department).value()
+        statement: Statement = self._compared_statement(month, team, department).value()
         if statement.status == "closed" or statement.team is None:
             return statement
         return add_spenders(statement, self._answers.ask(WorkloadCostsQuery(statement.month), teams_on(statement)))
@@ -340,7 +341,7 @@ class Views:
             raise InputError(f"`view` is for csv and parquet. Leave it out for {kind}.")
         if kind == "journal":
             self.require_fleet("The journal")
-        statement = self._statement(month, team, department)
+        statement = self._compared_statement(month, team, department)
         file = self._answers.derive_in_slot(
             statement,
             (kind, view),
@@ -506,6 +507,18 @@ class Views:
         if department is not None:
             own = self._cut_statement(own, month, Reach(frozenset([department])), team)
         return own
+
+    def _compared_statement(self, month: str, team: str | None, department: str | None) -> CachedResult:
+        """Returns a statement. A department's gets its last month from what the caller may see of that month."""
+        own = self._statement(month, team, department)
+        if team is not None or (department is None and not self.caller.reach):
+            return own
+        try:
+            before = self._statement(times.month_after(parse_month(month), -1), None, department).value().teams
+        except InputError:
+            before = []
+        totals = {one.team: one.total for one in before}
+        return self._answers.derive(own, ("last month", *totals.items()), lambda: with_last_month(own.value(), totals))
 
     def _cut_statement(self, whole: CachedResult, month: str, reach: Reach, team: str | None) -> CachedResult:
         during = month_and_the_one_before(month, self._served.settings)

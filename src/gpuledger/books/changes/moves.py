@@ -4,8 +4,9 @@ from calendar import monthrange
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
+from decimal import Decimal
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gpuledger.billing.pricing.key_lookup import KeyLookup
 from gpuledger.billing.pricing.priced_usage import PricedUsage
@@ -39,6 +40,12 @@ class Move(NamedTuple):
     """True if the usage is on the team's statement, and False if it was taken off that by hand."""
     price: Fraction
     """What a billed GPU-hour of it costs the team, or would have."""
+    in_service_units: bool
+    """Whether the team's rate for it is, or would have been, for a service unit."""
+
+    @classmethod
+    def as_billed(cls, usage: PricedUsage) -> Self:
+        return cls(usage.team or "", usage, True, usage.price or Fraction(), usage.in_service_units)
 
 
 class MonthsMoves(NamedTuple):
@@ -85,12 +92,18 @@ def _moved_by_hand(usages: Sequence[PricedUsage]) -> Iterator[Move]:
         reassigned = usage.reassigned
         if not reassigned or (usage.team == reassigned.former.team and not reassigned.refund):
             continue
-        yield Move(usage.team or "", usage, True, usage.price or Fraction())
+        yield Move.as_billed(usage)
         # The former team's own rate counts, so that it learns nothing of what the other team pays.
         price, former = (usage.refunded_price if reassigned.refund else usage.price) or Fraction(), reassigned.former
-        if former.rate != usage.rate:
-            price = Fraction(former.rate or 0) * (price / Fraction(usage.rate) if usage.rate else 1)
-        yield Move(former.team or "", usage, False, price)
+        in_service_units = former.rate_rule is not None and former.rate_rule.per_service_unit is not None
+        rate = _per_gpu_hour(usage, usage.rate, usage.in_service_units)
+        if (former_rate := _per_gpu_hour(usage, former.rate, in_service_units)) != rate:
+            price = former_rate * (price / rate if rate else 1)
+        yield Move(former.team or "", usage, False, price, in_service_units)
+
+
+def _per_gpu_hour(usage: PricedUsage, rate: Decimal | None, in_service_units: bool) -> Fraction:
+    return Fraction(rate or 0) * (Fraction(usage.service_unit_us, usage.billed_us) if in_service_units else 1)
 
 
 def _moved_by_rules(
@@ -110,7 +123,7 @@ def _moved_by_rules(
         group = vars(usage) | {BUCKET: times.midnight_ms(day, settings.zone) + 12 * HOUR_MS}
         team, _ = rules.team(day, lambda key, group=group: lookup.getter(key)(group))  # type: ignore[misc]
         if team != usage.team and (team, _holder_of(usage)) in payers:
-            yield Move(usage.team or "", usage, True, usage.price or Fraction())
+            yield Move.as_billed(usage)
 
 
 def _holder_of(usage: PricedUsage) -> tuple[object, ...]:

@@ -128,10 +128,11 @@ def _jobs_that_stayed(
     jobs: dict[str, dict[tuple[str, Model], Use]] = defaultdict(lambda: defaultdict(Use))
     for one in workloads:
         if one.cost is not None:
-            jobs[one.team][one.job, one.gpu_model].add(Fraction(one.billed_gpu_hours), Fraction(one.cost) * 10**digits)
+            hours, cost = Fraction(one.billed_gpu_hours), Fraction(one.cost) * 10**digits
+            units = None if one.billed_service_units is None else Fraction(one.billed_service_units)
+            jobs[one.team][one.job, one.gpu_model].add(hours, cost, units)
     for move in moves:
-        hours = Fraction(-move.usage.billed_us if move.is_billed else move.usage.billed_us, HOUR_US)
-        jobs[move.team][_job_of(move), move.usage.gpu_model].add(hours, hours * move.price * 10**digits)
+        jobs[move.team][_job_of(move), move.usage.gpu_model].add_move(move, 10**digits, -1 if move.is_billed else 1)
     return jobs
 
 
@@ -153,12 +154,12 @@ def _job_of(move: Move) -> str:
 def _contributions(
     part: str, prices: Prices, before: Mapping[tuple[str, Model], Use], after: Mapping[tuple[str, Model], Use]
 ) -> dict[str, Fraction]:
-    """Returns what each job contributes to the volume, the mix or the rate, in minor units."""
+    """Returns what each job contributes to any part but `moved`, in minor units."""
     amounts: dict[str, Fraction] = defaultdict(Fraction)
     for key in {*before, *after}:
         name, model = key
         old, new = before.get(key, Use()), after.get(key, Use())
-        if part == "rate" and key not in after:
+        if part in ("intensity", "rate") and key not in after:
             # A job that has ended says nothing about this month's rates.
             continue
         amounts[name] += prices.split(model, old, new)[part]

@@ -165,7 +165,7 @@ VIEW_NAMES = (*VIEWS, "workloads")
 _WORKLOAD_COLUMNS = _columns(
     ("text", "month status statement team department_path cost_centre cluster namespace"),
     ("text", "workload job_name owner user account gpu_model"),
-    ("hours", "held_gpu_hours busy_gpu_hours billed_gpu_hours"),
+    ("hours", "held_gpu_hours busy_gpu_hours billed_gpu_hours billed_service_units"),
     ("money", "cost"),
     ("text", "currency note"),
 )

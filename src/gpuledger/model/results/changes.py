@@ -11,12 +11,13 @@ from gpuledger.core.times import first_day, month_after
 from gpuledger.model.results.base import Result
 
 # The parts of the difference in the cost of held GPUs, and then those of the rest of a statement.
-GPU_PARTS = ("volume", "mix", "rate", "moved")
+GPU_PARTS = ("volume", "mix", "intensity", "rate", "moved")
 OTHER_PARTS = ("unused", "shared", "idle", "adjustments", "credits")
 # What a sentence calls each part, when it raises the bill and when it lowers it.
 _CAUSES = {
     "volume": ("more GPU-hours", "fewer GPU-hours"),
     "mix": ("a shift to dearer GPU models", "a shift to cheaper GPU models"),
+    "intensity": ("more service units per GPU-hour", "fewer service units per GPU-hour"),
     "rate": ("higher mean rates", "lower mean rates"),
     "moved": ("usage that changed hands", "usage that changed hands or was refunded"),
     "unused": ("more unused reserved GPUs", "fewer unused reserved GPUs"),
@@ -24,6 +25,7 @@ _CAUSES = {
     "idle": ("more idle cost", "less idle cost"),
     "adjustments": ("the change in adjustments", "the change in adjustments"),
     "credits": ("the change in credits", "the change in credits"),
+    "joined_or_left": ("teams that joined or left", "teams that joined or left"),
     "left": ("teams that have nothing this month", "teams that have nothing this month"),
 }
 _MOST_CAUSES = 3
@@ -34,9 +36,11 @@ class Change(Struct, frozen=True, kw_only=True):
 
     before: Decimal
     after: Decimal
-    """This and `before` are the cost of the GPUs that were held. The next four add up to their difference."""
+    """This and `before` are the cost of the GPUs that were held. The next five add up to their difference."""
     volume: Decimal
     mix: Decimal
+    intensity: Decimal = Decimal()
+    """This is 0 unless the team paid for service units in both months."""
     rate: Decimal
     moved: Decimal
     unused: Decimal
@@ -60,7 +64,7 @@ class ChangedWorkload(Struct, frozen=True, kw_only=True):
 class ChangeRow(Change, frozen=True, kw_only=True):
     team: str
     largest: str | None
-    """The largest of `volume`, `mix`, `rate` and `moved`, or None if all are 0."""
+    """The largest of `volume`, `mix`, `intensity`, `rate` and `moved`, or None if all are 0."""
     workloads: list[ChangedWorkload]
     """The workloads that contribute most to that part."""
     summary: str
@@ -86,17 +90,17 @@ def add_changes(changes: Iterable[Change]) -> Change:
     )
 
 
-def explain_change(change: Change, month: str, currency: str, provisional: bool, left: Decimal | None = None) -> str:
+def explain_change(change: Change, month: str, currency: str, provisional: bool, **other_teams: Decimal) -> str:
     """Returns a sentence with the difference and its largest parts.
 
-    `left` is what teams that have nothing in this month, and are not in `change`, paid in the month before.
+    `other_teams` has what the teams that are not in `change` add to the difference, as `left` or `joined_or_left`.
     """
-    parts = {name: getattr(change, name) for name in (*GPU_PARTS, *OTHER_PARTS)} | {"left": -(left or Decimal())}
+    parts = {name: getattr(change, name) for name in (*GPU_PARTS, *OTHER_PARTS)} | other_teams
     ordered = sorted((item for item in parts.items() if item[1]), key=lambda item: -abs(item[1]))
     shown = ordered if len(ordered) <= _MOST_CAUSES + 1 else ordered[:_MOST_CAUSES]
     causes = [f"{signed(amount, currency)} from {_CAUSES[name][amount < 0]}" for name, amount in shown]
     if rest := sum(amount for _, amount in ordered[len(shown) :]):
-        causes.append(f"{signed(rest, currency)} from smaller changes")
+        causes.append(f"{signed(rest, currency)} from other changes")
     difference = sum(parts.values())
     size = f"{money(abs(difference), currency)} {'more' if difference > 0 else 'less'} than" if difference else ""
     opening = "So far this is" if provisional else "This is"

@@ -38,8 +38,6 @@ class StatementLine(Struct, frozen=True, kw_only=True):
     """Held and billed hours are this cost centre's part. In an adjustment they are the change."""
     rate: Decimal | None = None
     """The price of a billed GPU-hour. A price from a pool is given to 12 decimals."""
-    rate_name: str | UnsetType = UNSET
-    """The name of the rate, and of the asset, pool or cloud nodes that set the price, where they have one."""
     list_rate: Decimal | None = None
     """The hardware's rate for a holder that no `match` picks out, if there is such a rate and no pool."""
     amount: Decimal
@@ -48,6 +46,8 @@ class StatementLine(Struct, frozen=True, kw_only=True):
     cause: Cause | None = None
     department_path: str | UnsetType = UNSET
     """The department that the team was in at the time of use, with those above it, such as `science > physics`."""
+    rate_name: str | UnsetType = UNSET
+    """The name of the rate, and of the asset, pool or cloud nodes that set the price, where they have one."""
     service_units: float | UnsetType = UNSET
     service_unit_rate: Decimal | UnsetType = UNSET
     """A line that is priced in service units has these. Its `rate` is then what a GPU-hour came to, on average."""
@@ -213,11 +213,14 @@ def describe_difference(statement: Statement) -> str | None:
     """Returns the sentence that says why the total differs from last month's, if there is one to compare with."""
     changes = [summary.change for summary in statement.teams if summary.change]
     whole = add_changes(changes)
-    # A department's part lacks the teams that have left it, so its own last month is not known.
-    if not changes or (statement.department and not statement.team):
+    is_departments = statement.department and not statement.team
+    has_last_month = statement.previous_total is not None if is_departments else bool(changes)
+    if not has_last_month:
         return None
-    left = None if statement.previous_total is None else statement.previous_total - whole.total_before
-    return explain_change(whole, statement.month, statement.currency, statement.provisional, left)
+    before = whole.total_before if statement.previous_total is None else statement.previous_total
+    rest = (statement.total - whole.total_after) - (before - whole.total_before)
+    other_teams = {"joined_or_left" if is_departments else "left": rest}
+    return explain_change(whole, statement.month, statement.currency, statement.provisional, **other_teams)
 
 
 def split_by_team(statement: Statement) -> dict[str, Statement]:

@@ -30,6 +30,8 @@ class WorkloadCost(Struct, frozen=True, kw_only=True):
     cost: Decimal | None
     note: str | None = None
     """Why the workload was reassigned or refunded, if it was."""
+    billed_service_units: float | None = None
+    """The service units that the cost is for, or None if the workload was priced by the GPU-hour."""
 
     @property
     def job(self) -> str:
