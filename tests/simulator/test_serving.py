@@ -39,6 +39,15 @@ def test_counters_fall_begin_above_zero_and_differ_between_the_scrapers(cluster)
         assert len(first.values) < len(second.values) and first.values[-1] <= second.values[-1]
 
 
+def test_one_reset_shows_no_fall(cluster):
+    crashing = cluster.story.models[0].seats[1].pods[0].name
+    tokens, starts = (
+        next(one.values for one in cluster.series(metrics=[metric]) if one.labels["pod"] == crashing)
+        for metric in ("vllm:prompt_tokens_total", "process_start_time_seconds")
+    )
+    assert (np.diff(starts) > 0).sum() == 2 and (np.diff(tokens) < 0).sum() == 1
+
+
 def without_scraper(one):
     return one.labels | {"prometheus_replica": ""}
 

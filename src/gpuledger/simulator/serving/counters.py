@@ -44,7 +44,7 @@ class _Totals(NamedTuple):
 
 def list_scrapes(spec: ServingSpec, process: Process, scraper: int) -> Integers:
     """Returns the steps at whose start a scraper reads a process. The first of a pair is down for a while each day."""
-    steps = np.arange(step_at(spec, process.up), step_at(spec, process.end))
+    steps = np.arange(step_at(spec, process.up + process.unscraped_seconds), step_at(spec, process.end))
     steps = steps[steps % STEPS_IN_A_TICK == scraper]
     for second in spec.each_day(0.65) if spec.scrapers == 2 and scraper == 0 else ():
         steps = steps[(steps < step_at(spec, second)) | (steps >= step_at(spec, second + _OUTAGE_SECONDS))]

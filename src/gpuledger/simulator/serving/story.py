@@ -15,6 +15,7 @@ from gpuledger.simulator.spec import DAY, MINUTE, FleetSpec
 
 NAMESPACE = "serving"
 LOADING_SECONDS = 4 * MINUTE
+_SHORT_RUN_SECONDS = 4 * MINUTE
 _FEWEST_ENGINES = 9
 _REPLICAS_OF_A_FURTHER_MODEL = 10
 _TEAMS = ("search", "recsys", "speech", "data-science", "vision")
@@ -66,6 +67,8 @@ class Process(NamedTuple):
     up: int
     ready: int
     end: int
+    unscraped_seconds: int = 0
+    """Its first scrapes fail for this long."""
 
 
 class Pod(NamedTuple):
@@ -103,13 +106,15 @@ class Model:
         """The runs of the model's engines. The workers of a LeaderWorkerSet have none."""
         # SGLang shows no start of its own, and is scraped before its readiness probe has passed.
         probe_seconds = 2 * MINUTE if self.engine == "sglang" else 0
-        return [
-            Process(pod.name, pod.role, start, start + LOADING_SECONDS, start + LOADING_SECONDS + probe_seconds, end)
-            for seat in self.seats
-            for pod in seat.pods
-            for start, end in itertools.pairwise((pod.start, *pod.restarts, pod.end))
-            if pod.role != "worker"
-        ]
+        processes = []
+        for pod in (pod for seat in self.seats for pod in seat.pods if pod.role != "worker"):
+            unscraped_seconds = 0
+            for start, end in itertools.pairwise((pod.start, *pod.restarts, pod.end)):
+                up = start + LOADING_SECONDS
+                processes.append(Process(pod.name, pod.role, start, up, up + probe_seconds, end, unscraped_seconds))
+                # After a short run, the next is first scraped when its counters have passed the old ones.
+                unscraped_seconds = 2 * _SHORT_RUN_SECONDS if end - up <= _SHORT_RUN_SECONDS else 0
+        return processes
 
 
 @dataclass(frozen=True)
@@ -146,8 +151,7 @@ def _by_day(spec: ServingSpec, name: str, number: int) -> Seat:
 
 def _usual_models(spec: ServingSpec) -> Iterator[Model]:
     end = spec.clock.seconds
-    # The engine crashes again so soon that its next run may be first seen with higher counters.
-    crashes = sorted([*spec.each_day(0.2), *spec.each_day(0.2, LOADING_SECONDS + spec.clock.round_seconds)])
+    crashes = sorted([*spec.each_day(0.2), *spec.each_day(0.2, LOADING_SECONDS + _SHORT_RUN_SECONDS)])
     steady, crashing = (_replica("chat", "both", 0, end, number) for number in (0, 1))
     seats = Seat(1, [steady]), Seat(1, [crashing._replace(restarts=tuple(crashes))]), _by_day(spec, "chat", 2)
     yield Model("meta-llama/Llama-3.1-8B-Instruct", "chat", "vllm", seats)
