@@ -180,8 +180,8 @@ IN_OCTOBER = -10 * DAY
 @pytest.mark.parametrize(
     ("later_rate", "expected"),
     [
-        ("per_service_unit = 0.1", {"volume": 10, "intensity": 40}),
-        ("per_service_unit = 0.15", {"volume": 10, "intensity": 40, "rate": 30}),
+        ("per_service_unit = 0.1", {"volume": 10, "mix": 40}),
+        ("per_service_unit = 0.15", {"volume": 10, "mix": 40, "rate": 30}),
         ("per_gpu_hour = 3", {"volume": 10, "rate": 40}),
     ],
 )
@@ -190,8 +190,8 @@ def test_more_service_units_for_each_hour_are_no_change_of_rate(books, later_rat
     books.configure(FACTORS + rates)
     books.ingest(records(job(1, IN_OCTOBER, IN_OCTOBER + 10 * HOUR, 10), job(2, 0, 20 * HOUR, 15, qos="high")))
     assert parts(books) == {"a": expected}
-    if "intensity" in expected:
-        assert behind(books, "a") == ("intensity", [("train", 40)])
+    if "mix" in expected:
+        assert behind(books, "a") == ("mix", [("train", 40)])
         assert "+$40.00 from more service units per GPU-hour" in books.ledger.changes("2026-11").rows[0].summary
 
 

@@ -1,4 +1,4 @@
-"""Splits the difference between two statements into volume, mix, intensity, rate, moves and the other lines.
+"""Splits the difference between two statements into volume, mix, rate, moves and the other lines.
 
 The amounts come from the statements' own lines, so the parts add up to the difference between the two. A team's parts
 rest on its own lines and usage alone.
@@ -116,7 +116,7 @@ class Prices:
         return {
             "volume": volume,
             "mix": more_hours * price - volume,
-            "intensity": at_old_rates - at_old_mean,
+            "mix_of_service_units": at_old_rates - at_old_mean,
             "rate": after.cost - at_old_rates,
         }
 
@@ -135,7 +135,7 @@ def split_change(before: TeamMonth, after: TeamMonth, digits: int) -> Change:
         prices.split(model, before.stayed.get(model, Use()), after.stayed.get(model, Use()))
         for model in prices.of_model
     ]
-    names = "volume", "mix", "intensity", "rate"
+    names = "volume", "mix", "mix_of_service_units", "rate"
     exact = {name: sum((parts[name] for parts in by_model), Fraction()) for name in names}
     exact["moved"] = after.moved - before.moved
     gpus_before, gpus_after = before.amounts.get("gpus", zero), after.amounts.get("gpus", zero)
@@ -143,6 +143,7 @@ def split_change(before: TeamMonth, after: TeamMonth, digits: int) -> Change:
     # The lines were rounded by themselves. What that leaves over goes to the largest part, where it misleads least.
     largest = max(exact, key=lambda name: abs(units[name]))
     units[largest] += int((gpus_after - gpus_before).scaleb(digits)) - sum(units.values())
+    units["mix"] += units["mix_of_service_units"]
     return Change(
         before=gpus_before,
         after=gpus_after,

@@ -159,10 +159,12 @@ def _contributions(
     for key in {*before, *after}:
         name, model = key
         old, new = before.get(key, Use()), after.get(key, Use())
-        if part in ("intensity", "rate") and key not in after:
-            # A job that has ended says nothing about this month's rates.
-            continue
-        amounts[name] += prices.split(model, old, new)[part]
+        parts = prices.split(model, old, new)
+        # A job that has ended says nothing about this month's rates and service units.
+        if part != "rate" or key in after:
+            amounts[name] += parts[part]
+        if part == "mix" and key in after:
+            amounts[name] += parts["mix_of_service_units"]
     return amounts
 
 

@@ -11,13 +11,13 @@ from gpuledger.core.times import first_day, month_after
 from gpuledger.model.results.base import Result
 
 # The parts of the difference in the cost of held GPUs, and then those of the rest of a statement.
-GPU_PARTS = ("volume", "mix", "intensity", "rate", "moved")
+GPU_PARTS = ("volume", "mix", "rate", "moved")
 OTHER_PARTS = ("unused", "shared", "idle", "adjustments", "credits")
 # What a sentence calls each part, when it raises the bill and when it lowers it.
 _CAUSES = {
     "volume": ("more GPU-hours", "fewer GPU-hours"),
     "mix": ("a shift to dearer GPU models", "a shift to cheaper GPU models"),
-    "intensity": ("more service units per GPU-hour", "fewer service units per GPU-hour"),
+    "mix_of_service_units": ("more service units per GPU-hour", "fewer service units per GPU-hour"),
     "rate": ("higher mean rates", "lower mean rates"),
     "moved": ("usage that changed hands", "usage that changed hands or was refunded"),
     "unused": ("more unused reserved GPUs", "fewer unused reserved GPUs"),
@@ -36,13 +36,13 @@ class Change(Struct, frozen=True, kw_only=True):
 
     before: Decimal
     after: Decimal
-    """This and `before` are the cost of the GPUs that were held. The next five add up to their difference."""
+    """This and `before` are the cost of the GPUs that were held. The next four add up to their difference."""
     volume: Decimal
     mix: Decimal
-    intensity: Decimal = Decimal()
-    """This is 0 unless the team paid for service units in both months."""
     rate: Decimal
     moved: Decimal
+    mix_of_service_units: Decimal = Decimal()
+    """The part of `mix` that comes from more or fewer service units for each GPU-hour, and not from GPU models."""
     unused: Decimal
     """This and the next four are the differences in the statements' other lines."""
     shared: Decimal
@@ -64,7 +64,7 @@ class ChangedWorkload(Struct, frozen=True, kw_only=True):
 class ChangeRow(Change, frozen=True, kw_only=True):
     team: str
     largest: str | None
-    """The largest of `volume`, `mix`, `intensity`, `rate` and `moved`, or None if all are 0."""
+    """The largest of `volume`, `mix`, `rate` and `moved`, or None if all are 0."""
     workloads: list[ChangedWorkload]
     """The workloads that contribute most to that part."""
     summary: str
@@ -96,6 +96,7 @@ def explain_change(change: Change, month: str, currency: str, provisional: bool,
     `other_teams` has what the teams that are not in `change` add to the difference, as `left` or `joined_or_left`.
     """
     parts = {name: getattr(change, name) for name in (*GPU_PARTS, *OTHER_PARTS)} | other_teams
+    parts |= {"mix": change.mix - change.mix_of_service_units, "mix_of_service_units": change.mix_of_service_units}
     ordered = sorted((item for item in parts.items() if item[1]), key=lambda item: -abs(item[1]))
     shown = ordered if len(ordered) <= _MOST_CAUSES + 1 else ordered[:_MOST_CAUSES]
     causes = [f"{signed(amount, currency)} from {_CAUSES[name][amount < 0]}" for name, amount in shown]
