@@ -83,6 +83,8 @@ class Spared:
 
     reason: str
     """A whole sentence."""
+    may_warn: bool = False
+    """Whether the object is the right one and only lacks a safe lever, so that its owner is still warned."""
 
 
 class Lever(Protocol):

@@ -1,6 +1,5 @@
 """What every task of the schedule works with: the ledger, the secrets in the settings, and the stop signal."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Protocol
 
 from gpuledger.core.connection import Connection
-from gpuledger.core.errors import InputError
 from gpuledger.core.period import Period
 from gpuledger.core.progress import Progress
 from gpuledger.ledger.catalog.protocol import Lease
@@ -20,10 +18,10 @@ from gpuledger.model.results.reconciliation import Reconciliation
 from gpuledger.model.results.statements import Statement
 from gpuledger.model.results.usage import BudgetReport, Report
 from gpuledger.model.results.waste import WasteReport
-from gpuledger.model.settings.file import limited_content
 from gpuledger.model.settings.schema import Settings
 from gpuledger.model.settings.sections.schedule import Access, Mail
 from gpuledger.schedule.delivery import MailServer
+from gpuledger.sources.access import connection_for, path_in, read_secret
 
 
 class Questions(Protocol):
@@ -111,52 +109,20 @@ class TaskContext:
     """The lock whose holder runs the schedule."""
 
     def path(self, name: str) -> Path:
-        return _path_in(self.folder, name)
+        return path_in(self.folder, name)
 
     def secret(self, file: str | None, variable: str | None) -> str | None:
         """Returns the secret in a file or variable. It is read at each use, so a new secret needs no restart."""
-        return _read_secret(self.folder, file, variable)
+        return read_secret(self.folder, file, variable)
 
     def connection(self, access: Access, timeout_seconds: float) -> Connection:
-        headers = {name: self.secret(file, None) or "" for name, file in access.header_files.items()}
-        headers |= {name: self.secret(None, variable) or "" for name, variable in access.header_envs.items()}
-        return Connection(
-            bearer_token=self.secret(access.bearer_token_file, access.bearer_token_env),
-            username=access.user,
-            password=self.secret(access.password_file, access.password_env),
-            ca_file=access.ca_file and self.path(access.ca_file),
-            cert_file=access.cert_file and self.path(access.cert_file),
-            key_file=access.key_file and self.path(access.key_file),
-            tenant=access.tenant,
-            headers=headers,
-            timeout_seconds=timeout_seconds,
-        )
+        return connection_for(access, self.folder, timeout_seconds)
 
 
 def open_mail_server(mail: Mail, folder: Path) -> MailServer:
     """Returns the mail server with its password read. Relative paths start in `folder`."""
-    password = _read_secret(folder, mail.password_file, mail.password_env)
-    return MailServer(mail, password, str(_path_in(folder, mail.ca_file)) if mail.ca_file else None)
-
-
-def _path_in(folder: Path, name: str) -> Path:
-    return folder / os.path.expanduser(name)  # noqa: PTH111 - Path's raises for an unknown user.
-
-
-def _read_secret(folder: Path, file: str | None, variable: str | None) -> str | None:
-    if file:
-        try:
-            secret = limited_content(_path_in(folder, file)).decode("utf-8-sig").rstrip("\r\n")
-        except ValueError as error:
-            cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else error
-            raise InputError(f"Cannot read {_path_in(folder, file)}: {cause}. Check the path and its rights.") from None
-    elif variable:
-        secret = os.environ.get(variable, "")
-    else:
-        return None
-    if not secret:
-        raise InputError(f"{_path_in(folder, file) if file else f'${variable}'} holds no secret. Put it there.")
-    return secret
+    password = read_secret(folder, mail.password_file, mail.password_env)
+    return MailServer(mail, password, str(path_in(folder, mail.ca_file)) if mail.ca_file else None)
 
 
 def number_repeats(names: Iterable[str]) -> list[str]:

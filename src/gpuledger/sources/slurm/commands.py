@@ -12,7 +12,10 @@ from gpuledger.core.errors import SourceError
 from gpuledger.core.times import to_datetime
 
 TIMEOUT_SECONDS = 120
-_DROPPED = ("SACCT_", "SACCTMGR_", "SINFO_", "SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML")
+_DROPPED = (
+    *("SACCT_", "SACCTMGR_", "SINFO_", "SQUEUE_", "SCONTROL_", "SCANCEL_"),
+    *("SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML"),
+)
 # Without the last, sacct cuts an array's list of waiting tasks at 64 characters.
 _SET = {"TZ": "UTC", "LC_ALL": "C", "SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
 _TOO_MUCH = re.compile(r"too large|size limit|too wide|timed out|insane message length", re.IGNORECASE)

@@ -6,10 +6,11 @@ from msgspec import Meta, Struct
 
 from gpuledger.core.globs import globs_in
 from gpuledger.core.times import parse_duration_ms
-from gpuledger.model.settings.sections.schedule import check_duration, check_url
+from gpuledger.model.settings.sections.schedule import Access, check_duration, check_url
 from gpuledger.model.settings.types import Match, Name
 
 Condition = Literal["idle", "over_budget"]
+Hold = Literal["quota", "kueue", "slurm"]
 # On a Kubernetes object, "true" in the first keeps every policy away, and a time in the second snoozes a countdown.
 EXEMPT_ANNOTATION, SNOOZE_ANNOTATION = "gpuledger.io/exempt", "gpuledger.io/snooze-until"
 _DEFAULTS_FOR_IDLE = {"warn_after": "2h", "act_after": "4h", "max_snooze": "24h"}
@@ -34,11 +35,18 @@ class Policy(Struct, frozen=True, kw_only=True):
     """How far the owner may put the action off. By default it is 24h for `idle`, and otherwise 0s."""
     enforce: bool = False
     """Whether the policy warns and acts. Otherwise `gpuledger act` only says what it would do."""
+    budget: Name | Annotated[list[Name], Meta(min_length=1)] | None = None
+    """For `over_budget`, globs of the names of the budgets to enforce. It can stand in for `match`."""
+    hold: Annotated[tuple[Hold, ...], Meta(min_length=1)] | None = None
+    """For `over_budget`, how new work is held: by `quota`, `kueue` or `slurm`. By default it is `quota` and `slurm`."""
 
     def __post_init__(self) -> None:
         for name in _DEFAULTS_FOR_IDLE:
             check_duration(self, name, "1m" if (self.when, name) == ("idle", "warn_after") else "0s", "30d")
-        if all(any(not glob.strip("*?") for glob in globs_in(globs)) for globs in self.match.values()):
+        if self.when != "over_budget" and (self.budget or self.hold):
+            raise ValueError(f'{"budget" if self.budget else "hold"} applies only to when = "over_budget". Remove it')
+        conditions = *self.match.values(), self.budget or "*"
+        if all(any(not glob.strip("*?") for glob in globs_in(globs)) for globs in conditions):
             raise ValueError('match fits everything. Say what the policy is for, as in match = { team = "vision" }')
         if not all(self.exempt):
             raise ValueError("exempt has an empty table, which fits everything. Give it a key, or remove it")
@@ -66,9 +74,28 @@ class Policy(Struct, frozen=True, kw_only=True):
     def max_snooze_ms(self) -> int:
         return parse_duration_ms(self._duration("max_snooze"))
 
+    @property
+    def holds(self) -> tuple[Hold, ...]:
+        return self.hold or ("quota", "slurm")
+
     def _duration(self, name: str) -> str:
         given: str | None = getattr(self, name)
         return given or (_DEFAULTS_FOR_IDLE[name] if self.when == "idle" else "0s")
+
+
+class Hub(Access, frozen=True, kw_only=True):
+    """A JupyterHub whose idle servers may be stopped. Its token needs `read:servers` and `delete:servers`."""
+
+    url: Name
+    """The address of the Hub's API, such as `http://hub.jupyter:8081/hub/api`."""
+    namespace: Name
+    """A glob of the namespaces in which this Hub starts its servers."""
+    cluster: Name | None = None
+    """The cluster that the Hub is in, as its [[source]] names it."""
+
+    def __post_init__(self) -> None:
+        check_url("url", self.url)
+        super().__post_init__()
 
 
 class Actions(Struct, frozen=True, kw_only=True):
@@ -88,6 +115,8 @@ class Actions(Struct, frozen=True, kw_only=True):
     """How long a snooze lasts unless it says otherwise, from 1m to 30d."""
     service_url: Name | None = None
     """The service's address, for the link in a warning. By default it is `schedule.link`."""
+    hub: tuple[Hub, ...] = ()
+    """The JupyterHubs whose idle servers may be stopped."""
 
     def __post_init__(self) -> None:
         check_duration(self, "per", "1m", "30d")
