@@ -150,8 +150,8 @@ def test_hours_and_money_are_conserved_in_every_grouping(books, seed):
     for row in books.report(by="gpu,hour", where="gpu=GPU-*").rows:
         assert (row["active_gpu_hours"] or 0) <= row["held_gpu_hours"] <= 1
     # Each card's statuses are checked to add up inside `report`.
-    by_card = [books.total("capacity", where=f"gpu={card}") for card in ["", *(f"GPU-{n}" for n in (0, 1, 2, 3, 9))]]
-    off_card = books.total("held", where="gpu=") or 0
+    by_card = [books.total("capacity", where=f"gpu={card}") for card in (f"GPU-{n}" for n in (0, 1, 2, 3, 9))]
+    off_card = books.total("capacity", where="gpu=") or books.total("held", where="gpu=") or 0
     assert off_card + sum(filter(None, by_card)) == exactly(books.total("capacity"))
     assert books.ledger.verify().ok
 

@@ -127,7 +127,11 @@ def _figures(sums: _Sums, units: int, occupancy: float, settings: Settings) -> C
     held = measures.with_status(usage, Status.HELD)
     seen_us, held_us = measures.total(usage, "time_us"), measures.total(held, "time_us")
     billed_us = sum(line.billed_us for line in usage if line.team is not None)
-    size_is_known = settings.inventory or "cloud" in sums.costs or any(line.time_us and line.on_card for line in usage)
+    size_is_known = (
+        settings.inventory
+        or "cloud" in sums.costs
+        or any(line.listed_us or (line.time_us and line.on_card) for line in usage)
+    )
     capacity_us = seen_us + sums.unseen_us if size_is_known else 0
     # Under a model that bills by use, only a part of each further held hour would be billed.
     billed_part = Fraction(measures.total(held, "billed_us"), held_us) if held_us else 1

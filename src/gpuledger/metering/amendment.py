@@ -25,7 +25,8 @@ from gpuledger.model.usage import Status, Unsettled, Workload
 
 # Each piece of a row is rounded by itself, and another placement cuts other pieces.
 _ROUNDING_US = 1000
-_IS_CLAIMED = pc.field("status").isin([Status.HELD.value, Status.UNAVAILABLE.value])
+# The unheld time of GPUs that are only listed rests on records too.
+_IS_CLAIMED = pc.field("status").isin([Status.HELD.value, Status.UNAVAILABLE.value]) | pc.field("gpu").is_null()
 # This function returns what the current records say about a pod's or a job's name, in the hour that begins at an
 # instant.
 HistoryAt = Callable[[Subject, int], History | None]

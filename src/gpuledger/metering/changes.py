@@ -10,6 +10,7 @@ from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, Interval, union, with
 from gpuledger.metering.exporter_pods import requests_gpus
 from gpuledger.metering.fleet import Fleet
 from gpuledger.metering.holdings import History
+from gpuledger.metering.listed_gpus import Listings
 from gpuledger.metering.node_state import Card, NodeState, times_not_ready
 from gpuledger.metering.pod_ends import SURVIVAL_MS
 from gpuledger.metering.slow_scrapes import Silences
@@ -120,6 +121,7 @@ class Changes:
             return
         if before.exporter_families != after.exporter_families:
             self.add(None, [(BEGINNING_MS, FOREVER_MS)])
+        self._add_listings(before.listings, after.listings)
         pending: dict[str, tuple[list[Interval], list[Interval]]] = {}
         for node in {*before.states, *after.states}:
             states = [fleet.states.get(node, []) for fleet in (before, after)]
@@ -130,12 +132,21 @@ class Changes:
             if changed := [interval for _, intervals in differences for interval in intervals]:
                 in_use = [(start, end) for side in cards for start, end, _ in side]
                 in_use += [(start, end) for side in states for start, end, state in side if state.unavailable]
+                in_use += [piece[:2] for piece in after.listings.by_node.get(node, ())]
                 pending[node] = changed, in_use
-        # A node's state and its cards' models hold for all time, but matter only while it has cards or holdings, or is
-        # down.
+        # A node's state and its cards' models hold for all time, but matter only while it has cards or holdings, is
+        # listed with GPUs, or is down.
         held = time_held(pending)
         for node, (changed, in_use) in pending.items():
             self.add(node, within(changed, [*in_use, *with_runs, held.get(node, (0, 0))]))
+
+    def _add_listings(self, before: Listings, after: Listings) -> None:
+        """Adds the time in which a node with no cards joined or left the fleet, or its unheld time became known."""
+        newly_known = _either_but_not_both(list(before.recorded), list(after.recorded))
+        for node in {*before.by_node, *after.by_node}:
+            old, new = before.by_node.get(node, []), after.by_node.get(node, [])
+            self.add(node, (interval for _, intervals in _differences(old, new) for interval in intervals))
+            self.add(node, within(newly_known, [piece[:2] for piece in new]))
 
 
 def _time_with_cards(fleet: Fleet) -> Interval:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpuledger.metering.holdings import CardOfName, Holding
+from gpuledger.metering.listed_gpus import ListedGpus
 from gpuledger.metering.node_state import Card, NodeState
 from gpuledger.metering.pod_parts import Parts
 from gpuledger.metering.timelines import Device
@@ -55,6 +56,8 @@ class NodeSnapshot(NamedTuple):
     tenants: Sequence[tuple[Workload, Parts]] = ()
     """The pods for which a reservation pod holds a card now, held one a moment ago, or will in a moment."""
     cards_of_names: Sequence[CardOfName] = ()
+    listed: ListedGpus | None = None
+    """What Kubernetes lists for a node that has never had a card."""
 
 
 class DeviceAllocation(Struct, eq=False, gc=False):

@@ -5,11 +5,12 @@ It also infers the time-slicing that no label states (rule 11).
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from gpuledger.core.hostlist import short_name
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, Interval, union, within, without
+from gpuledger.metering.listed_gpus import Listings, find_listings
 from gpuledger.metering.membership import CardGroup, Groups, Listing, apply_listing, mark_stand_ins, most_cards
 from gpuledger.metering.node_state import Card, NodeState, is_listing, is_reading, states_of, time_scraped
 from gpuledger.metering.shards import find_shard_outages
@@ -38,6 +39,8 @@ class Fleet:
     """The gaps between the scrapes of each card that was scraped more slowly than `max_gap`."""
     shard_outages: list[Interval] = field(default_factory=list)
     """The times in which one shard of kube-state-metrics was silent, while others went on."""
+    listings: Listings = field(default_factory=Listings)
+    """When the nodes that no exporter has shown were in the fleet. Only `with_listings` fills this in."""
 
     def cards_at(self, node: str, instant_ms: int) -> list[Card]:
         """Returns the cards that describe a node at an instant: those in the fleet, or else their stand-ins."""
@@ -106,6 +109,19 @@ def build_fleet(
         facts.get(RECORDS, ()), nodes, lambda node: _time_seen(groups.get(node, {})), max_gap_ms
     )
     return Fleet(cards, states, families, outages, silences, shard_outages)
+
+
+def with_listings(fleet: Fleet, facts: Facts, max_gap_ms: int) -> Fleet:
+    """Adds the nodes that Kubernetes lists with GPUs and that have never had a card (rule 4)."""
+    nodes = {name: spans for (kind, name), spans in facts.items() if kind == Kind.NODE}
+    # The cards of a host that cannot be matched to a node are probably those of a node that seems to have none.
+    unmatched = (own for host, own in fleet.cards.items() if not any(map(is_listing, nodes.get(host, ()))))
+    stays = (piece for own in unmatched for timeline in own.values() for piece in timeline if piece[2].in_fleet)
+    unsure = ((start - 2 * max_gap_ms, end + 2 * max_gap_ms) for start, end, _ in stays)
+    without_cards = {node: spans for node, spans in nodes.items() if node not in fleet.cards}
+    listings = find_listings(without_cards, facts.get(RECORDS, ()), unsure, max_gap_ms)
+    recorded = without(listings.recorded, fleet.shard_outages)
+    return replace(fleet, listings=listings._replace(recorded=recorded))
 
 
 def _time_seen(groups: Groups) -> list[Interval]:

@@ -18,7 +18,7 @@ from gpuledger.metering.pod_requests import Requests
 from gpuledger.metering.pods import LABEL_FACTS, PodRecord, records_of, same_pod
 from gpuledger.metering.spans import Nearby, Timeline, by_fact, end_of, lasting_timeline
 from gpuledger.model.evidence import Kind, Span, Subject
-from gpuledger.model.fractions import CARD_OF_NAME, SIDE_FACTS
+from gpuledger.model.fractions import CARD_OF_NAME, CLAIMED_DEVICE, SIDE_FACTS
 from gpuledger.model.hardware import resource_share
 from gpuledger.model.reservation_pods import is_reservation_name
 from gpuledger.model.usage import Workload, WorkloadRow
@@ -106,11 +106,17 @@ def build_history(subject: Subject, spans: list[Span], max_gap_ms: int) -> Histo
             card = CardOfName(span.get("node"), name, span.get("card"))
             history.cards_of_name.append((span.first_ms, end_of(span, max_gap_ms), card))
     beside = Nearby([(span.first_ms, span.last_ms, span) for span in spans if span.fact in SIDE_FACTS])
+    claims_of: dict[str, list[Span]] = {}
+    for span in spans:
+        if span.fact == CLAIMED_DEVICE and span.get("uid"):
+            claims_of.setdefault(span.get("uid"), []).append(span)
     for number, record in enumerate(records):
         workload = Workload(namespace, name, record.uid)
         near = labels_near(record.start_ms, record.end_ms)
         # A claim can be read a moment after its pod has ended.
         own = [s for s in beside(record.start_ms, record.end_ms + max_gap_ms) if same_pod(s.get("uid"), record.uid)]
+        # One that names the pod by its uid is the pod's own, however late it is read.
+        own += claims_of.get(record.uid, ())
         parts = find_parts(record.asked, record.requests, own, (record.start_ms, record.end_ms), max_gap_ms)
         if record.requests or parts or namings:
             holding = _add_record(history, workload, record, parts, near, max_gap_ms)

@@ -110,6 +110,7 @@ class _Pieces:
         self._pooled = self._floats([segment.pooled for segment in segments])
         self._unlabelled = self._floats([segment.unlabelled for segment in segments])
         self._mislabelled = self._floats([segment.mislabelled for segment in segments])
+        self._listed = self._floats([segment.listed for segment in segments])
         self._shared = self._floats(
             [
                 bool(s.allocation and s.allocation.claims and s.share < s.allocation.share - NEGLIGIBLE_SHARE)
@@ -141,6 +142,7 @@ class _Pieces:
         yield "pooled_us", self._time_us * self._pooled
         yield "shared_us", self._time_us * self._shared
         yield "unlabelled_us", self._time_us * self._unlabelled
+        yield "listed_us", self._time_us * self._listed
         # The stored column has an older word for mislabelled.
         yield "disowned_us", self._time_us * self._mislabelled
         part, by_process = self._part_of_reading(activity)

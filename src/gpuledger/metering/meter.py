@@ -19,6 +19,7 @@ from gpuledger.metering.false_readings import TrustedReadings, correct_scale
 from gpuledger.metering.fleet import DECLARED, Fleet
 from gpuledger.metering.holdings import History
 from gpuledger.metering.labels import Records, holder_named, job_histories, job_named, jobs_in_pods, observations
+from gpuledger.metering.listed_gpus import ListedGpus
 from gpuledger.metering.measures import sum_hourly_rows
 from gpuledger.metering.minute_masks import MinuteMasks
 from gpuledger.metering.nested_jobs import find_pods_that_are_nodes, move_into_pods
@@ -78,8 +79,11 @@ def meter(evidence: Evidence, interval: Interval, nodes: set[str] | None, settin
     watched: dict[str, list[Interval]] = {}
     for node in fleet.states if nodes is None else nodes & fleet.states.keys():
         present, declared = _time_with_cards(fleet, node, evidence.inventory, interval, max_gap_ms)
-        if present or node in in_use:
+        listed = _listed_gpus(evidence, node, interval)
+        if present or listed or node in in_use:
             events[node] = _node_events(evidence, node, interval, declared)
+            for start, end, gpus in listed:
+                events[node].add("listed", start, end, gpus)
             watched[node] = _hours_with(present, edges_ms)
     billing = BillingOnCards(edges_ms, hours_ms)
     if len(evidence.runs):
@@ -153,6 +157,14 @@ def _time_with_cards(
         for index in range(entry.gpus_per_node)
     ]
     return within([*real, *(piece[:2] for piece in stand_ins)], [interval]) if real or stand_ins else [], stand_ins
+
+
+def _listed_gpus(evidence: Evidence, node: str, interval: Interval) -> Timeline[ListedGpus]:
+    """Returns the GPUs that Kubernetes lists for a node with no cards, unless the inventory decides its size."""
+    fleet, inventory = evidence.fleet, evidence.inventory
+    if node not in fleet.listings.by_node or inventory.on(node):
+        return []
+    return fleet.listings.gpus_of(node, fleet.states[node], interval, inventory.slice_counts)
 
 
 def _node_events(evidence: Evidence, node: str, interval: Interval, declared: Timeline[Card]) -> NodeEvents:

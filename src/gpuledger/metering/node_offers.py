@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from gpuledger.metering.spans import Timeline, lasting_timeline
 from gpuledger.model.evidence import Pairs, Span
-from gpuledger.model.fractions import DIVIDED, MEASURED_MEMORY, OFFERED_DEVICE, OFFERED_MEMORY
+from gpuledger.model.fractions import DIVIDED, MEASURED_MEMORY, OFFERED_DEVICE, OFFERED_MEMORY, OFFERED_MODEL
 
-_LASTING = (OFFERED_MEMORY, MEASURED_MEMORY, OFFERED_DEVICE)
+_LASTING = (OFFERED_MEMORY, MEASURED_MEMORY, OFFERED_DEVICE, OFFERED_MODEL)
 # These facts do not come from the node's own record, so they do not show that Kubernetes listed the node.
 OFFER_FACTS = (DIVIDED, *_LASTING)
 _MEMORY_LABEL = "label_nvidia_com_gpu_memory"

@@ -16,7 +16,7 @@ from gpuledger.metering.node_offers import OFFER_FACTS, Offer, build_offer, offe
 from gpuledger.metering.object_labels import merge_labels
 from gpuledger.metering.spans import Timeline, align_timelines, by_fact, extend, lasting_timeline, observed_timeline
 from gpuledger.model.evidence import Pairs, Span, is_watched
-from gpuledger.model.fractions import DIVIDED
+from gpuledger.model.fractions import DIVIDED, OFFERED_MODEL
 from gpuledger.model.hardware import SliceCounts, profile_in, slice_share
 
 UNAVAILABLE_FACTS = ("cordoned", "down", "out_of_service")
@@ -231,7 +231,7 @@ def _build_state(now: dict[str, dict[str, str]]) -> NodeState:
         time_sliced=is_shared or strategy.lower() != "none",
         renames_shared=bool(shared_units),
         profile=profile_in(product) or profile_in("mig-" + labels.get(_GKE + "gpu_partition_size", "")),
-        gpu_model=re.sub("(?i)-mig-.*", "", product),
+        gpu_model=re.sub("(?i)-mig-.*", "", product) or now.get(OFFERED_MODEL, {}).get("name", ""),
         units=units,
         not_ready_since_ms=int(since) if since else None,
         ready_again_ms=int(ready_again) if ready_again else None,

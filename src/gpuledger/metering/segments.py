@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from gpuledger.core.times import BEGINNING_MS
+from gpuledger.core.times import BEGINNING_MS, Interval
 from gpuledger.metering.device_allocations import NEGLIGIBLE_SHARE, DeviceAllocation, NodeSnapshot, Placement
 from gpuledger.metering.fleet import DECLARED
 from gpuledger.metering.node_state import NodeState
@@ -37,6 +37,7 @@ _PARTS = (
     "lost",
     "tenants",
     "cards_of_names",
+    "listed",
 )
 _HELD, _FREE, _UNAVAILABLE, _UNKNOWN = (
     one.value for one in (Status.HELD, Status.FREE, Status.UNAVAILABLE, Status.UNKNOWN)
@@ -73,6 +74,8 @@ class Segment(Struct, gc=False):
     """Whether the device's reading is another workload's."""
     since_ms: int = BEGINNING_MS
     """The instant at which the holding began, if a record says."""
+    listed: float = 0.0
+    """The part of the segment that is on GPUs which only Kubernetes' list of nodes shows."""
 
 
 @dataclass(eq=False)
@@ -101,7 +104,7 @@ class NodeEvents:
                 if new.share != 1:
                     yield new
                     continue
-                flags = new.pooled, new.mislabelled, new.unlabelled, new.unmeasured, new.since_ms
+                flags = new.pooled, new.mislabelled, new.unlabelled, new.unmeasured, new.since_ms, new.listed
                 same = new.key, new.allocation and new.allocation.device, new.card, flags
                 known = going_on.setdefault(same, new)
                 if known.end_ms == new.start_ms:
@@ -124,7 +127,7 @@ class NodeEvents:
                 start_ms = until_ms
 
     def _snapshots(self) -> Iterator[tuple[int, int, NodeSnapshot]]:
-        """Yields each interval in which nothing changes and the node has cards or holdings, with its snapshot."""
+        """Yields each interval in which nothing changes and the node has GPUs or holdings, with its snapshot."""
         now: dict[str, dict[Any, int]] = {part: {} for part in _PARTS}
         in_order: dict[str, list[Any]] = {part: [] for part in _PARTS}
         for at_ms, next_ms, events in self._changes():
@@ -135,7 +138,7 @@ class NodeEvents:
                     del now[part][value]
             for part in {event[2] for event in events}:
                 in_order[part] = sorted(now[part])
-            if now["cards"] or now["holdings"]:
+            if now["cards"] or now["holdings"] or now["listed"]:
                 yield at_ms, next_ms, self._build_snapshot(in_order)
 
     def _build_snapshot(self, parts: Mapping[str, list[Any]]) -> NodeSnapshot:
@@ -159,6 +162,7 @@ class NodeEvents:
             vacated=frozenset(parts["vacated"]),
             tenants=parts["tenants"],
             cards_of_names=parts["cards_of_names"],
+            listed=parts["listed"][0] if parts["listed"] else None,
         )
 
     def _changes(self) -> Iterator[tuple[int, int, list[tuple[int, int, str, Any]]]]:
@@ -207,9 +211,29 @@ class NodeEvents:
                     segment.mislabelled = part_of.overruled and segment.unlabelled and bool(holder and holder.namespace)
                 yield segment
                 below += share
-        for workload, share in placement.without_card.items():
-            key = (node, None, placement.gpu_model or None, None, _HELD, *workload)
-            yield Segment(start_ms, end_ms, key, 0.0, share, workload)
+        yield from _segments_without_card(node, placement, snapshot, (start_ms, end_ms))
+
+
+def _segments_without_card(
+    node: str | None, placement: Placement, snapshot: NodeSnapshot, during: Interval
+) -> Iterator[Segment]:
+    """Yields the holdings that fit on no card, and what they leave of the GPUs that are only listed."""
+    listed, held = snapshot.listed, sum(placement.without_card.values())
+    fitting = min(1.0, listed.gpus / held) if listed and held else 0.0
+    for workload, share in placement.without_card.items():
+        key = (node, None, placement.gpu_model or None, None, _HELD, *workload)
+        yield Segment(*during, key, 0.0, share, workload, listed=fitting)
+    if not listed:
+        return
+    unheld = listed.gpus - held
+    unavailable = unheld if snapshot.state.unavailable else min(unheld, listed.unhealthy)
+    for status, below, share in (
+        (_UNAVAILABLE, held, unavailable),
+        (_FREE if listed.is_recorded else _UNKNOWN, held + unavailable, unheld - unavailable),
+    ):
+        if share > NEGLIGIBLE_SHARE:
+            unheld_key = (node, None, listed.gpu_model or None, None, status, *_NOBODY)
+            yield Segment(*during, unheld_key, below, share, None, listed=1.0)
 
 
 @dataclass(slots=True)

@@ -72,6 +72,8 @@ SIDE_FACTS = (GAUGED_AMOUNT, WORKS_ON, CLAIMED_DEVICE, CARD_OF_NAME)
 DIVIDED = "divided"
 # These begin the names of facts. A card's UUID follows the first two, and the name of a DRA device follows the third.
 OFFERED_MEMORY, MEASURED_MEMORY, OFFERED_DEVICE = "offered_memory ", "measured_memory ", "offered_device "
+# This fact about a node names the model of the cards in a device plugin's register.
+OFFERED_MODEL = "offered_model"
 
 _BYTES = 1 / 2**20
 # This quantity is the total of a pod's fractions, in cards.

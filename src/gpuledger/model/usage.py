@@ -110,6 +110,8 @@ SUM_COLUMNS = (
     "disowned_us",
     # Time on a device that was seen, and whose labels did not name the holder.
     "unlabelled_us",
+    # Time on GPUs that Kubernetes lists, on a node that no exporter has shown. Files of format 1 lack it.
+    "listed_us",
     *BILLING_COLUMNS,
 )
 MEASURED_COLUMNS = tuple(name for name in SUM_COLUMNS if name.endswith("_measured_us"))

@@ -39,6 +39,7 @@ class UsageGroup:
     activity_us: int
     active_us: int
     pooled_us: int
+    listed_us: int
     power_measured_us: int
     energy_joules: int
 

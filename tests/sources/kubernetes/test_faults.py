@@ -9,11 +9,12 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from gpuledger import InputError, SourceError
-from gpuledger.sources.kubernetes.client import ApiServer, Expired
+from gpuledger.sources.kubernetes.client import ApiServer, Expired, Forbidden
 from gpuledger.sources.kubernetes.objects import Object
 from tests.scenario import period
 from tests.schedule.helpers import by_name, running, until
 from tests.sources.kubernetes.site import around_now
+from tests.sources.kubernetes.stand_in import ScriptedServer, node
 from tests.sources.kubernetes.test_real_cluster import wait_for_round
 from tests.testbed.servers import _free_address
 
@@ -111,6 +112,20 @@ def test_a_forbidden_resource_names_its_permission_and_the_rest_is_read(site, bo
     assert '{apiGroups: ["batch"], resources: [jobs], verbs: [list, watch]}' in findings["jobs.batch"].remedy
     assert findings.keys().isdisjoint({"pods", "rayclusters.ray.io"})
     assert "train" in site.held_seconds(books)
+
+
+def test_an_ingest_fails_if_it_may_read_nodes_but_not_pods(books, monkeypatch):
+    server = ScriptedServer(monkeypatch).put(-1, "nodes", node())
+    list_pages = server.list_pages
+
+    def refuse_pods(path, *more):
+        if path == "pods":
+            raise Forbidden(path)
+        return list_pages(path, *more)
+
+    monkeypatch.setattr(server, "list_pages", refuse_pods)
+    with pytest.raises(SourceError, match=r"resources: \[pods\]"):
+        server.read(books, 0)
 
 
 def test_a_version_that_the_server_does_not_have_is_told_apart(site, tmp_path):

@@ -82,7 +82,7 @@ class PlanningQueries:
             )
 
         signals = "activity_measured_us", "activity_us", effective.measured_column, effective.column
-        columns = *_IDLE_COLUMNS, "node", "scheduler", "doubted_minutes", *signals, *by
+        columns = *_IDLE_COLUMNS, "node", "scheduler", "listed_us", "doubted_minutes", *signals, *by
         nodes, partial, idle, disbelieved = (
             Frame.concat(parts) for parts in zip(*scan(self._snapshot, self._during, columns, of_batch), strict=True)
         )
@@ -127,7 +127,8 @@ def _node_hours(rows: Frame, effective: Weighting) -> Frame:
     held, on_card, status = rows["held"], rows["on_card"], rows.text("status")
     sums = {
         "time_us": time_us,
-        "on_cards_us": time_us * on_card,
+        # GPUs that Kubernetes lists give the fleet's size as well as cards do.
+        "on_cards_us": time_us * on_card + rows["listed_us"],
         "held_us": time_us * held,
         "free_us": time_us * status.is_in(Status.FREE),
         "unknown_us": time_us * status.is_in(Status.UNKNOWN),

@@ -97,12 +97,12 @@ def health_measures(held: Sequence[PricedUsage]) -> HealthMeasures:
 
 
 def fleet_measures(lines: Sequence[PricedUsage], has_inventory: bool) -> FleetMeasures:
-    """Returns the fleet's totals. Scheduler records alone do not give its size: that takes cards or an inventory."""
+    """Returns the fleet's totals. Its size takes cards, nodes that Kubernetes lists, or an inventory."""
 
     def hours_with(status: Status) -> float:
         return as_hours(total(with_status(lines, status), "time_us"))
 
-    size_is_known = has_inventory or any(line.on_card for line in lines)
+    size_is_known = has_inventory or any(line.on_card or line.listed_us for line in lines)
     return FleetMeasures(
         capacity_gpu_hours=as_hours(total(lines, "time_us")) if size_is_known else None,
         free_gpu_hours=hours_with(Status.FREE) if size_is_known else None,

@@ -48,7 +48,13 @@ from gpuledger.model.usage import KEY_COLUMNS, Status, Weighting
 # These are worked out under the billing terms. Every other sum is a stored column.
 _WORKED_OUT = ("billed_us", "estimated_us", "effective_us", "effective_measured_us", *SERVICE_UNIT_SUMS)
 # Every query reads the sums of a holder's measures, and those that the findings about a report need.
-_SUMS = (*(name for name in HOLDER_SUMS if name not in _WORKED_OUT), "pooled_us", "shared_us", "disowned_us")
+_SUMS = (
+    *(name for name in HOLDER_SUMS if name not in _WORKED_OUT),
+    "pooled_us",
+    "shared_us",
+    "disowned_us",
+    "listed_us",
+)
 # As a key, this asks for `PricedUsage.daily`, which takes a fraction of the time that a group for each day would.
 DAYS = "days"
 _HELD = Status.HELD.value

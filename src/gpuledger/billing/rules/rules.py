@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 from gpuledger.core.hostlist import is_host_list, node_fits
 from gpuledger.model.departments import levels_of
+from gpuledger.model.hardware import normalize_model_name
 from gpuledger.model.settings.rate_order import choose_rate, rate_order
 from gpuledger.model.settings.schema import Rate, Settings, TeamRule
 from gpuledger.model.settings.types import Match
@@ -27,7 +28,8 @@ def matches(match: Match, value_of: ValueOf) -> bool:
 
 
 def model_matches(glob: str | None, gpu_model: str | None) -> bool:
-    return fnmatchcase((gpu_model or "").lower(), (glob or "*").lower())
+    """Tells whether a glob fits a model. A node's label has hyphens where the exporter's name has spaces."""
+    return any(fnmatchcase(spell(gpu_model or ""), spell(glob or "*")) for spell in (str.lower, normalize_model_name))
 
 
 class Rules:

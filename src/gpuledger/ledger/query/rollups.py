@@ -27,7 +27,7 @@ from gpuledger.model.usage import ACTIVE, KEY_COLUMNS, PEAK_COLUMNS, SUM_COLUMNS
 
 # Raise this when the content changes, as it does with a new key or sum.
 # Queries pass over rollups of another version, and `compact` makes them again.
-VERSION = 5
+VERSION = 6
 # A month of smaller files is summed in a tenth of a second, which is what making one rollup takes.
 FEWEST_ROWS = 20_000
 # A shorter file has nearly as many workloads as rows, and gets no sums by workload.

@@ -159,7 +159,8 @@ def usage_sql(listed_paths: str) -> str:
     schema = ", ".join(
         f"'{name}': {{name: '{name}', type: '{own}', default_value: NULL}}" for name, own in types.items()
     )
-    defaults = dict.fromkeys(MEASURED_COLUMNS, "time_us") | dict.fromkeys((*BILLING_COLUMNS, "split_us"), "0")
+    newer = *BILLING_COLUMNS, "split_us", "listed_us"
+    defaults = dict.fromkeys(MEASURED_COLUMNS, "time_us") | dict.fromkeys(newer, "0")
     filled = ", ".join(f"coalesce({name}, {default}) AS {name}" for name, default in defaults.items())
     source = f"read_parquet([{listed_paths}], hive_partitioning = false, schema = MAP {{{schema}}})"
     return f"(SELECT * REPLACE ({filled}) FROM {source})"

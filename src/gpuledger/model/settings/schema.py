@@ -115,7 +115,7 @@ class Rate(Dated, frozen=True, kw_only=True):
     per_service_unit: Decimal | None = None
     """The price of one service unit, in place of `per_gpu_hour`. Such a rate applies only to Slurm's jobs."""
     gpu_model: Name | None = None
-    """A glob of GPU models, in any letter case. Without it, the rate is for every model."""
+    """A glob of GPU models, in any letter case, with hyphens or spaces. Without it, the rate is for every model."""
     match: Match = {}
     """Globs that limit the rate to some usage. The keys are a team rule's, `qos` and `priority_class`."""
 

@@ -8,7 +8,7 @@ from gpuledger.ledger.catalog.index import Index
 from gpuledger.ledger.catalog.packed_facts import pack, unpack
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.storage.folder import Files
-from gpuledger.metering.fleet import Fleet, build_fleet
+from gpuledger.metering.fleet import Fleet, build_fleet, with_listings
 from gpuledger.metering.holdings import History, build_history
 from gpuledger.model.evidence import RECORDS, Kind, Span, Subject
 from gpuledger.model.readings import Readings
@@ -58,9 +58,8 @@ class MeteringCache:
         demand_on = cache(index.demand_on)
         # The cards of a node mostly have the very same spans.
         spans_of = cache(unpack)
-        fleet = build_fleet(
-            {subject: spans_of(spans) for subject, spans in facts.items()}, votes, demand_on, self.max_gap_ms
-        )
+        unpacked = {subject: spans_of(spans) for subject, spans in facts.items()}
+        fleet = with_listings(build_fleet(unpacked, votes, demand_on, self.max_gap_ms), unpacked, self.max_gap_ms)
         # A fleet that depended on the pods' demand is not cached, since the pods are no part of `basis`.
         self._fleet = None if demand_on.cache_info().currsize else (basis, fleet)
         return fleet

@@ -20,7 +20,7 @@ from gpuledger.metering.changes import Changes
 from gpuledger.metering.holdings import History, name_of
 from gpuledger.metering.label_facts import label_facts_in
 from gpuledger.metering.node_state import CAPACITY, UNAVAILABLE_FACTS
-from gpuledger.metering.spans import bridge_gaps
+from gpuledger.metering.spans import SLOWEST_SCRAPE_MS, bridge_gaps
 from gpuledger.model.evidence import RECORDS, TESTS, Kind, Span, Subject
 from gpuledger.model.fractions import GAUGED_AMOUNT, WORKS_ON
 from gpuledger.model.usage import WorkloadRow
@@ -61,8 +61,12 @@ def possible_usage_time(snapshot: Snapshot, cluster_id: int) -> list[Interval]:
     """Returns all the time in which the cluster can have usage."""
     index = snapshot.index(cluster_id)
     failed = [interval for _, own in _failed_nodes(index) for interval in own]
-    with_failed = whole_days(within(failed, _days_of(index.spans(RECORDS)))) if failed else []
-    return union([*index.time_range(), *time_with_runs(snapshot, cluster_id), *with_failed])
+    records = index.spans(RECORDS)
+    with_failed = whole_days(within(failed, _days_of(records))) if failed else []
+    # The GPUs that Kubernetes lists have usage before their first holder and after their last.
+    read = [span for span in records if span.stream]
+    listed = [(min(s.first_ms for s in read), max(s.last_ms for s in read) + SLOWEST_SCRAPE_MS)] if read else []
+    return union([*index.time_range(), *time_with_runs(snapshot, cluster_id), *with_failed, *listed])
 
 
 def _days_of(spans: Iterable[Span]) -> list[Interval]:

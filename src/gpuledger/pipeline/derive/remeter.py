@@ -213,10 +213,12 @@ def _plan_days(transaction: Transaction, cluster: ClusterMeter, changes: Changes
             for start_ms, end_ms in cut_at_multiples(*interval, DAY_MS):
                 changed.setdefault(start_ms - start_ms % DAY_MS, {}).setdefault(node, []).append((start_ms, end_ms))
     by_day = {day_ms: list(own) for day_ms, own in groupby(stored, lambda one: one.start_ms - one.start_ms % DAY_MS)}
-    # Time with runs, or with a node out of service, keeps its file: an inventory declared later may give it rows.
+    # Time with runs, or with a node that is listed or out of service, keeps its file. A change to the inventory
+    # may give it rows.
     states = (piece for timeline in cluster.fleet.states.values() for piece in timeline)
     down = ((start, end) for start, end, state in states if state.unavailable)
-    may_get_rows = union([*down, *time_with_runs(transaction, cluster.cluster_id)])
+    listed = (piece[:2] for timeline in cluster.fleet.listings.by_node.values() for piece in timeline)
+    may_get_rows = union([*down, *listed, *time_with_runs(transaction, cluster.cluster_id)])
     for day_ms in sorted(changed):
         yield _plan_day(cluster, (day_ms, day_ms + DAY_MS), changed[day_ms], by_day.get(day_ms, []), may_get_rows)
 

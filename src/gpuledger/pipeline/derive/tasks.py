@@ -263,7 +263,9 @@ class ClusterMeter:
 
 def _part_of(fleet: Fleet, nodes: set[str]) -> Fleet:
     cards = {node: fleet.cards[node] for node in nodes if node in fleet.cards}
-    return replace(fleet, cards=cards, states={node: fleet.states[node] for node in nodes if node in fleet.states})
+    states = {node: fleet.states[node] for node in nodes if node in fleet.states}
+    listed = {node: fleet.listings.by_node[node] for node in nodes if node in fleet.listings.by_node}
+    return replace(fleet, cards=cards, states=states, listings=fleet.listings._replace(by_node=listed))
 
 
 def _with_any(runs: pa.Table, **values: set[str]) -> pa.Table:

@@ -29,13 +29,14 @@ MOST_MEMORY_MIB = UNITS[Signal.MEMORY_USED].highest
 _MOST_DEVICES = 64
 _POD_METADATA = (KUBE_POD_ANNOTATIONS, "kube_pod_labels")
 _ALLOCATION = re.compile(r"([^,]+),[^,]*,(\d{1,9}),(\d{1,3})(,.*)?")
-_REGISTERED_CARD = re.compile(r"([^,]+),(\d{1,6}),(\d{1,9}),.*")
+_REGISTERED_CARD = re.compile(r"([^,]+),(\d{1,6}),(\d{1,9}),(?:\d+,)?([^,]*).*")
 
 
 class _RegisteredCard(msgspec.Struct):
     id: str
     count: int
     devmem: int
+    type: str = ""
 
 
 class FractionReader:
@@ -88,6 +89,10 @@ class FractionReader:
         for name in fractions.NODE_REGISTERS:
             if cards := _read_register(annotations.get(name, "")):
                 yield subject, fractions.DIVIDED, pairs(units=str(sum(card.count for card in cards)))
+            # The plugins put the vendor before the name that the driver gives.
+            models = {card.type.removeprefix("NVIDIA-") for card in cards}
+            if len(models) == 1 and (model := models.pop()) not in ("", "NVIDIA"):
+                yield subject, fractions.OFFERED_MODEL, pairs(name=model)
             for card in cards:
                 if 0 < card.devmem <= MOST_MEMORY_MIB:
                     yield subject, fractions.OFFERED_MEMORY + usual_card_id(card.id), pairs(mib=str(card.devmem))
@@ -192,7 +197,7 @@ def _read_register(text: str) -> list[_RegisteredCard]:
     """Reads a list of cards, which is JSON in newer releases and `UUID,units,MiB,...:` in older ones."""
     if not text.startswith("["):
         matches = filter(None, map(_REGISTERED_CARD.fullmatch, text.split(":")))
-        return [_RegisteredCard(match[1], int(match[2]), int(match[3])) for match in matches]
+        return [_RegisteredCard(match[1], int(match[2]), int(match[3]), match[4]) for match in matches]
     try:
         return msgspec.json.decode(text, type=list[_RegisteredCard])
     except msgspec.DecodeError:

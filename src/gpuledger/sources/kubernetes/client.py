@@ -1,5 +1,6 @@
 """Lists and watches objects on an API server. The official client signs in and connects, and msgspec decodes."""
 
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -23,6 +24,9 @@ _CONNECT_SECONDS = 10
 _WATCH_GRACE_SECONDS = 15
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 _RETRIES = urllib3.Retry(2, redirect=False, status_forcelist=[429], backoff_factor=0.5, raise_on_status=False)
+
+# urllib3 warns of each retry of each resource, and a request that fails in the end is reported anyway.
+logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
 
 
 class Expired(SourceError):

@@ -126,7 +126,8 @@ class Watcher:
 def _describe_trouble(feed: Feed) -> Finding:
     resource = feed.resource
     if not isinstance(feed.trouble, Forbidden):
-        return Finding("resource_unread", "warning", resource.name, str(feed.trouble), "The next read tries it again.")
+        message = f"The {resource.name} were not read. {feed.trouble}"
+        return Finding("resource_unread", "warning", resource.name, message, "The next read tries it again.")
     rule = f'{{apiGroups: ["{resource.group}"], resources: [{resource.plural}], verbs: [list, watch]}}'
     return Finding(
         "resource_forbidden",

@@ -40,7 +40,8 @@ def _check_cards(scope: Scope) -> Iterator[Doubt]:
             f"""
             SELECT node, gpu_model, sum({TIME_IN_MASK})::BIGINT AS time_us, count(DISTINCT gpu) AS cards,
                    min([hour_ms, minutes & mask]) AS first, max([hour_ms, minutes & mask]) AS last
-            FROM usage JOIN masks USING (hour_ms) WHERE status = 'unknown' AND (minutes & mask) != 0 GROUP BY ALL
+            FROM usage JOIN masks USING (hour_ms)
+            WHERE status = 'unknown' AND gpu IS NOT NULL AND (minutes & mask) != 0 GROUP BY ALL
             """,
             {"masks": tabulate_masks(uncovered, scope.settings.zone)},
         ):

@@ -135,5 +135,5 @@ def _time_by_hour(scope: Scope, pod: _Pod) -> Iterator[tuple[tuple[str, int], in
 def _is_gpu_node(scope: Scope, cluster_id: int, pod: _Pod) -> bool:
     spans = scope.snapshot.index(cluster_id).spans(Subject(Kind.NODE, pod.node))
     state = value_at(states_of(spans, scope.settings.telemetry.max_gap_ms), pod.during[0])
-    is_labelled = bool(state and (state.product or state.devices or state.units))
+    is_labelled = bool(state and (state.product or state.devices or state.units or state.offer.devices))
     return is_labelled or bool(scope.inventory(cluster_id, pod.during[0]).on(pod.node))

@@ -91,7 +91,11 @@ class KubernetesSource(AddressedSource):
     def conclude(self, plan: ReadPlan, committed: Committed) -> list[Finding]:
         if failure := self.watcher.failure():
             raise SourceError(f"{failure}. All that was seen until then is in the ledger.")
-        return self.watcher.findings()
+        findings = self.watcher.findings()
+        # Without its pods nothing is billed, which cron and the service's alerts have to notice.
+        if any(finding.severity == "error" for finding in findings):
+            raise SourceError(" ".join(map(_in_words, findings)))
+        return findings
 
     def _store_positions(self, seen: "Seen") -> None:
         """Stores where to resume. After a kill just before this, some changes are seen twice, which does no harm."""
