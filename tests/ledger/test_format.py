@@ -27,7 +27,7 @@ HELD = {"red": 42, "physics": 4 * 6 + 2 * 10 + 1, "biology": 8 * 3, "late": 2 * 
 COMMANDS = {
     **dict.fromkeys(["queue", "capacity", "waste", "budget", "compare", "log", "ingests", "compact", "init"], ""),
     **dict.fromkeys(["check", "token list", "certify cancel", "certify report", "certify credits"], ""),
-    **dict.fromkeys(["departments", "changes", "rates"], ""),
+    **dict.fromkeys(["departments", "changes", "rates", "inference"], ""),
     "reassign": "train --refund --reason test",
     "certify history": "",
     "apply": "",

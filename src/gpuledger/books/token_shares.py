@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from gpuledger.analysis.inference.calls import Offering, Offerings
 from gpuledger.analysis.inference.counters import months_with_counters
-from gpuledger.analysis.inference.findings import find_missing_counters
 from gpuledger.analysis.inference.served import Portion, Served
 from gpuledger.analysis.inference.tokens import Tokens, add_tokens, divide_tokens
 from gpuledger.billing.pricing.priced_usage import PricedUsage
@@ -80,7 +79,6 @@ class TokenShares:
         for offering in offerings:
             for team, portions in _portions_by_team(offering).items():
                 by_team[team].append((offering, portions))
-        self.findings += find_missing_counters([portion for one in offerings for portion in one.portions])
         for team, cost in spread.items():
             exact = [_cost_of(portions) for _, portions in by_team[team]]
             *of_models, rest = apportion([*exact, max(cost.exact - sum(exact), Fraction())], cost.units)

@@ -140,5 +140,5 @@ def _print(console: "Console", results: "list[gpuledger.IngestResult]", zone: st
         elif is_kubernetes(done.source):
             read = "Nodes and GPU pods"
         else:
-            read = "No samples or jobs"
+            read = "Token counters" if result.has_token_counters else "No samples or jobs"
         console.print(printable(f"  {read}, in cluster {some_of(result.clusters) or 'default'}"))

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 UNKNOWN = "(unknown)"
 PREFILL, DECODE = "prefill", "decode"
+# This is the role of a gateway's counter whose calls went to an outside provider.
+OUTSIDE = "outside"
 # The layers that a request passes, from the GPUs outwards.
 ENGINE, FRONTEND, ROUTER, GATEWAY = LAYERS = "engine", "frontend", "router", "gateway"
 

@@ -142,3 +142,12 @@ def test_a_site_with_no_counters_is_told_so_only_if_it_asks(books):
     report = ledger.inference(ALL)
     assert (report.rows, report.totals["cost"], codes(report)) == ([], None, {"empty_period"})
     assert "token" not in json.dumps([ledger.statement("2026-11").to_dict(), ledger.waste(ALL).to_dict()])
+
+
+def test_counts_that_the_gateway_lacks_are_null_for_every_caller(books):
+    site = Site().replica("llm/a", "m", input=100, cached=60, requests=1).calls("search", "m", input=90)
+    ledger = books.configure(RATE).ingest(site).ledger
+    counts = "input_tokens", "cached_tokens", "requests"
+    assert figures(ledger.inference(ALL), *counts) == {"m": (720_000, 432_000, 7200)}
+    by_caller = figures(ledger.inference(ALL, by="caller"), *counts)
+    assert by_caller == {"search": (648_000, None, None), None: (72_000, None, None)}

@@ -133,3 +133,51 @@ def test_any_split_order_or_repeat_gives_the_same_hours(tmp_path, monkeypatch, s
     split = Books(tmp_path / "split").ingest(*map(Recording, parts))
     assert all_rows(split) == all_rows(whole)
     assert split.ledger.verify(deep=True).ok
+
+
+def two_jobs(first=((0, 3 * HOUR),), second=((7, 3 * HOUR),)):
+    recording = Recording()
+    for spans, labels in ((first, {"job": "pods"}), (second, {"job": "monitor", "tier": "gold"})):
+        for start, end in spans:
+            for engine in "01":
+                recording.vllm("ml/a", "m", start, end, since=-DAY, output=1, engine=engine, **labels)
+    return recording
+
+
+def test_two_jobs_count_once_though_one_adds_a_label(books):
+    assert tokens(books.ingest(two_jobs())) == {"m": 2 * (3 * HOUR - 30)}
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize(
+    "spans",
+    [
+        ([(0, 3 * HOUR)], [(7, 1200), (2 * HOUR + 300, 3 * HOUR)]),
+        ([(0, 3 * HOUR)], [(5000, 3 * HOUR)]),
+        ([(0, 5400)], [(5377, 3 * HOUR)]),
+    ],
+)
+def test_where_one_of_two_jobs_has_a_gap_the_other_stands_in(books, spans, swap):
+    counted = tokens(books.ingest(two_jobs(*(reversed(spans) if swap else spans))))["m"]
+    assert counted == pytest.approx(2 * (3 * HOUR - 30), abs=2 * 60)
+
+
+def test_servers_with_no_pod_and_one_address_are_not_taken_for_one(books):
+    recording = Recording()
+    for site in "ab":
+        recording.vllm(None, "m", 0, 630, output=1, instance="localhost:8000", prometheus=site, site=site)
+    assert tokens(books.ingest(recording)) == {"m": 1200}
+
+
+@pytest.mark.parametrize(("metric", "figure"), [("cached", "cached_tokens"), ("generation", "output_tokens")])
+def test_an_old_metric_that_is_newly_let_through_counts_from_then_on(books, metric, figure):
+    recording = Recording().counter("sglang:prompt_tokens_total", POD, 100, 0, 630, since=-DAY)
+    books.ingest(recording.counter(f"sglang:{metric}_tokens_total", POD, 1, 300, 630, since=-DAY))
+    assert tokens(books, figure) == {"m": 300}
+
+
+def test_a_first_value_that_no_server_reaches_between_two_scrapes_is_old(books):
+    recording = Recording().series("sglang_num_running_reqs", POD, 0, 0, 630)
+    recording.counter("sglang:prompt_tokens_total", POD, 200, 300, 630, since=-DAY)
+    books.ingest(recording.counter("sglang:generation_tokens_total", POD, 1, 300, 630, since=-DAY))
+    assert (tokens(books, "input_tokens"), tokens(books)) == ({"m": 60_000}, {"m": 300})

@@ -1,7 +1,7 @@
 """Sets the calls beside what the engines served, and says what part of a model's cost each call is (rule 21)."""
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -19,6 +19,8 @@ from gpuledger.model.counters import UNKNOWN
 _LEAST_TIMED_PART = 0.9
 # Health checks reach an engine and are not counted as calls, or the other way round.
 _PROBE_TOKENS_AN_HOUR = 500
+# Fewer requests than this say nothing of what a pod is for.
+_TELLING_REQUESTS = 50
 
 
 class Call(NamedTuple):
@@ -52,6 +54,20 @@ class Offering:
         return add_tokens(call.tokens for call in self.calls)
 
     @cached_property
+    def unknown_by_caller(self) -> frozenset[str]:
+        """The counts, of `cached` and `requests`, that the engines have and that the gateway lacks for some caller."""
+        by_caller: dict[str, list[Tokens]] = defaultdict(list)
+        for call in self.calls:
+            if call.caller:
+                by_caller[call.caller].append(call.tokens)
+        sums = [own for own in map(add_tokens, by_caller.values()) if own.total]
+        lacks = {
+            "cached": bool(sums) and self.served.cached > 0 and not self.called.cached,
+            "requests": any(not own.requests for own in sums),
+        }
+        return frozenset(name for name in lacks if lacks[name])
+
+    @cached_property
     def counted(self) -> Tokens:
         """The tokens that the cost is divided over, which are the larger of the two counts."""
         return Tokens(max(self.served.input, self.called.input), max(self.served.output, self.called.output))
@@ -75,6 +91,16 @@ class Offering:
             return Fraction(served.decode_ms * served.input, served.prefill_ms * served.output)
         return self.stated_weight
 
+    @cached_property
+    def has_unlabelled_prefill(self) -> bool:
+        """Whether some pods answer each request with one token, while the others give longer answers."""
+        by_pod: dict[object, list[Tokens]] = defaultdict(list)
+        for portion in self.portions:
+            by_pod[portion.pod and portion.pod.id].append(portion.tokens)
+        short = add_tokens(one for one in map(add_tokens, by_pod.values()) if 0 < one.output <= 1.1 * one.requests)
+        rest = subtract_tokens(self.served, short)
+        return short.requests >= _TELLING_REQUESTS and rest.output > 2 * rest.requests > 0
+
     def part_for(self, tokens: Tokens) -> Fraction:
         """Returns the part of the cost that some of the called tokens bear."""
         return tokens.weigh(self.output_weight) / self._weighed if self._weighed else Fraction()
@@ -97,7 +123,10 @@ class Offering:
         settings, part = served.settings.inference, self.part_for(difference)
         from_cache = min(float(self.part_for(subtract_tokens(self.called, self.served))), settings.cached_replies)
         allowed = max(settings.tolerance, served.settings.telemetry.max_gap_ms / length_ms)
-        return float(part) if part - from_cache > allowed else 0.0
+        # These two leave a count far out, even where it bears too little of the cost to pass the tolerance.
+        lacks_output = not self.served.output and self.called.output > _PROBE_TOKENS_AN_HOUR * length_ms / HOUR_MS
+        repeats_input = self.has_unlabelled_prefill and self.served.input > (1 + allowed) * self.called.input
+        return float(part) if part - from_cache > allowed or lacks_output or repeats_input else 0.0
 
     def describe_disagreement(self) -> str:
         return (
@@ -118,7 +147,7 @@ class Offerings:
         self._rules_since = cache(lambda at_ms: served.rule_starts_ms[bisect_right(served.rule_starts_ms, at_ms) - 1])
         self._spread = {(one.model, self._rules_since(one.step_ms)) for one in served.portions if one.is_spread}
         self._offerings: dict[tuple[str, str], Offering] = {}
-        self.unserved: dict[str, int] = defaultdict(int)
+        self.unserved = Counter[str]()
         """The tokens that a gateway counted for models that the fleet does not serve, by the gateway's name."""
         self._models = {portion.model for portion in served.portions}
         for portion in served.portions:

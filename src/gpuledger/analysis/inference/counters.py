@@ -16,7 +16,7 @@ from gpuledger.core import times
 from gpuledger.core.times import DAY_MS, Interval
 from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.store import Snapshot
-from gpuledger.model.counters import LAYERS, UNKNOWN
+from gpuledger.model.counters import LAYERS, OUTSIDE, PREFILL, UNKNOWN
 from gpuledger.model.settings.schema import Settings
 
 # The cluster's id, and the pod's namespace and name.
@@ -107,6 +107,18 @@ class Counters:
                 (*place, pod): round(seconds * 1000) for seconds, pod in read
             }
         return quiet
+
+    def list_own_models_called(self, during: Interval) -> set[str]:
+        """Returns a gateway's names of the models that were called, without those of outside providers."""
+        calls = _in_steps(self._called, during)
+        return {model for model, role in _aggregate(calls, ["model", "role"], []) if role != OUTSIDE}
+
+    def list_models_without_decode(self, during: Interval) -> set[str]:
+        """Returns the models that have counters of prefill pods alone. Decode pods alone would be nothing unusual."""
+        roles: dict[str, set[str]] = defaultdict(set)
+        for model, role in _aggregate(_in_steps(self._served, during), ["model", "role"], []):
+            roles[model].add(role)
+        return {model for model, own in roles.items() if own == {PREFILL}}
 
     def sum_by_caller(self, edges_ms: Sequence[int], model_of: Callable[[str], str]) -> list[CallerSum]:
         """Returns the calls in each step, by the model that `model_of` gives for each name."""

@@ -48,7 +48,8 @@ class RowMaker:
         """Joins a row's pieces, but keeps apart those that differ in their price or in having a cost."""
         alike: dict[object, list[Piece]] = {}
         for piece in pieces:
-            alike.setdefault((id(piece.offering), piece.spent.cost is None, not piece.spent.held_us), []).append(piece)
+            kind = id(piece.offering), piece.spent.cost is None, not piece.spent.held_us, piece.unknown
+            alike.setdefault(kind, []).append(piece)
         return [
             own[0]._replace(tokens=add_tokens(one.tokens for one in own), spent=add_spent([one.spent for one in own]))
             if len(own) > 1
@@ -65,14 +66,16 @@ class RowMaker:
         serving = [one for one in priced if one.tokens.total]
         input_cost = _cost_of_input(serving, spent.cost)
         is_known = bool(tokens.total or spent.counted_us)
+        unknown = {name for one in pieces for name in one.unknown}
+        has_requests = "requests" not in unknown and (tokens.requests or (is_known and not tokens.total))
         api_cost = self._charge_at_api(pieces)
         api_cost_of_priced = self._charge_at_api(priced)
         load = spent.cost / api_cost_of_priced if spent.cost is not None and api_cost_of_priced else None
         return InferenceFigures(
             input_tokens=tokens.input if is_known else None,
-            cached_tokens=tokens.cached if is_known else None,
+            cached_tokens=tokens.cached if is_known and "cached" not in unknown else None,
             output_tokens=tokens.output if is_known else None,
-            requests=tokens.requests if tokens.requests or (is_known and not tokens.total) else None,
+            requests=tokens.requests if has_requests else None,
             held_gpu_hours=as_hours(spent.held_us),
             cost=None if spent.cost is None else as_money(units, self._digits),
             cost_per_million_tokens=self._per_million(spent.cost, priced_tokens.total),

@@ -8,12 +8,9 @@ from gpuledger.analysis.inference.served import Portion, Served
 from gpuledger.analysis.usage.findings import hours_text, unpriced_usage
 from gpuledger.core.findings import Finding, some_of
 from gpuledger.core.formatting import percent
-from gpuledger.core.times import MINUTE_MS
 from gpuledger.model.counters import UNKNOWN
 
-# A pod loads its model before it has counters, and its scrapes never quite line up with its holding.
-_START_UP_MS = 20 * MINUTE_MS
-_NOTABLE_PART = 0.02
+NOTABLE_PART = 0.02
 
 
 def find_missing_counters(portions: Sequence[Portion]) -> Iterator[Finding]:
@@ -23,10 +20,9 @@ def find_missing_counters(portions: Sequence[Portion]) -> Iterator[Finding]:
         held_us[portion.model] += portion.held_us
         unread_us[portion.model] += round(portion.held_us * (1 - portion.coverage))
         if portion.pod:
-            life_ms = portion.pod.life[1] - portion.pod.life[0]
-            start_up_us[portion.model] += portion.held_us * _START_UP_MS // max(life_ms, 2 * _START_UP_MS)
+            start_up_us[portion.model] += round(portion.held_us * portion.pod.start_up_part)
     for model in sorted(held_us):
-        if unread_us[model] - start_up_us[model] > _NOTABLE_PART * held_us[model]:
+        if unread_us[model] - start_up_us[model] > NOTABLE_PART * held_us[model]:
             yield Finding(
                 "counters_missing",
                 "warning",
@@ -71,6 +67,15 @@ def find_doubts(portions: Sequence[Portion]) -> Iterator[Finding]:
 
 
 def find_disagreement(offering: Offering, served: Served) -> Iterator[Finding]:
+    if offering.has_unlabelled_prefill:
+        yield Finding(
+            "pools_not_labelled",
+            "warning",
+            offering.model,
+            f"Some pods of {offering.model} give one token a request, as prefill pods do, and have no role. If they "
+            "are prefill pods, the model's input and requests count twice.",
+            "Give the pods the label llm-d.ai/role, or have the scrape add `role`, as prefill or decode.",
+        )
     if (offering.calls or offering.is_spread) and offering.measure_disagreement(served):
         message = f"In this period, {offering.describe_disagreement()}."
         remedy = "Look for callers that go round the gateway, and for pods or gateways that are not scraped."

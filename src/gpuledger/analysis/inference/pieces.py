@@ -32,6 +32,8 @@ class Piece(NamedTuple):
     """The values of the keys, except those of time. A key that the piece cannot know is absent."""
     tokens: Tokens
     spent: Spent
+    unknown: frozenset[str] = frozenset()
+    """The names of the counts in `tokens` that are not known."""
 
 
 def add_spent(parts: Sequence[Spent]) -> Spent:
@@ -65,7 +67,7 @@ def cut_by_caller(offering: Offering) -> Iterator[Piece]:
     for call, part in (*calls, *_find_unknown_calls(offering, known)):
         for (team, spent), tokens in zip(teams.items(), divide_tokens(call.tokens, weights), strict=True):
             values = {"model": offering.model, "team": team, "caller": call.caller, "caller_team": call.team}
-            yield Piece(offering, call.step_ms, values, tokens, spent.scale(part))
+            yield Piece(offering, call.step_ms, values, tokens, spent.scale(part), offering.unknown_by_caller)
 
 
 def _find_unknown_calls(offering: Offering, known: Sequence[Call]) -> Iterator[tuple[Call, Fraction]]:
@@ -76,6 +78,8 @@ def _find_unknown_calls(offering: Offering, known: Sequence[Call]) -> Iterator[t
     left = subtract_tokens(
         offering.served._replace(input=offering.counted.input, output=offering.counted.output), called
     )
+    # What the gateway does not count belongs to all callers, and not to the unknown ones alone.
+    left = left._replace(**dict.fromkeys(offering.unknown_by_caller, 0))
     balance: dict[int, int] = defaultdict(int)
     held_us: dict[int, int] = defaultdict(int)
     for portion in offering.portions:

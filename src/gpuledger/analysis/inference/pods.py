@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpuledger.analysis.inference.counters import Counters, PodName
 from gpuledger.billing.pricing.attributes import Attributes, WorkloadId
 from gpuledger.core import times
-from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, HOUR_MS, Interval
+from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, HOUR_MS, MINUTE_MS, Interval
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.settings.schema import Settings
 from gpuledger.model.usage import WorkloadRow
@@ -19,6 +19,8 @@ _OWNERS_OF_WORKERS = ("LeaderWorkerSet", "RayCluster", "RayService")
 _OWNERS_OF_REPLICAS = ("ReplicaSet", "Deployment", "StatefulSet", "DaemonSet", "Revision", "InferenceService", "Job")
 # A leader that holds no GPU may have no record, and is then known by the name that its controller gives it.
 _LEADER_SUFFIXES = {"LeaderWorkerSet": r"-\d+", "RayCluster": r"-head(-\w+)?"}
+# A pod loads its model before it has counters, and its scrapes never quite line up with its holding.
+_START_UP_MS = 20 * MINUTE_MS
 
 Owner = tuple[int, str, str]
 
@@ -34,6 +36,8 @@ class ServingPod(NamedTuple):
     """The pods whose counters say which models it works for. A pod with counters is its own source."""
     is_counted: bool
     """Whether the sources count its work. That is false for a replica whose own counters were never read."""
+    start_up_part: float
+    """The part of its time in which it may be starting, and so have no counters."""
 
 
 def find_serving_pods(snapshot: Snapshot, settings: Settings, counters: Counters) -> dict[WorkloadId, ServingPod]:
@@ -72,8 +76,9 @@ class _PodFinder:
                 models, is_counted = named, True
                 sources = [name for name, own in self._counted.items() if own.keys() & named]
             if models:
-                owner = owners[-1] if owners else None
-                yield ServingPod(pod, owner, self._life_of(pod), tuple(models), tuple(sorted(sources)), is_counted)
+                owner, life = owners[-1] if owners else None, self._life_of(pod)
+                start_up_part = _START_UP_MS / max(life[1] - life[0], 2 * _START_UP_MS)
+                yield ServingPod(pod, owner, life, tuple(models), tuple(sorted(sources)), is_counted, start_up_part)
 
     def _find_sources(self, pod: WorkloadId, owners: Sequence[str]) -> tuple[Sequence[PodName], bool]:
         """Returns the pods whose counters tell what a pod works for, and whether they count its work."""

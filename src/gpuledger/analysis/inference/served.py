@@ -74,7 +74,7 @@ class Served:
         if unit == "day":
             starts_ms = list({times.local_date(at_ms, zone): at_ms for at_ms in reversed(starts_ms)}.values())
         self.steps_ms = sorted({*self.rule_starts_ms, *starts_ms})
-        self._pods = find_serving_pods(biller.snapshot, self.settings, self.counters)
+        self.pods = find_serving_pods(biller.snapshot, self.settings, self.counters)
         self.portions = [*self._read_pods_of_one_model(unit), *self._read_pods_of_several_models()]
         self._add_coverage([*self.steps_ms, during[1]])
         self._add_tokens(self.counters.sum_by_pod([*self.steps_ms, during[1]]))
@@ -86,15 +86,15 @@ class Served:
         keys = ["workload", "uid", unit] if unit else ["workload", "uid"]
         for usage in self._biller.lines(self.during, keys, workloads=[pod.id for pod in pods]) if pods else ():
             if usage.team is not None:
-                yield self._pods[usage.cluster_id, usage.namespace, usage.workload, usage.uid], usage
+                yield self.pods[usage.cluster_id, usage.namespace, usage.workload, usage.uid], usage
 
     def _read_pods_of_one_model(self, unit: str | None) -> Iterator[Portion]:
-        for pod, usage in self._read_usage([pod for pod in self._pods.values() if len(pod.models) == 1], unit):
+        for pod, usage in self._read_usage([pod for pod in self.pods.values() if len(pod.models) == 1], unit):
             yield Portion(pod.models[0], self.step_of(usage.bucket_ms), usage, pod)
 
     def _read_pods_of_several_models(self) -> Iterator[Portion]:
         """Divides each hour by itself, so that a pod that changes its model pays for each in its own time."""
-        if not (pods := [pod for pod in self._pods.values() if len(pod.models) > 1]):
+        if not (pods := [pod for pod in self.pods.values() if len(pod.models) > 1]):
             return
         hourly = self.counters.list_hours({source for pod in pods for source in pod.sources})
         hours_of = cache(lambda sources, models: _merge_hours(hourly, sources, models))

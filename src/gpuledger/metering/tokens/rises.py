@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuledger.core.times import DAY_MS, MINUTE_MS, SECOND_MS, Interval
+from gpuledger.metering.tokens.repeats import choose_repeats, find_rivals
 from gpuledger.model.counters import SLOT_SCHEMA, SUMMED, Counters, Figure
 from gpuledger.model.readings import Ints, Mask
 
@@ -23,6 +24,10 @@ _OVERTAKEN_MS, _OVERTAKEN_BY_OTHER_MS = 10 * SECOND_MS, MINUTE_MS
 _MOST_OVERTAKING = 3
 # A process works its start out from the boot time, which wavers.
 _SAME_START_MS = 2 * SECOND_MS
+# No counter rises by this many tokens between two scrapes.
+_MOST_AT_FIRST = 10**7
+# A server that has counted this many tokens has finished a request, and so has shown all but its cached tokens.
+_LONG_IN_USE = 10**6
 _NOT_KNOWN = -1
 _STARTS = (Figure.CREATED, Figure.STARTED)
 
@@ -71,8 +76,12 @@ def sum_rises(counters: Counters, interval: Interval, slot_ms: int) -> pa.Table:
     if len(first):
         began_ms = np.where(created_ms[first] == _NOT_KNOWN, started_ms[first], created_ms[first])
         is_new = began_ms >= samples.times_ms[first] - MARGIN_MS
-        is_new |= (created_ms[first] == _NOT_KNOWN) & _joins_a_scrape(target, samples, is_continuous, first)
+        joins = ~is_new & (created_ms[first] == _NOT_KNOWN) & _joins_a_scrape(target, samples, is_continuous, first)
+        is_new[joins] = _could_be_new(counters, samples, rises, is_continuous, first[joins])
         rises[first[~is_new]] = 0
+    for slot, jobs in find_rivals(counters, interval, slot_ms):
+        positions = [_find_samples(samples, np.unique(key[rows]), slot) for rows in jobs]
+        rises[choose_repeats(slot, positions, samples.times_ms, gap_ms, has_past, is_continuous)] = 0
     return _sum_by_slot(counters, samples, rises, np.where(is_continuous, gap_ms, 0), interval, slot_ms)
 
 
@@ -141,6 +150,36 @@ def _joins_a_scrape(target: Ints, samples: _Sorted, is_continuous: Mask, first: 
     """
     scrape = _position(target[samples.row], samples.times_ms)
     return np.isin(scrape[first], scrape[is_continuous & np.isin(samples.times_ms, samples.times_ms[first])])
+
+
+def _could_be_new(counters: Counters, samples: _Sorted, rises: Ints, is_continuous: Mask, first: Ints) -> Mask:
+    """Tells which of the counters that join a scrape may have just begun.
+
+    The others are old, and were kept out until now by a scrape's filter or by the settings.
+    """
+    beside: dict[object, list[tuple[Figure, int, int]]] = {}
+    for at in np.flatnonzero(np.isin(samples.times_ms, samples.times_ms[first])).tolist():
+        one, rise = counters.series[samples.row[at]], int(rises[at])
+        before = int(samples.values[at]) - rise if is_continuous[at] else 0
+        beside.setdefault((one.target, one.server, samples.times_ms[at]), []).append((one.figure, before, rise))
+
+    def could_be_new(at: int) -> bool:
+        one, value = counters.series[samples.row[at]], int(samples.values[at])
+        scrape = beside[one.target, one.server, samples.times_ms[at]]
+        if one.figure == Figure.CACHED:
+            return value <= min(_MOST_AT_FIRST, sum(rise for figure, _, rise in scrape if figure == Figure.INPUT))
+        tokens_before = sum(before for figure, before, _ in scrape if figure in (Figure.INPUT, Figure.OUTPUT))
+        if tokens_before >= _LONG_IN_USE and not any(before for figure, before, _ in scrape if figure == one.figure):
+            return False
+        return all(rise <= _MOST_AT_FIRST for figure, _, rise in scrape if figure in (Figure.INPUT, Figure.OUTPUT))
+
+    return np.array([could_be_new(at) for at in first.tolist()], bool)
+
+
+def _find_samples(samples: _Sorted, counter: Ints, during: Interval) -> Ints:
+    """Returns the positions of some counters' samples in an interval."""
+    starts, ends = (np.searchsorted(samples.position, (counter << 42) + edge_ms) for edge_ms in during)
+    return np.concatenate([np.arange(start, end) for start, end in zip(starts, ends, strict=True)])
 
 
 def _sum_by_slot(

@@ -53,6 +53,7 @@ class IngestResult(Result, frozen=True, kw_only=True):
     clusters: list[str]
     cards: int
     findings: list[Finding]
+    has_token_counters: bool = False
 
 
 class Holder(Struct, frozen=True, order=True):

@@ -52,6 +52,7 @@ def run_ingest(
         ingest=ingests.find(context.store, ingest_id),
         clusters=sorted(committed.clusters),
         cards=len(committed.cards),
+        has_token_counters=committed.has_counters,
         findings=findings,
     )
 

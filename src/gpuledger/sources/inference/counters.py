@@ -18,7 +18,7 @@ _SCALES = {Figure.PREFILL: 1e6, Figure.DECODE: 1e6, Figure.CREATED: 1e3, Figure.
 _HIGHEST = 2**53
 _REMEDIES = {
     "pod": "Have the scrape add the labels `namespace` and `pod`, which tie the tokens to the GPUs' cost.",
-    "model": "Have the scrape add `model_name`. A pod with the label llm-d.ai/model already counts under that name.",
+    "model": "If neither does, have the scrape add `model_name`.",
 }
 
 
@@ -39,7 +39,8 @@ class CounterTally:
 
 
 def counter_without(label: str, names: set[str], where: str) -> Finding:
-    message = f"Some series of {some_of(names)} name no {label}. Their tokens count under {UNKNOWN}."
+    unless = ", unless the pod's label llm-d.ai/model or the settings name one" if label == "model" else ""
+    message = f"Some series of {some_of(names)} name no {label}. Their tokens count under {UNKNOWN}{unless}."
     return Finding(f"counter_without_{label}", "warning", where, message, _REMEDIES[label])
 
 

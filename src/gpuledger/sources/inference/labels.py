@@ -9,7 +9,7 @@ import ipaddress
 import re
 from functools import lru_cache
 
-from gpuledger.model.counters import DECODE, ENGINE, GATEWAY, PREFILL, CounterSeries, Figure, Server
+from gpuledger.model.counters import DECODE, ENGINE, GATEWAY, OUTSIDE, PREFILL, CounterSeries, Figure, Server
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.sources.inference.dialects import PROCESS_START, plain_name, vocabulary_for
 from gpuledger.sources.samples import Labels, first_label
@@ -34,6 +34,8 @@ _OWN_PROVIDERS = (
     *("hosted_vllm", "vllm", "openai", "text-completion-openai", "custom_openai", "openai_like", "litellm_proxy"),
     *("nvidia_nim", "triton", "huggingface", "ollama", "ollama_chat"),
 )
+# The provider `openai` is OpenAI itself for these models.
+_OPENAI_MODEL = re.compile(r"(openai/)?(ft:)?(gpt-(?!oss)|o\d|chatgpt-|text-embedding-|dall-e|tts-1|whisper-1|omni-).*")
 
 
 class LabelReader:
@@ -61,15 +63,10 @@ class LabelReader:
         if meaning.family == "request_success" and not model:
             return None
         caller = _first_public(labels, dialect.caller_labels)
-        server = Server(
-            namespace,
-            pod,
-            _name_at_gateway(model, labels.get("api_provider", "")) if layer == GATEWAY else model,
-            role_among([labels.get(name, "") for name in _ROLE_LABELS]) if layer == ENGINE else "",
-            layer,
-            "" if caller in _NO_CALLER else caller,
-            dialect.name,
-        )
+        role = role_among([labels.get(name, "") for name in _ROLE_LABELS]) if layer == ENGINE else ""
+        if layer == GATEWAY:
+            model, role = _read_provider(model, labels.get("api_provider", ""))
+        server = Server(namespace, pod, model, role, layer, "" if caller in _NO_CALLER else caller, dialect.name)
         known_as_own = (*dialect.model_labels, *dialect.caller_labels, meaning.label)
         # Dynamo's own label has this name, unless the scrape has moved it out of the way.
         if meaning.family == "dynamo_frontend_requests" and "exported_endpoint" not in labels:
@@ -80,11 +77,14 @@ class LabelReader:
         return CounterSeries(_digest(meaning.family, target, *told_apart), meaning.figure, target, stream, server)
 
 
-def _name_at_gateway(model: str, provider: str) -> str:
-    """Puts an outside provider before the model's name, since it may offer the very model that the fleet serves."""
+def _read_provider(model: str, provider: str) -> tuple[str, str]:
+    """Returns the model and the role of a gateway's counter.
+
+    An outside provider goes before the model's name, since it may offer the very model that the fleet serves.
+    """
     if not model or provider in ("", _NO_VALUE, *_OWN_PROVIDERS):
-        return _PROTOCOL.sub("", model)
-    return f"{provider}/{model.removeprefix(f'{provider}/')}"
+        return _PROTOCOL.sub("", model), OUTSIDE if _OPENAI_MODEL.fullmatch(model) else ""
+    return f"{provider}/{model.removeprefix(f'{provider}/')}", OUTSIDE
 
 
 def role_among(values: list[str]) -> str:
