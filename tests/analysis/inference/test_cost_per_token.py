@@ -151,3 +151,14 @@ def test_counts_that_the_gateway_lacks_are_null_for_every_caller(books):
     assert figures(ledger.inference(ALL), *counts) == {"m": (720_000, 432_000, 7200)}
     by_caller = figures(ledger.inference(ALL, by="caller"), *counts)
     assert by_caller == {"search": (648_000, None, None), None: (72_000, None, None)}
+
+
+def test_like_replicas_give_the_same_hours_when_they_are_joined(books, monkeypatch):
+    site = Site().replica("llm/a", "m", 0, 3 * HOUR, input=100).replica("llm/b", "m", 1800, 2 * HOUR, input=7, output=3)
+    site.worker("llm/c", 0, 3 * HOUR).engine("llm/c", "m", HOUR, 3 * HOUR, input=11)
+    site.worker("llm/d", model="A100").engine("llm/d", "m", input=5).replica("lab/e", "m", input=9)
+    ledger = books.configure(RATE).ingest(site).ledger
+    apart = ledger.inference(ALL, by="hour,team,gpu_model")
+    monkeypatch.setattr("gpuledger.analysis.inference.replicas._LEAST_HOURS_SAVED", 0)
+    joined = ledger.inference(ALL, by="hour,team,gpu_model")
+    assert (joined.rows, codes(joined)) == (apart.rows, codes(apart))

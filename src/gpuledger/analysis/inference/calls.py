@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from gpuledger.analysis.inference.names import find_model, find_team
@@ -142,7 +142,8 @@ class Offerings:
     model, such as a team's private copy, then have no callers.
     """
 
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: Served, *, calls_by_step: bool = True) -> None:
+        """Without `calls_by_step`, calls are summed over each time in which no rule changes, which is quicker."""
         self._served = served
         self._rules_since = cache(lambda at_ms: served.rule_starts_ms[bisect_right(served.rule_starts_ms, at_ms) - 1])
         self._spread = {(one.model, self._rules_since(one.step_ms)) for one in served.portions if one.is_spread}
@@ -157,22 +158,25 @@ class Offerings:
             if key not in self._offerings:
                 self._offerings[key] = Offering(portion.model, served.output_weight, key[1] == "spread")
             self._offerings[key].portions.append(portion)
-        self._add_calls()
+        self._add_calls(served.steps_ms if calls_by_step else served.rule_starts_ms)
 
     def __iter__(self) -> Iterator[Offering]:
         return (self._offerings[key] for key in sorted(self._offerings))
 
+    def find_model(self, name: str) -> str:
+        """Returns the served model that a gateway's name means, or else the name."""
+        return find_model(self._served.settings.inference, self._models, name)
+
     def _kind_of(self, model: str, at_ms: int) -> str:
         return "spread" if (model, self._rules_since(at_ms)) in self._spread else "shown"
 
-    def _add_calls(self) -> None:
+    def _add_calls(self, starts_ms: list[int]) -> None:
         served, settings, zone = self._served, self._served.settings.inference, self._served.settings.zone
         dates = {day for rule in settings.caller for day in (rule.start, rule.until) if day}
         dates_ms = (times.midnight_ms(day, zone) for day in dates)
-        edges_ms = {*served.steps_ms, *(at_ms for at_ms in dates_ms if served.during[0] < at_ms < served.during[1])}
-        model_of = partial(find_model, settings, self._models)
+        edges_ms = {*starts_ms, *(at_ms for at_ms in dates_ms if served.during[0] < at_ms < served.during[1])}
         team_of = cache(lambda caller, at_ms: find_team(settings, caller, times.local_date(at_ms, zone)))
-        for row in served.counters.sum_by_caller([*sorted(edges_ms), served.during[1]], model_of):
+        for row in served.counters.sum_by_caller([*sorted(edges_ms), served.during[1]], self.find_model):
             offering = self._offerings.get((row.model, self._kind_of(row.model, row.start_ms)))
             # Two engines that name no model need not have the same one.
             if offering is None or row.model == UNKNOWN:

@@ -1,7 +1,7 @@
 """Reads the hourly token sums around one month, and adds them up by pod and by caller."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from gpuledger.core.times import DAY_MS, Interval
 from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.counters import LAYERS, OUTSIDE, PREFILL, UNKNOWN
+from gpuledger.model.readings import Ints
 from gpuledger.model.settings.schema import Settings
 
 # The cluster's id, and the pod's namespace and name.
@@ -68,18 +69,30 @@ class Counters:
             pods[pod][model] = first_ms, last_ms
         return dict(pods)
 
-    def sum_by_pod(self, edges_ms: Sequence[int]) -> dict[tuple[PodName, str, int], Tokens]:
-        """Returns the tokens of each pod and model, in each of the steps that the edges mark off."""
-        rows = self._sum_pods(
-            _in_steps(self._served, edges_ms), ["model", "step_ms"], [(name, "sum") for name in _SUMS]
-        )
+    def sum_by_pod(
+        self, edges_ms: Sequence[int], stand_ins: Mapping[PodName, PodName] | None = None
+    ) -> dict[tuple[PodName, str, int], Tokens]:
+        """Returns the tokens of each pod and model, in each of the steps that the edges mark off.
+
+        A pod that has a stand-in, which must be of the same namespace, counts under that name.
+        """
+        table = _in_steps(self._served, edges_ms)
+        if stand_ins:
+            pods, number = self._number_pods(table)
+            names = pa.array([stand_ins.get(pod, pod)[2] for pod in pods], pa.string())
+            table = table.drop_columns("pod").append_column("pod", names.take(number))
+        rows = self._sum_pods(table, ["model", "step_ms"], [(name, "sum") for name in _SUMS])
         return {(pod, model, step_ms): _tokens_of(*sums) for pod, model, step_ms, *sums in rows}
 
-    def sum_time_read(self, edges_ms: Sequence[int]) -> dict[tuple[PodName, int], int]:
+    def sum_time_read(self, edges_ms: Sequence[int]) -> dict[PodName, Ints]:
         """Returns the milliseconds for which each pod's counters were read in each step."""
         hours = self._served.group_by([*_POD, "hour_ms"], use_threads=False).aggregate([("seen_seconds", "max")])
-        rows = self._sum_pods(_in_steps(hours, edges_ms), ["step_ms"], [("seen_seconds_max", "sum")])
-        return {(pod, step_ms): round(seconds * 1000) for pod, step_ms, seconds in rows}
+        hours = _in_steps(hours, edges_ms)
+        pods, number = self._number_pods(hours)
+        seconds = np.zeros((len(pods), len(edges_ms) - 1))
+        step = np.searchsorted(edges_ms, hours["step_ms"].to_numpy())
+        np.add.at(seconds, (number, step), hours["seen_seconds_max"].to_numpy())
+        return dict(zip(pods, np.rint(seconds * 1000).astype(np.int64), strict=True))
 
     def list_hours(self, pods: Collection[PodName]) -> dict[PodName, list[tuple[int, str, Tokens]]]:
         """Returns each hour of each model of these pods."""
@@ -129,6 +142,14 @@ class Counters:
         rows = _aggregate(_keep_one_layer(calls), ["step_ms", "model", "caller"], [(name, "sum") for name in _SUMS])
         found = (CallerSum(at_ms, model, caller or None, _tokens_of(*sums)) for at_ms, model, caller, *sums in rows)
         return sorted(found, key=lambda one: (one.start_ms, one.model, one.caller or ""))
+
+    def _number_pods(self, table: pa.Table) -> tuple[list[PodName], Ints]:
+        """Returns the table's pods, and each row's position among them."""
+        joined = pc.binary_join_element_wise(*(table[name] for name in _POD), "\0")
+        distinct = pc.unique(joined)
+        names = (one.split("\0", 2) for one in distinct.to_pylist())
+        pods = [(self._cluster_ids[cluster], namespace, pod) for cluster, namespace, pod in names]
+        return pods, pc.index_in(joined, distinct).to_numpy()
 
     def _sum_pods(self, table: pa.Table, keys: list[str], sums: list[tuple[str, str]]) -> Iterator[tuple[Any, ...]]:
         for cluster, namespace, pod, *rest in _aggregate(table, [*_POD, *keys], sums):

@@ -1,4 +1,4 @@
-"""Joins pods that no key tells apart, so that a report by the hour has no row of work for each of them."""
+"""Joins pods that no key tells apart, so that a report by the hour need not price each hour of each of them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,11 @@ from gpuledger.analysis.inference.counters import PodName
 from gpuledger.analysis.inference.pods import ServingPod
 from gpuledger.analysis.inference.tokens import Tokens
 from gpuledger.billing.pricing.priced_usage import PricedUsage
+from gpuledger.core.times import HOUR_MS, union
 from gpuledger.model.readings import Ints
+
+# Each set is read by a query of its own, which takes as long as the pricing of some hundreds of hours.
+_LEAST_HOURS_SAVED = 500
 
 
 def find_like_replicas(
@@ -29,7 +33,12 @@ def find_like_replicas(
         terms = {(usage.team, id(usage.team_rule), usage.gpu_model, usage.unit_price) for usage in own}
         if len(terms) == 1:
             alike[pod.id[:2], pod.models, pod.owner, pod.id[:3] in has_times, *terms].append(pod)
-    return [replicas for replicas in alike.values() if len(replicas) > 1]
+    return [replicas for replicas in alike.values() if _hours_saved(replicas) > _LEAST_HOURS_SAVED]
+
+
+def _hours_saved(replicas: Sequence[ServingPod]) -> float:
+    lives = [pod.life for pod in replicas]
+    return (sum(end - start for start, end in lives) - sum(end - start for start, end in union(lives))) / HOUR_MS
 
 
 def join_replicas(replicas: Sequence[ServingPod]) -> ServingPod:
@@ -44,7 +53,7 @@ def measure_coverage(replicas: Sequence[ServingPod], read_ms: Mapping[PodName, I
     """Returns, for each step, the part of some pods' time in which their counters were read."""
     held_ms, counted_ms = np.zeros((2, len(edges_ms) - 1), np.int64)
     for pod in replicas:
-        own_ms = np.diff(np.clip(edges_ms, *pod.life))
+        own_ms = np.diff(np.clip(edges_ms, *pod.life)).astype(np.int64)
         held_ms += own_ms
         if sources := [read_ms[source] for source in pod.sources if source in read_ms]:
             counted_ms += np.minimum(np.max(sources, axis=0), own_ms)

@@ -68,7 +68,7 @@ def build_inference_report(
     months = months_with_counters(biller.snapshot, settings, during)
     for month in months:
         served = Served(biller, month, unit)
-        offerings = Offerings(served)
+        offerings = Offerings(served, calls_by_step=teams is not None or any(key in CALLER_KEYS for key in keys))
         unserved.update(offerings.unserved)
         for offering in offerings:
             is_shown = False

@@ -5,11 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
-from itertools import pairwise
+
+import numpy as np
 
 from gpuledger.analysis.inference.counters import Counters, PodName
 from gpuledger.analysis.inference.pods import ServingPod, find_serving_pods
+from gpuledger.analysis.inference.replicas import find_like_replicas, join_replicas, measure_coverage
 from gpuledger.analysis.inference.tokens import Tokens, add_tokens, divide_tokens
+from gpuledger.billing.pricing.attributes import WorkloadId
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.apportion import apportion
@@ -60,6 +63,7 @@ class Served:
     """All that was served in a period, which must lie within one month.
 
     The period is cut into *steps*: wherever a rule starts or ends, and at each day or hour if `unit` is one of those.
+    By the hour, like replicas are joined, and a portion's pod may stand for several.
     """
 
     def __init__(self, biller: Biller, during: Interval, unit: str | None = None) -> None:
@@ -75,9 +79,12 @@ class Served:
             starts_ms = list({times.local_date(at_ms, zone): at_ms for at_ms in reversed(starts_ms)}.values())
         self.steps_ms = sorted({*self.rule_starts_ms, *starts_ms})
         self.pods = find_serving_pods(biller.snapshot, self.settings, self.counters)
-        self.portions = [*self._read_pods_of_one_model(unit), *self._read_pods_of_several_models()]
+        of_one_model = [pod for pod in self.pods.values() if len(pod.models) == 1]
+        self._replicas = {own[0].id: own for own in self._find_like_replicas(of_one_model)} if unit == "hour" else {}
+        stand_ins = {pod.id[:3]: first[:3] for first, own in self._replicas.items() for pod in own}
+        self.portions = [*self._read_pods_of_one_model(of_one_model, unit), *self._read_pods_of_several_models()]
         self._add_coverage([*self.steps_ms, during[1]])
-        self._add_tokens(self.counters.sum_by_pod([*self.steps_ms, during[1]]))
+        self._add_tokens(self.counters.sum_by_pod([*self.steps_ms, during[1]], stand_ins))
 
     def step_of(self, at_ms: int) -> int:
         return self.steps_ms[bisect_right(self.steps_ms, at_ms) - 1]
@@ -88,9 +95,20 @@ class Served:
             if usage.team is not None:
                 yield self.pods[usage.cluster_id, usage.namespace, usage.workload, usage.uid], usage
 
-    def _read_pods_of_one_model(self, unit: str | None) -> Iterator[Portion]:
-        for pod, usage in self._read_usage([pod for pod in self.pods.values() if len(pod.models) == 1], unit):
+    def _find_like_replicas(self, pods: Sequence[ServingPod]) -> list[list[ServingPod]]:
+        return find_like_replicas(
+            self.pods.values(), self._read_usage(pods, None), self.counters.sum_by_pod(self.during)
+        )
+
+    def _read_pods_of_one_model(self, pods: Sequence[ServingPod], unit: str | None) -> Iterator[Portion]:
+        joined = {pod.id for own in self._replicas.values() for pod in own}
+        for pod, usage in self._read_usage([pod for pod in pods if pod.id not in joined], unit):
             yield Portion(pod.models[0], self.step_of(usage.bucket_ms), usage, pod)
+        for replicas in self._replicas.values():
+            pod = join_replicas(replicas)
+            for usage in self._biller.lines(self.during, ["hour"], workloads=[one.id for one in replicas]):
+                if usage.team is not None:
+                    yield Portion(pod.models[0], self.step_of(usage.bucket_ms), usage, pod)
 
     def _read_pods_of_several_models(self) -> Iterator[Portion]:
         """Divides each hour by itself, so that a pod that changes its model pays for each in its own time."""
@@ -118,12 +136,14 @@ class Served:
         return {model: Fraction(share, _WHOLE) for model, share in zip(models, shares, strict=True)}
 
     def _add_coverage(self, edges_ms: Sequence[int]) -> None:
-        ends_ms, read_ms = dict(pairwise(edges_ms)), self.counters.sum_time_read(edges_ms)
+        read_ms, edges = self.counters.sum_time_read(edges_ms), np.array(edges_ms)
+        position = {step_ms: number for number, step_ms in enumerate(edges_ms)}
+        coverages: dict[WorkloadId, list[float]] = {}
         for portion in self.portions:
             if (pod := portion.pod) and pod.is_counted:
-                step = portion.step_ms, ends_ms[portion.step_ms]
-                own_ms = max((read_ms.get((source, step[0]), 0) for source in pod.sources), default=0)
-                portion.coverage = min(own_ms / (times.overlap_ms(pod.life, step) or 1), 1.0)
+                if pod.id not in coverages:
+                    coverages[pod.id] = measure_coverage(self._replicas.get(pod.id, [pod]), read_ms, edges)
+                portion.coverage = coverages[pod.id][position[portion.step_ms]]
 
     def _add_tokens(self, counted: Mapping[tuple[PodName, str, int], Tokens]) -> None:
         """Gives each pod's tokens to the GPUs that served them: its own, and those of its workers."""

@@ -40,7 +40,8 @@ def measure_uncounted(offering: Offering, served: Served) -> float:
 
 def explain_missing_engines(served: Served, offerings: Offerings) -> str | None:
     """Returns a clause that says why some engine seems not to be scraped at all, or None if none does."""
-    if names := served.counters.list_own_models_called(served.during) & {*(+offerings.unserved)}:
+    called = {offerings.find_model(name) for name in served.counters.list_own_models_called(served.during)}
+    if names := called.intersection(+offerings.unserved):
         return f"a gateway counted tokens for {some_of(names)}, which no known engine served"
     if names := served.counters.list_models_without_decode(served.during):
         return f"only the prefill pods of {some_of(names)} have counters"

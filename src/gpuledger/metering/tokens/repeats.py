@@ -62,5 +62,5 @@ def choose_repeats(
     misfits_ms = [abs(start_ms - slot[0]) + slot[1] - end_ms for start_ms, end_ms in spans]
     best = next(number for number, own_ms in enumerate(misfits_ms) if own_ms <= min(misfits_ms) + _EQUALLY_GOOD_MS)
     step_ms = int(gap_ms[jobs[best]][is_continuous[jobs[best]]].max(initial=MINUTE_MS))
-    others = np.concatenate([own for number, own in enumerate(jobs) if number != best])
+    others: Ints = np.concatenate([own for number, own in enumerate(jobs) if number != best])
     return others[(times_ms[others] >= spans[best][0] - step_ms) & (times_ms[others] <= spans[best][1] + step_ms)]

@@ -157,15 +157,18 @@ def _could_be_new(counters: Counters, samples: _Sorted, rises: Ints, is_continuo
 
     The others are old, and were kept out until now by a scrape's filter or by the settings.
     """
-    beside: dict[object, list[tuple[Figure, int, int]]] = {}
-    for at in np.flatnonzero(np.isin(samples.times_ms, samples.times_ms[first])).tolist():
+    if not len(first):
+        return np.zeros(0, bool)
+    scrapes = _position(_number((one.target, one.server) for one in counters.series)[samples.row], samples.times_ms)
+    beside: dict[int, list[tuple[Figure, int, int]]] = {}
+    for at in np.flatnonzero(np.isin(scrapes, scrapes[first])).tolist():
         one, rise = counters.series[samples.row[at]], int(rises[at])
         before = int(samples.values[at]) - rise if is_continuous[at] else 0
-        beside.setdefault((one.target, one.server, samples.times_ms[at]), []).append((one.figure, before, rise))
+        beside.setdefault(scrapes[at], []).append((one.figure, before, rise))
 
     def could_be_new(at: int) -> bool:
         one, value = counters.series[samples.row[at]], int(samples.values[at])
-        scrape = beside[one.target, one.server, samples.times_ms[at]]
+        scrape = beside[scrapes[at]]
         if one.figure == Figure.CACHED:
             return value <= min(_MOST_AT_FIRST, sum(rise for figure, _, rise in scrape if figure == Figure.INPUT))
         tokens_before = sum(before for figure, before, _ in scrape if figure in (Figure.INPUT, Figure.OUTPUT))

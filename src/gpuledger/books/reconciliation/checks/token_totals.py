@@ -8,12 +8,14 @@ from gpuledger.analysis.inference.calls import Offerings
 from gpuledger.analysis.inference.counters import months_with_counters
 from gpuledger.analysis.inference.served import Served
 from gpuledger.analysis.inference.uncounted import explain_missing_engines, measure_uncounted, time_not_idle_us
+from gpuledger.billing.pricing.attributes import WorkloadId
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.books.reconciliation.doubts import Cause, Doubt
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core import times
+from gpuledger.core.times import Interval
 from gpuledger.model.usage import Workload
 
 TOKENS_DISAGREE = Cause(
@@ -84,10 +86,11 @@ def _doubt_other_pods(scope: Scope, biller: Biller, served: Served | None, reaso
     places = {(one.cluster_id, one.namespace) for one in biller.lines(scope.during, ["namespace"]) if _is_spread(one)}
     for cluster_id in sorted({cluster_id for cluster_id, _ in places}):
         namespaces = {namespace for where, namespace in places if where == cluster_id}
-        lives = {
-            (cluster_id, row.namespace, row.workload, row.uid): (row.start_ms or 0, row.end_ms or 0)
-            for row in scope.snapshot.index(cluster_id).workloads_in(namespaces, scope.during)
-        }
+        lives: dict[WorkloadId, Interval] = {}
+        for row in scope.snapshot.index(cluster_id).workloads_in(namespaces, scope.during):
+            pod, life = (cluster_id, row.namespace, row.workload, row.uid), (row.start_ms or 0, row.end_ms or 0)
+            known = lives.get(pod, life)
+            lives[pod] = min(known[0], life[0]), max(known[1], life[1])
         others = [pod for pod in lives if served is None or pod not in served.pods]
         for usage in biller.lines(scope.during, ["workload", "uid"], workloads=others) if others else ():
             pod = cluster_id, usage.namespace, usage.workload, usage.uid
