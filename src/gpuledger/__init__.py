@@ -45,7 +45,7 @@ if TYPE_CHECKING:
         SharedLedger,
         Verification,
     )
-    from gpuledger.model.results.waste import WasteReport
+    from gpuledger.model.results.waste import WasteAcceptance, WasteReport
     from gpuledger.model.results.workload_costs import WorkloadCosts
 
 __version__ = "0.1.0"
@@ -99,6 +99,7 @@ __all__ = [
     "Statement",
     "Token",
     "Verification",
+    "WasteAcceptance",
     "WasteReport",
     "WorkloadCosts",
     "check_settings",

@@ -214,3 +214,38 @@ def test_the_command_tests_receivers_runs_a_round_and_shows_it(books, hook, run)
     (books.folder / "vision").unlink()
     run("schedule", "--run", *flags, expect=1)
     assert '"state": "failing"' in run("schedule", "--format", "json", *flags, expect=1).stdout
+
+
+def test_a_receiver_for_every_team_hears_of_budgets_that_have_only_a_match(books, hook):
+    budgets = '[[budget]]\nname = "big"\namount = "90"\nmatch = { cluster = "def*" }\n[[budget]]\namount = "91"\n'
+    books.configure(RATE + budgets + EACH_ITS_OWN + slack("all", "*")).ingest(job_table(EIGHTY_FIVE_HOURS))
+    one_round(books)
+    (of_all,), (of_fleet,) = hook.texts("/all"), hook.texts("/fleet")
+    assert "of $90.00" in of_all and "of $91.00" not in of_all
+    assert "of $90.00" in of_fleet and "of $91.00" in of_fleet and hook.texts("/vision") == []
+
+
+IDLE_JOBS = job_table(
+    *(f"job-of-{user or 'nobody'},vision,1,0,10,0,{user}" for user in ("gone", "ann", "bob", "eve@elsewhere.org", "")),
+    more="utilization,user",
+)
+
+
+def test_each_user_is_mailed_their_own_waste_once(books, set_clock):
+    set_clock(12 * HOUR)
+    with mail_server(books.folder, "none") as (server, taken):
+        mail = server.partition("user =")[0] + 'security = "none"\nuser_domains = ["example.org"]\n'
+        books.configure(f'[[notify]]\nkind = "mail"\nteam = "*"\nto_users = true\n{mail}').ingest(IDLE_JOBS)
+        assert [finding.subject for finding in one_round(books)["mail for *"].findings] == ["gone@example.org"]
+        one_round(books)
+    assert [envelope.rcpt_tos for envelope in taken] == [["ann@example.org"], ["bob@example.org"]]
+    assert b"job-of-ann" in taken[0].content and taken[0].content.count(b"job-of-") == 1
+
+
+def test_accepted_waste_is_not_told(books, hook):
+    books.configure(slack("vision", "vision")).ingest(IDLE_JOBS)
+    of_ann = next(finding for finding in books.ledger.waste().findings if finding.user == "ann")
+    books.ledger.accept_waste(of_ann.id, until="2026-12-01", reason="A benchmark of idle power")
+    one_round(books)
+    (text,) = hook.texts("/vision")
+    assert "job-of-bob" in text and "job-of-ann" not in text

@@ -73,6 +73,14 @@ class _Standing(NamedTuple):
     unknown: list[PricedUsage]
 
 
+class BudgetWarning(NamedTuple):
+    """A finding with its budget and its row, since its subject cannot say whose it is."""
+
+    budget: Budget
+    row: dict[str, Any]
+    finding: Finding
+
+
 class Budgets:
     """The budgets that are in force in one month, with the spending against each."""
 
@@ -88,8 +96,7 @@ class Budgets:
     def report(self, team: str | None = None) -> BudgetReport:
         """Returns the budget report. With `team`, the report holds nothing of any other team or of the fleet."""
         standings = [one for one in self._standings if team in (None, one.row["team"])]
-        known = (one for one in standings if one.row["spent"] is not None)
-        findings = [finding for one in known for finding in self._find_warnings(one.budget, one.row)]
+        findings = [warning.finding for warning in self._warnings_of(standings)]
         if standings:
             findings += _find_unknown_amounts(standings)
             start_ms = times.midnight_ms(min(one.first_day for one in standings), self._settings.zone)
@@ -100,6 +107,15 @@ class Budgets:
             findings.append(Finding("no_budget", "info", "budget", message, "Add a [[budget]] to the settings."))
         rows = cast(list[BudgetRow], [one.row for one in standings])
         return BudgetReport(month=self._month, currency=self._settings.currency, rows=rows, findings=findings)
+
+    def warnings(self) -> Iterator[BudgetWarning]:
+        """Yields a warning for each budget that has reached a threshold or is forecast to run out."""
+        return self._warnings_of(self._standings)
+
+    def _warnings_of(self, standings: Sequence[_Standing]) -> Iterator[BudgetWarning]:
+        for one in standings:
+            if one.row["spent"] is not None:
+                yield from (BudgetWarning(one.budget, one.row, own) for own in self._find_warnings(one.budget, one.row))
 
     @cached_property
     def _standings(self) -> list[_Standing]:

@@ -8,6 +8,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import View, progress_bar, show
+from gpuledger.cli.waste import print_findings
 from gpuledger.core import formatting
 from gpuledger.core.formatting import printable
 
@@ -54,9 +55,10 @@ def _print(console: "Console", result: "gpuledger.Job", zone: str) -> None:
 
     owners = sorted({run["owner"] for run in result.runs if run["owner"]})
     parts = [counted(len(result.runs), "pod")] if result.owner else owners[:3]
-    about = [f"team {result.team}" if result.team else "", f"cluster {result.cluster}", *parts]
+    known = {"name": result.job_name, "user": result.user, "team": result.team, "cluster": result.cluster}
+    about = [*(f"{title} {value}" for title, value in known.items() if value), *parts]
     console.print(printable("/".join(filter(None, (result.namespace, result.owner or result.workload)))), style="bold")
-    console.print(printable(f"{', '.join(filter(None, about))}. In GPU-hours; times in {zone}.") + "\n", style="dim")
+    console.print(printable(f"{', '.join(about)}. In GPU-hours; times in {zone}.") + "\n", style="dim")
     usage = tables.usage_columns(result.model, result.currency, result.totals)
     edges = [Column(key, lambda row, key=key: formatting.moment(row[key], zone), False) for key in ("start", "end")]  # type: ignore[misc]
     brief = [column for column in usage if column.title in ("held", "util", "billed", "cost")]
@@ -78,3 +80,6 @@ def _print(console: "Console", result: "gpuledger.Job", zone: str) -> None:
         measured = [column for column in usage if column.title not in ("billed", "estimated", "cost")]
         billed = usage[len(measured) :]
         tables.print_table(console, [*hardware, *measured, *peaks, *billed], cards, result.totals)
+    if result.waste:
+        console.print()
+        print_findings(console, result.waste, result.currency)

@@ -9,12 +9,13 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import Row, View, progress_bar, show
+from gpuledger.core.errors import InputError
 from gpuledger.core.formatting import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from gpuledger.model.results.waste import WasteFinding, WasteReport
+    from gpuledger.model.results.waste import WasteAcceptance, WasteFinding, WasteReport
 
 _COLUMNS = (
     "code",
@@ -29,6 +30,7 @@ _COLUMNS = (
     "gpu_hours",
     "cost",
 )
+_ACCEPTANCE_COLUMNS = ("id", "code", "subject", "until", "reason", "user", "at")
 _SHOWN_IN_A_TABLE = 15
 
 
@@ -48,26 +50,66 @@ def waste(
             metavar="N", help=f"List only the N costliest findings. [default: {_SHOWN_IN_A_TABLE} in a table, else all]"
         ),
     ] = None,
+    accept: Annotated[
+        list[str] | None,
+        Option(metavar="ID", help="Take the finding with this id out of the totals and the notifications. Repeatable."),
+    ] = None,
+    until: Annotated[
+        str | None, Option(metavar="DATE", help="Accept the finding until this date, which is not included.")
+    ] = None,
+    withdraw: Annotated[str | None, Option(metavar="ID", help="Count the accepted finding with this id again.")] = None,
+    reason: Annotated[
+        str | None, Option(metavar="TEXT", help="Say why you accept or withdraw. The reason goes on record.")
+    ] = None,
     all_findings: options.AllFindings = False,
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
 ) -> None:
     """Find wasted GPU-hours, with their owner, cost and remedy."""
+    if bool(accept or withdraw) != (reason is not None) or bool(accept) != bool(until) or (accept and withdraw):
+        raise InputError("Give --accept with --until and --reason, or --withdraw with --reason.")
+    if reason is not None and (where or check):
+        raise InputError("--where and --check only choose what is listed. Findings are accepted by their ids.")
     if limit is None and output == Format.TABLE:
         limit = _SHOWN_IN_A_TABLE
     with progress_bar() as progress:
         books = gpuledger.Ledger(ledger, config=config, progress=progress)
         period = options.period_of(month, last, start, end)
-        result = books.waste(period, where=where or (), rate=rate, checks=check or (), limit=limit)
+        if reason is None:
+            result = books.waste(period, where=where or (), rate=rate, checks=check or (), limit=limit)
+            view = _view_report(result, output, books.timezone)
+        elif withdraw:
+            withdrawn = books.withdraw_waste_acceptance(withdraw, reason=reason)
+            view = _view_acceptances([withdrawn], "Withdrew the acceptance of")
+        else:
+            accepted = books.accept_waste(accept or (), period, until=until or "", reason=reason)
+            view = _view_acceptances(accepted, "Accepted")
+    show(view, output, all_findings)
+
+
+def _view_acceptances(acceptances: Sequence["WasteAcceptance"], verb: str) -> View:
+    def table(console: "Console") -> None:
+        for one in acceptances:
+            console.print(
+                printable(f"{verb} {one.id}: {one.code} of {one.subject}, until {one.until}."), soft_wrap=True
+            )
+
+    return View({"acceptances": acceptances}, _ACCEPTANCE_COLUMNS, [one.to_dict() for one in acceptances], table)
+
+
+def _view_report(result: "WasteReport", output: Format, zone: str) -> View:
     found = [finding for finding in result.findings if finding.start]
     rows = result.to_dict()["findings"][: len(found)] if output == Format.CSV else []
-    columns, coverage_findings = [*_COLUMNS, "message", "remedy", "owner"], result.findings[len(found) :]
-    show(
-        View(result, columns, rows, lambda console: _print(console, result, found, books.timezone), coverage_findings),
-        output,
-        all_findings,
-    )
+    columns, coverage_findings = [*_COLUMNS, "message", "remedy", "owner", "user", "id"], result.findings[len(found) :]
+
+    def table(console: "Console") -> None:
+        _print(console, result, found, zone)
+        if result.accepted:
+            console.print("\nAccepted, and not counted above", style="bold")
+            print_findings(console, result.accepted, result.currency)
+
+    return View(result, columns, rows, table, coverage_findings)
 
 
 def _print(console: "Console", result: "WasteReport", found: Sequence["WasteFinding"], zone: str) -> None:
@@ -98,12 +140,12 @@ def _print(console: "Console", result: "WasteReport", found: Sequence["WasteFind
     ]
     print_table(console, columns, result.checks, totals)
     console.print()
-    _print_findings(console, found, result.currency)
+    print_findings(console, found, result.currency)
     if result.omitted_findings:
         console.print(f"\nand {result.omitted_findings:,} more; see --limit, --check and --where.", style="dim")
 
 
-def _print_findings(console: "Console", found: Sequence["WasteFinding"], currency: str) -> None:
+def print_findings(console: "Console", found: Sequence["WasteFinding"], currency: str) -> None:
     """Prints the findings as a table. Each remedy is given once, with the first finding that it is for."""
     from rich.table import Table
     from rich.text import Text
@@ -118,7 +160,11 @@ def _print_findings(console: "Console", found: Sequence["WasteFinding"], currenc
     table.add_column("finding", overflow="fold")
     for finding in found:
         message = Text(printable(finding.message))
-        if finding.remedy not in remedies:
+        user = f"user {finding.user}, " if finding.user else ""
+        message.append(printable(f" ({user}id {finding.id})"), "dim")
+        if accepted := finding.acceptance:
+            message.append(printable(f" Accepted by {accepted.user} until {accepted.until}: {accepted.reason}"), "dim")
+        elif finding.remedy not in remedies:
             remedies.add(finding.remedy)
             message.append(f"\n> {printable(finding.remedy)}", "dim")
         hours = number(finding.gpu_hours or None)

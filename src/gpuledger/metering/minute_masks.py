@@ -23,6 +23,8 @@ from gpuledger.model.settings.sections.waste import Waste
 # Power overrules a utilization of 0 only when it is well above idle.
 _LOADED_OVER_IDLE = 1.5
 _LOADED_WATTS_OF_UNKNOWN_MODEL = 300
+# Many cards work at less than that, so an unknown model is not called idle unless it draws far less.
+_MOST_IDLE_WATTS_OF_UNKNOWN_MODEL = 120
 
 
 def basis_of_masks(waste: Waste) -> object:
@@ -85,7 +87,8 @@ class MinuteMasks:
         for hours, limits in self._limits(power, self.idle_watts):
             resting = self.throughout(power, (power.values > 0) & (power.values <= limits))
             self._resting = np.where(hours, resting, self._resting)
-        for hours, limits in self._limits(power, self.loaded_watts):
+        doubtful_watts = np.where(self.idle_watts > 0, self.loaded_watts, _MOST_IDLE_WATTS_OF_UNKNOWN_MODEL)
+        for hours, limits in self._limits(power, doubtful_watts):
             self._loaded = np.where(hours, self._touched(power, power.values > limits), self._loaded)
         self._power_still = self.throughout(power, _compare_with_previous(power, np.equal))
 

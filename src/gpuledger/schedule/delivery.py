@@ -47,6 +47,10 @@ class Notification(Struct, frozen=True, kw_only=True):
     team: str | None
     finding: Finding
     gpu_hours: float = 0.0
+    user: str | None = None
+    """Who ran the workload that the notification is about."""
+    is_for_all_teams: bool = False
+    """Whether it is about a part of the fleet that is no one team's, so that a receiver for every team gets it too."""
 
 
 def key_of(*parts: object) -> str:

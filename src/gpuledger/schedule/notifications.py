@@ -2,16 +2,15 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.reader import Pricing
-from gpuledger.books.budgets import Budgets
+from gpuledger.books.budgets import Budgets, BudgetWarning
 from gpuledger.core import times
 from gpuledger.core.findings import Finding
 from gpuledger.core.formatting import money, number
 from gpuledger.core.period import Period
-from gpuledger.model.settings.sections.budgets import Budget
+from gpuledger.ledger.catalog.revision import revision_of
 from gpuledger.schedule.break_notifications import find_break_notifications
 from gpuledger.schedule.context import TaskContext
 from gpuledger.schedule.delivery import Notification, key_of
@@ -35,12 +34,12 @@ class NotificationFinder:
 
     def waste(self) -> list[Notification]:
         """Returns the waste findings, costliest first. They are found again when the clock or the data enters a new
-        hour.
+        hour, and when a finding is accepted.
         """
         with self._context.store.read() as snapshot:
-            data = snapshot.catalog.all_data()
+            data, decisions = snapshot.catalog.all_data(), revision_of(snapshot).decisions
         hours = data and (self._context.clock() // times.HOUR_MS, data[1] // times.HOUR_MS)
-        return self._once("waste", hours, self._waste) if data else []
+        return self._once("waste", (hours, decisions), self._waste) if data else []
 
     def statement(self, month: str) -> list[Notification]:
         return self._once("statement", month, lambda: self._statement(month))
@@ -59,9 +58,10 @@ class NotificationFinder:
         # This also meters again whatever other settings had made.
         if any(finding.code.startswith("budget_") for finding in context.questions.budget(month).findings):
             with context.store.read() as snapshot:
-                budgets = _OwnedBudgets(Biller(snapshot, Pricing(context.settings, None, None, now_ms)), month)
-                budgets.report()
-            yield from budgets.notifications
+                warnings = list(
+                    Budgets(Biller(snapshot, Pricing(context.settings, None, None, now_ms)), month).warnings()
+                )
+            yield from map(_notify_of, warnings)
 
     def _waste(self) -> Iterator[Notification]:
         report = self._context.questions.waste(Period(last="24h"))
@@ -70,12 +70,15 @@ class NotificationFinder:
             if found.start is not None:
                 cost = f", worth {money(found.cost, report.currency)}" if found.cost else ""
                 amount = f" In the last day: {number(found.gpu_hours)} GPU-hours{cost}." if found.gpu_hours else ""
+                is_unbilled = found.code == "busy_without_holder"
                 yield Notification(
                     key=key_of(found.code, found.team, found.cluster, found.namespace, found.subject),
                     event="waste",
                     team=found.team,
                     finding=Finding(found.code, found.severity, found.subject, found.message + amount, found.remedy),
-                    gpu_hours=found.gpu_hours,
+                    # Work that nobody pays for wastes nothing, and still matters by its size.
+                    gpu_hours=found.evidence["affected_gpu_hours"] if is_unbilled else found.gpu_hours,
+                    user=found.user,
                 )
 
     def _statement(self, month: str) -> Iterator[Notification]:
@@ -88,25 +91,13 @@ class NotificationFinder:
             yield Notification(key=key_of("statement", month, team), event="statement", team=team, finding=finding)
 
 
-class _OwnedBudgets(Budgets):
-    """A finding does not say whose it is, and its subject cannot: a budget of the fleet may have a team's name."""
-
-    def __init__(self, biller: Biller, month: str) -> None:
-        super().__init__(biller, month)
-        self.notifications: list[Notification] = []
-
-    def _find_warnings(self, budget: Budget, row: dict[str, Any]) -> Iterator[Finding]:
-        findings = list(super()._find_warnings(budget, row))
-        identity = (
-            row["team"],
-            row["from"],
-            row["until"],
-            row["unit"],
-            float(row["budget"]),
-            sorted(budget.match.items()),
-        )
-        self.notifications += [
-            Notification(key=key_of(one.code, one.subject, *identity), event="budget", team=row["team"], finding=one)
-            for one in findings
-        ]
-        return iter(findings)
+def _notify_of(warning: BudgetWarning) -> Notification:
+    budget, row, finding = warning
+    identity = row["team"], row["from"], row["until"], row["unit"], float(row["budget"]), sorted(budget.match.items())
+    return Notification(
+        key=key_of(finding.code, finding.subject, *identity),
+        event="budget",
+        team=row["team"],
+        finding=finding,
+        is_for_all_teams=row["team"] is None and bool(budget.match or budget.department),
+    )

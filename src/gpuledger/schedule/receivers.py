@@ -131,18 +131,29 @@ class Receiver(Task):
 
     def _send_waiting(self, state: _ReceiverState) -> list[Finding]:
         notify = self._notify
-        if not (batch := state.waiting[: _MOST_IN_A_MESSAGE[notify.kind]]):
+        if not state.waiting:
             # A run that sends nothing does not show that sending works, but what is missing can be seen now.
             self.context.secret(notify.url_file, notify.url_env)
             if notify.kind == "mail":
                 self._mail()
             return []
-        self.context.stop_signal.check()
-        if not self.context.lease.hold():
-            raise LedgerError(_LOST_LEAD)
-        findings = self.deliver(batch)
-        self._save_state(replace(state, waiting=state.waiting[len(batch) :]), state)
+        findings: list[Finding] = []
+        for batch in self.split_into_messages(state.waiting):
+            self.context.stop_signal.check()
+            if not self.context.lease.hold():
+                raise LedgerError(_LOST_LEAD)
+            findings += self.deliver(batch)
+            before, state = state, replace(state, waiting=[one for one in state.waiting if one not in batch])
+            self._save_state(state, before)
         return findings
+
+    def split_into_messages(self, waiting: Sequence[Notification]) -> list[list[Notification]]:
+        """Returns the messages of one round. What is in none of them goes on waiting."""
+        return [list(waiting[: _MOST_IN_A_MESSAGE[self._notify.kind]])]
+
+    def shorten(self, notifications: list[Notification]) -> list[Notification]:
+        """Returns what is to be sent of some new notifications."""
+        return list(_shorten(notifications))
 
     def _statements(self, state: _ReceiverState, closed: list[str]) -> list[Notification]:
         months = [month for month in closed if month not in state.months and "statement" in self._notify.events]
@@ -152,17 +163,17 @@ class Receiver(Task):
         """Returns the state with the receiver's new notifications added to those that wait."""
         today = self.context.clock() // DAY_MS
         kept_until, new = {key: day for key, day in state.kept_until.items() if day >= today}, []
-        for notification in filter(self._is_own, found):
+        for notification in filter(self.is_own, found):
             if notification.key not in kept_until:
                 new.append(notification)
             if days := _REMEMBERED_DAYS.get(notification.event):
                 kept_until[notification.key] = today + days
-        return replace(state, kept_until=kept_until, waiting=[*state.waiting, *_shorten(new)])
+        return replace(state, kept_until=kept_until, waiting=[*state.waiting, *self.shorten(new)])
 
-    def _is_own(self, notification: Notification) -> bool:
+    def is_own(self, notification: Notification) -> bool:
         wanted = self._notify.team
         if wanted is None or notification.team is None:
-            return wanted == notification.team
+            return wanted == notification.team or (wanted == "*" and notification.is_for_all_teams)
         return notification.team == wanted or fnmatchcase(notification.team, wanted)
 
 

@@ -26,6 +26,7 @@ from gpuledger.schedule.polling import ServerTask, SlurmTask, SourceTask
 from gpuledger.schedule.receivers import Receiver
 from gpuledger.schedule.scraping import ScrapeTask
 from gpuledger.schedule.tasks import OUTCOMES, Outcome, Task, log
+from gpuledger.schedule.user_receivers import UserReceiver
 from gpuledger.schedule.watching import WatchTask
 
 # The kinds of [[source]] that the schedule can run.
@@ -50,7 +51,10 @@ class Runner:
         self._exporters = [source for source in self._sources if isinstance(source, ScrapeTask)]
         self._exports = [DailyExport(context, at)] if (at := settings.schedule.warehouse_at) else []
         names = number_repeats(f"{notify.kind} for {notify.team or 'the fleet'}" for notify in settings.notify)
-        self._receivers = [Receiver(context, *own, self._finder) for own in zip(names, settings.notify, strict=True)]
+        self._receivers = [
+            (UserReceiver if notify.to_users else Receiver)(context, name, notify, self._finder)
+            for name, notify in zip(names, settings.notify, strict=True)
+        ]
         firsts: dict[str, Receiver] = {}
         for receiver in self._receivers:
             receiver.is_repeat = firsts.setdefault(receiver.identity, receiver) is not receiver

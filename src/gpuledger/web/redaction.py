@@ -18,7 +18,7 @@ from gpuledger.model.results.reconciliation import Break, BreakCode, Reconciliat
 from gpuledger.model.results.service import NotFound
 from gpuledger.model.results.statements import Statement, split_by_team
 from gpuledger.model.results.usage import BudgetReport, Comparison, Explanation, Job, QueueReport, Report
-from gpuledger.model.results.waste import WasteReport
+from gpuledger.model.results.waste import WasteFinding, WasteReport
 from gpuledger.model.settings.schema import BILLING_MODELS
 
 F = TypeVar("F", bound=Finding)
@@ -116,7 +116,18 @@ def redact_explanation(explained: Explanation) -> Explanation:
 def redact_waste(report: WasteReport, teams: frozenset[str]) -> WasteReport:
     """Keeps the teams' own findings and the allowed general ones. `report` must be made of the teams' usage alone."""
     general = redact_findings(finding for finding in report.findings if finding.team is None)
-    return replace(report, findings=[*(finding for finding in report.findings if finding.team in teams), *general])
+    own = [finding for finding in report.findings if finding.team in teams]
+    accepted = [_without_reason(finding) for finding in report.accepted if finding.team in teams]
+    return replace(report, findings=[*own, *general], accepted=accepted)
+
+
+def redact_job(job: Job) -> Job:
+    return replace(redact_result(job), waste=[_without_reason(finding) for finding in job.waste])
+
+
+def _without_reason(finding: WasteFinding) -> WasteFinding:
+    """Hides who accepted a finding and why, since an admin's reason can name other teams."""
+    return replace(finding, acceptance=finding.acceptance and replace(finding.acceptance, reason="", user=""))
 
 
 def redact_budgets(fleet: BudgetReport, parts: Sequence[BudgetReport]) -> BudgetReport:

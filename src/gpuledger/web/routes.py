@@ -21,7 +21,7 @@ from gpuledger.model.results.reconciliation import Acceptance, Reconciliation
 from gpuledger.model.results.service import DataHealth, MonthStatus, MonthToDate, Role, Timeline
 from gpuledger.model.results.statements import Closing, Credit, LogEntry, Statement
 from gpuledger.model.results.usage import BudgetReport, Comparison, Explanation, Job, QueueReport, Report
-from gpuledger.model.results.waste import WasteReport
+from gpuledger.model.results.waste import WasteAcceptance, WasteReport
 from gpuledger.model.settings.schema import BillingModel
 from gpuledger.web import limits
 from gpuledger.web.access import Via
@@ -78,6 +78,17 @@ class AcceptRequest(BaseModel):
 class WithdrawRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
     id: str = Field(description="The id that accepting gave.", examples=["2026-11-9c478eac12"])
+    reason: str = Field(min_length=1)
+
+
+class WasteAcceptanceList(Struct):
+    acceptances: list[WasteAcceptance]
+
+
+class AcceptWasteRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    ids: list[str] = Field(min_length=1, max_length=limits.PAGE_ROWS, examples=[["9c478eac12"]])
+    until: str = Field(max_length=20, description="The first day that is not accepted.", examples=["2027-01-01"])
     reason: str = Field(min_length=1)
 
 
@@ -377,6 +388,20 @@ def accept_breaks(views: Scoped, asked: AcceptRequest) -> Response:
 def withdraw_acceptance(views: Scoped, asked: WithdrawRequest) -> Response:
     """Takes an acceptance back, so that its breaks are open again. For admins."""
     return as_json(views.withdraw_acceptance(asked.id, reason=asked.reason))
+
+
+@router.post("/waste/accept", dependencies=[Depends(require_csrf)], responses=describe_responses(WasteAcceptanceList))
+def accept_waste(views: Scoped, period: ChosenPeriod, asked: AcceptWasteRequest) -> Response:
+    """Takes findings out of the totals and the notifications. They are looked for in the period, by default the last
+    30 days of the ledger. For admins.
+    """
+    return as_json(WasteAcceptanceList(views.accept_waste(period=period or views.last_days(30), **asked.model_dump())))
+
+
+@router.post("/waste/withdraw", dependencies=[Depends(require_csrf)], responses=describe_responses(WasteAcceptance))
+def withdraw_waste_acceptance(views: Scoped, asked: WithdrawRequest) -> Response:
+    """Counts an accepted finding again. For admins."""
+    return as_json(views.withdraw_waste_acceptance(asked.id, reason=asked.reason))
 
 
 @router.post("/credits", dependencies=[Depends(require_csrf)], responses=describe_responses(Credit))

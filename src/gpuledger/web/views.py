@@ -61,7 +61,7 @@ from gpuledger.model.results.reconciliation import Acceptance, ReconciledPart, R
 from gpuledger.model.results.service import DataHealth, DayCoverage, MonthStatus, MonthToDate, NotFound, Timeline
 from gpuledger.model.results.statements import Closing, Credit, LogEntry, Statement
 from gpuledger.model.results.usage import BudgetReport, Comparison, Explanation, Job, QueueReport, Report
-from gpuledger.model.results.waste import WasteReport
+from gpuledger.model.results.waste import WasteAcceptance, WasteReport
 from gpuledger.web import limits, redaction
 from gpuledger.web.access import Caller
 from gpuledger.web.answers import Answers
@@ -315,6 +315,16 @@ class Views:
             report = self._answers.derive(result, (teams, codes), rank)
         return self._answers.cut(report, (limit, offset), cut)
 
+    def accept_waste(self, ids: list[str], period: Period, *, until: str, reason: str) -> list[WasteAcceptance]:
+        self._require_admin()
+        with acting_as(self.caller.name):
+            return self._served.ledger.accept_waste(ids, self._period(period), until=until, reason=reason)
+
+    def withdraw_waste_acceptance(self, finding_id: str, *, reason: str) -> WasteAcceptance:
+        self._require_admin()
+        with acting_as(self.caller.name):
+            return self._served.ledger.withdraw_waste_acceptance(finding_id, reason=reason)
+
     def months(self) -> list[MonthStatus]:
         return self._answers.ask_catalog(MonthsQuery())
 
@@ -379,7 +389,7 @@ class Views:
     def job(self, name: str, period: Period | None = None, *, cluster: str | None = None) -> Job:
         teams = self._scopes.filtered_teams(None, None)
         job = self._answers.ask(JobQuery(self._find(name, cluster), period and self._period(period)), teams)
-        return job if teams is None else redaction.redact_result(job)
+        return job if teams is None else redaction.redact_job(job)
 
     def team_timeline(self, team: str, period: Period | None = None) -> Timeline:
         teams = self._scope(team, self.interval(period))

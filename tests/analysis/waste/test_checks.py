@@ -46,11 +46,12 @@ def test_a_cheaper_card_saves_the_difference_in_price(books, util, rate, saving)
     assert costs == [saving] * bool(saving)
 
 
-def test_a_team_is_charged_what_it_could_give_back_and_reach_the_mark(books):
-    """10 hours with 1.2 effective: 4 would do. Of the other 6, 2 were idle."""
+def test_a_teams_low_efficiency_is_a_lead_that_counts_no_hours(books):
+    """Of 10 hours with 1.2 effective, only the 2 idle ones could be given back."""
     occupancy = pausing((0, 120), high=0.15)
     books.ingest(Recording().gpu(0, 0, 10 * HOUR, "a/p", util=pausing((0, 120)), occupancy=occupancy, **COARSE))
-    assert found(books, where="team=a") == {("held_idle", "a/p"): 2, ("low_team_efficiency", "a"): pytest.approx(4)}
+    assert found(books, where="team=a") == {("held_idle", "a/p"): 2, ("low_team_efficiency", "a"): 0}
+    assert books.ledger.waste(where="team=a").totals["gpu_hours"] == 2
     assert found(books.configure("[billing]\ncalibration = 0.25"), where="team=a") == {("held_idle", "a/p"): 2}
 
 
@@ -87,7 +88,8 @@ def test_a_card_with_one_held_slice_is_not_unheld(books):
 def test_the_free_rest_of_a_shared_card_is_not_busy_without_a_holder(books):
     recording = Recording().node("labels", 1, 0, HOUR, label_nvidia_com_gpu_replicas=4).pod("a/p", 0, HOUR)
     books.ingest(recording.gpu(0, 0, HOUR, "a/p", util=99).gpu(1, 0, HOUR, util=pausing((15, 60))))
-    assert found(books) == {("busy_without_holder", "n1"): 0.25}
+    assert found(books) == {("busy_without_holder", "n1"): 0}
+    assert books.ledger.waste().findings[0].evidence["affected_gpu_hours"] == 0.25
 
 
 @pytest.mark.parametrize(
@@ -101,7 +103,8 @@ def test_the_free_rest_of_a_shared_card_is_not_busy_without_a_holder(books):
 )
 def test_business_hours_are_those_of_the_settings(books, settings, hours):
     books.configure(settings).ingest(Recording().gpu(0, 0, 12 * HOUR, util=0, **COARSE))
-    assert found(books) == ({("quiet_business_hours", "default"): hours} if hours else {})
+    assert found(books) == ({("quiet_business_hours", "default"): 0} if hours else {})
+    assert not hours or books.ledger.waste().findings[0].evidence["affected_gpu_hours"] == hours
 
 
 def test_an_outage_is_not_a_quiet_fleet(books):
@@ -126,9 +129,9 @@ def test_a_saturated_shared_card_and_a_hot_one(books, minutes, is_found):
 
 @pytest.mark.parametrize("readings", [{}, {"occupancy": 0}])
 def test_without_a_sound_signal_a_teams_activity_is_the_ceiling_of_its_effective_hours(books, readings):
-    """10 hours at 12% are at most 1.2 effective, for which 4 would do."""
+    """10 hours at 12% are at most 1.2 effective."""
     books.ingest(Recording().gpu(0, 0, 10 * HOUR, "a/p", util=12, **readings, **COARSE))
     finding = books.ledger.waste(checks="low_team_efficiency").findings[0]
-    assert (finding.subject, finding.gpu_hours) == ("a", pytest.approx(6))
-    assert finding.evidence == {"effective_ratio_at_most": 0.12, "measured_gpu_hours": 10}
+    assert (finding.subject, finding.gpu_hours) == ("a", 0)
+    assert finding.evidence == {"effective_ratio_at_most": 0.12, "measured_gpu_hours": 10, "affected_gpu_hours": 10}
     assert "at most 12.0%" in finding.message

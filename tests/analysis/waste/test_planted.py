@@ -18,6 +18,9 @@ def planted(request, tmp_path_factory):
     rates = "".join(
         f'[[rate]]\ngpu_model = "{model}"\nper_gpu_hour = {rate}\n' for model, rate in cluster.rates.items()
     )
+    rates += "".join(
+        f'[[cloud_node]]\nnodes = "{node}"\nper_hour = {price}\n' for node, price in cluster.cloud_nodes.items()
+    )
     books = Books(tmp_path_factory.mktemp("planted"), rates)
     # Out of order, and cut in the middle of an idle run.
     cut_ms = cluster.start_ms + 78_601_000
@@ -31,8 +34,8 @@ def test_all_is_found_with_its_hours_and_nothing_else(planted):
     cluster, _, report = planted
     found = {(one.code, one.subject): one.gpu_hours for one in report.findings if one.code in CHECKS}
     assert found == {(one.code, one.subject): pytest.approx(one.gpu_hours, rel=0.03) for one in cluster.planted}
-    # This cluster's labels name every holder, and it has no token counters.
-    assert {one.code for one in cluster.planted} == CHECKS.keys() - {"idle_holder_unknown", "idle_model"}
+    # This cluster's labels name every holder.
+    assert {one.code for one in cluster.planted} == CHECKS.keys() - {"idle_holder_unknown"}
 
 
 def test_no_twin_is_accused(planted):
@@ -65,3 +68,10 @@ def test_a_team_sees_its_own_findings_and_no_other_name(planted):
 
 def test_the_stored_marks_are_those_of_metering_in_one_go(planted):
     assert planted[1].ledger.verify(deep=True).ok
+
+
+def test_each_workload_shows_the_findings_that_the_fleets_report_has_of_it(planted):
+    _, books, report = planted
+    for one in (one for one in report.findings if one.workload):
+        own = books.ledger.job(one.subject).waste
+        assert [(each.id, each.gpu_hours) for each in own] == [(one.id, pytest.approx(one.gpu_hours))], one.subject

@@ -179,7 +179,7 @@ def build_job_report(
     """Returns what a workload held, used and cost. `is_own` tells which of its usage the caller may see."""
     snapshot, pricing = biller.snapshot, biller.pricing
     currency, namespace = pricing.settings.currency, found.rows[0].namespace
-    during, keys = period or found.lifetime(), ["team", *_RUN_KEYS, *_CARD_KEYS]
+    during, keys = period or found.lifetime(), ["team", "user", "job_name", *_RUN_KEYS, *_CARD_KEYS]
     attributes = Attributes(snapshot, during, pricing.settings.telemetry.max_gap_ms)
     records = {(row.workload, row.uid): row for row in sorted(found.rows, key=lambda row: (row.basis, row.from_ms))}
     held = list(filter(is_own, biller.lines(during, keys, HEALTH_SUMS, found.workloads())))
@@ -225,7 +225,13 @@ def build_job_report(
         cards=cast(list[JobCard], cards),
         totals={**measures.priced_measures(held, cost, currency), **measures.health_measures(held)},
         findings=findings,
+        user=_join_values(held, "user"),
+        job_name=_join_values(held, "job_name"),
     )
+
+
+def _join_values(held: Sequence[PricedUsage], key: str) -> str | None:
+    return ", ".join(sorted({value for line in held if (value := line.values[key])})) or None
 
 
 def _point_to_owner(found: FoundWorkload, attributes: Attributes) -> Iterator[Finding]:

@@ -22,13 +22,14 @@ from gpuledger.analysis.waste.minute_runs import (
     number_hours,
     split_by,
 )
-from gpuledger.analysis.waste.scan import NEVER, JudgedUsage
+from gpuledger.analysis.waste.scan import NEVER, Focus, JudgedUsage, MaskedRows
 from gpuledger.analysis.waste.usage_groups import Payers, UsageGroups
+from gpuledger.analysis.waste.wrong_cards import beside_unowned_work, beside_work_under_mps
 from gpuledger.billing.pricing.keys import Filter
+from gpuledger.billing.pricing.node_labels import NodeLabels
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core.findings import Finding
 from gpuledger.core.times import HOUR_MS, HOUR_US, MINUTE_MS, Interval
-from gpuledger.ledger.query.frames import Frame
 from gpuledger.model.readings import Ints, Mask
 from gpuledger.model.settings.sections.waste import Waste, minutes_in
 
@@ -66,36 +67,38 @@ class Detection:
 
 def with_margins(during: Interval, waste: Waste) -> Interval:
     """Returns the period, widened enough to tell how long a run of minutes that crosses its edge lasts."""
-    short = waste.idle_for, waste.saturated_for, waste.hot_for, waste.frozen_for, waste.unowned_for, waste.quiet_for
-    after_ms = -(-max(map(minutes_in, (*short, waste.idle_model_for))) // 60) * HOUR_MS
-    return during[0] - max(after_ms, -(-minutes_in(waste.unheld_for) // 60) * HOUR_MS), during[1] + after_ms
+    start_ms, end_ms = with_short_margins(during, waste)
+    return min(start_ms, during[0] - _whole_hours_ms(waste.unheld_for)), end_ms
 
 
-class MaskedRows:
-    """The usage rows that have something to judge. `minutes`, `idle`, `working` and the like are minute masks."""
+def with_short_margins(during: Interval, waste: Waste) -> Interval:
+    """Returns the period, widened enough for every check but `unheld_card`, which looks back for days."""
+    of_cards = waste.idle_for, waste.saturated_for, waste.hot_for, waste.frozen_for, waste.unowned_for
+    others = waste.quiet_for, waste.idle_model_for, waste.hung_for, waste.idle_node_for
+    margin_ms = max(map(_whole_hours_ms, (*of_cards, *others)))
+    return during[0] - margin_ms, during[1] + margin_ms
 
-    def __init__(self, rows: Frame) -> None:
-        self.group, self.hour = rows["group"], rows["hour_minute"]
-        self.time_us, self.active_us = rows["time_us"], rows["active_us"]
-        self.minutes, self.idle, self.working = rows["minutes"], rows["idle"], rows["working"]
-        self.hot, self.contended, self.frozen = rows["hot"], rows["contended"], rows["frozen"]
-        self.pooled, self.shared = rows["pooled"], rows["shared"]
+
+def _whole_hours_ms(duration: str) -> int:
+    return -(-minutes_in(duration) // 60) * HOUR_MS
 
 
 class CheckContext:
     """The usage that every check looks at, and the minutes of it that earlier checks have counted."""
 
-    def __init__(self, biller: Biller, during: Interval, where: Filter) -> None:
+    def __init__(self, biller: Biller, during: Interval, where: Filter, focus: Focus | None = None) -> None:
         snapshot, settings = biller.snapshot, biller.pricing.settings
         self.biller, self.during, self.settings, self.waste = biller, during, settings, settings.waste
-        around, payers = with_margins(during, self.waste), Payers(biller, during, where)
+        around = self.around = with_short_margins(during, self.waste) if focus else with_margins(during, self.waste)
+        self.focus, payers = focus, Payers(biller, during, where, focus)
+        self.node_labels = NodeLabels(snapshot, settings.zone, settings.telemetry.max_gap_ms)
         frozen, self.steady_clusters = find_freezes(snapshot, around, minutes_in(self.waste.frozen_for))
         signals = {"occupancy", *payers.signals}
         self.idle_pods = list(find_idle_pods(snapshot, settings, around))
         """The pods of models that served nothing for some hours."""
         pods = {one.pod.id[2] for one in self.idle_pods}
-        usage = JudgedUsage(payers.pricing_period_of, payers.keys, signals, frozen, self.waste.idle_below, pods)
-        groups, rows, hours = usage.read(snapshot, around)
+        usage = JudgedUsage(payers.pricing_period_of, payers.keys, signals, frozen, settings, pods, focus)
+        groups, rows, hours, self.taken_nodes = usage.read(snapshot, around)
         self.groups, self.rows = UsageGroups(groups, payers, snapshot.catalog.clusters()), MaskedRows(rows)
         hours["minutes"] = count(hours["minutes"])
         names = ("cluster_id", "hour_ms", "minutes", "time_us", "sound_us", "activity_us")
@@ -115,12 +118,37 @@ class CheckContext:
     @cached_property
     def idle(self) -> Ints:
         """Each row's mask of the minutes in long idle runs that are certainly the holder's own."""
-        rows, idle = self.rows, self.rows.idle * self.groups.held[self.rows.group]
+        if not self.maybe_elsewhere.any():
+            return self.seemingly_idle
+        return self.keep_long_runs(self.seemingly_idle & ~self.maybe_elsewhere, self.waste.idle_for)
+
+    @cached_property
+    def seemingly_idle(self) -> Ints:
+        """Each row's mask of the minutes in long idle runs of the cards that the holder was given."""
+        return self.keep_long_runs(self.idle_minutes, self.waste.idle_for)
+
+    @cached_property
+    def maybe_elsewhere(self) -> Ints:
+        """Each row's mask of the minutes in which its holder may have been at work on another card of the node."""
+        unowned = beside_unowned_work(self.groups, self.rows, self.unowned_work)
+        return unowned | beside_work_under_mps(self.groups, self.rows, self.idle_minutes, self.node_labels)
+
+    @cached_property
+    def unowned_work(self) -> Ints:
+        """Each row's mask of the minutes in long runs of work on a device that nobody held."""
+        rows = self.rows
+        return self.keep_long_runs(rows.working * (self.groups.free[rows.group] & ~rows.shared), self.waste.unowned_for)
+
+    @cached_property
+    def idle_minutes(self) -> Ints:
+        """Each row's mask of the minutes in which its holder's card was idle, for however short a time."""
+        rows = self.rows
+        idle: Ints = rows.idle * self.groups.held[rows.group]
         # Holders that no label places are spread over the same cards, so one counts as idle only if all are.
         pooled = np.flatnonzero(rows.pooled)
         node_hour, node_hours = number_hours(self.groups.node[rows.group[pooled]], rows.hour[pooled])
         idle[pooled] &= ~merge_masks((rows.minutes & ~idle)[pooled], node_hour, node_hours)[node_hour]
-        return self.keep_long_runs(idle, self.waste.idle_for)
+        return idle
 
     @cached_property
     def pooled(self) -> Mask:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuledger.billing.pricing.attributes import Attributes
-from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, HOUR_US, to_datetime
+from gpuledger.billing.pricing.pod_keys import PodKeys
+from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, HOUR_US, to_ms
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.results.waste import WasteFinding
+from gpuledger.model.settings.schema import Settings
 from gpuledger.model.usage import WorkloadRow
 
 _LISTS = ("nodes", "gpus", "gpu_models")
@@ -26,21 +28,23 @@ class RankedFinding(NamedTuple):
     is_held: bool
 
 
-def join_by_owner(snapshot: Snapshot, ranked: Sequence[RankedFinding]) -> list[RankedFinding]:
+def join_by_owner(snapshot: Snapshot, settings: Settings, ranked: Sequence[RankedFinding]) -> list[RankedFinding]:
     """Returns one finding for each check, team and owner. `ranked` must have the costliest first."""
-    owners = _find_owners(snapshot, [entry.finding for entry in ranked])
+    findings = _add_owners_and_users(snapshot, settings, [entry.finding for entry in ranked])
     alike: dict[object, list[RankedFinding]] = {}
-    for position, (entry, owner) in enumerate(zip(ranked, owners, strict=True)):
-        one = entry.finding
+    for position, (entry, one) in enumerate(zip(ranked, findings, strict=True)):
         # Pods that would fit different hardware need different advice.
-        key = (one.code, one.team, one.cluster, one.namespace, owner, one.evidence.get("fits")) if owner else position
-        alike.setdefault(key, []).append(entry._replace(finding=replace(one, owner=owner)) if owner else entry)
+        key = one.code, one.team, one.cluster, one.namespace, one.owner, one.evidence.get("fits")
+        alike.setdefault(key if one.owner else position, []).append(entry._replace(finding=one))
     return [own[0] if len(own) == 1 else _join(own) for own in alike.values()]
 
 
-def _find_owners(snapshot: Snapshot, findings: Sequence[WasteFinding]) -> list[str | None]:
-    """Returns the owner of each finding's pod. Only those pods' records are read."""
-    attributes = Attributes(snapshot, (BEGINNING_MS, FOREVER_MS), 0)
+def _add_owners_and_users(
+    snapshot: Snapshot, settings: Settings, findings: Sequence[WasteFinding]
+) -> list[WasteFinding]:
+    """Returns the findings with the owner and the user of each one's pod. Only those pods' records are read."""
+    attributes = Attributes(snapshot, (BEGINNING_MS, FOREVER_MS), settings.telemetry.max_gap_ms)
+    pod_keys = PodKeys(attributes, settings.telemetry)
     ids = {name: cluster_id for cluster_id, name in snapshot.catalog.clusters().items()}
     records: dict[tuple[str | None, str | None, str | None], list[WorkloadRow]] = {}
     for cluster, cluster_id in ids.items():
@@ -48,14 +52,21 @@ def _find_owners(snapshot: Snapshot, findings: Sequence[WasteFinding]) -> list[s
         for row in snapshot.index(cluster_id).workloads_named(names):
             records.setdefault((cluster, row.namespace, row.workload), []).append(row)
 
-    def owner_of(one: WasteFinding) -> str | None:
+    def complete(one: WasteFinding) -> WasteFinding:
+        if not (one.cluster and one.namespace and one.end):
+            return one
+        cluster_id, end_ms = ids[one.cluster], to_ms(one.end)
         # Names are reused, so the pod is the last of its name that had started by the finding's end.
         rows = records.get((one.cluster, one.namespace, one.workload), ())
-        started = [row for row in rows if row.start_ms and one.end and to_datetime(row.start_ms) < one.end]
+        started = [row for row in rows if row.start_ms and row.start_ms < end_ms]
         row = max(started, key=lambda row: (row.basis, row.start_ms, row.from_ms), default=None)
-        return attributes.owner(ids[one.cluster or ""], row) if row else None
+        own = sorted(
+            (each for each in rows if row and each.uid == row.uid), key=lambda each: (each.from_ms, each.basis)
+        )
+        user = pod_keys.user(cluster_id, one.namespace, own, end_ms - 1)
+        return replace(one, owner=attributes.owner(cluster_id, row) if row else None, user=user)
 
-    return [owner_of(one) for one in findings]
+    return [complete(one) for one in findings]
 
 
 def _join(entries: Sequence[RankedFinding]) -> RankedFinding:
@@ -73,6 +84,7 @@ def _join(entries: Sequence[RankedFinding]) -> RankedFinding:
     joined = replace(
         worst,
         subject=subject,
+        user=worst.user if all(one.user == worst.user for one in findings) else None,
         message=f"{subject} has {len(findings):,} pods like this one: {worst.message}",
         gpu_hours=wasted_us / HOUR_US,
         start=min(one.start for one in findings if one.start),

@@ -8,11 +8,13 @@ from fractions import Fraction
 import numpy as np
 from msgspec.structs import astuple, replace
 
+from gpuledger.analysis.waste.acceptance import AcceptedWaste
 from gpuledger.analysis.waste.checks import CHECKS
 from gpuledger.analysis.waste.context import CheckContext, Detection
 from gpuledger.analysis.waste.coverage import find_coverage_gaps, judged_us
 from gpuledger.analysis.waste.minute_runs import split_by
 from gpuledger.analysis.waste.owners import RankedFinding, join_by_owner
+from gpuledger.analysis.waste.scan import Focus
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.apportion import apportion, as_money
@@ -38,17 +40,14 @@ class WasteResult:
     judged_held_us: int
 
     def report(self, checks: Collection[str], limit: int | None = None) -> WasteReport:
-        digits, ranked = minor_digits(self.currency), [one for one in self.ranked if one.finding.code in checks]
-        shares = iter(apportion([one.exact_cost for one in ranked if one.exact_cost is not None]))
-        priced = [(one, None if one.exact_cost is None else next(shares)) for one in ranked]
-        priced.sort(key=lambda pair: -(pair[1] or 0))
+        digits, chosen = minor_digits(self.currency), [one for one in self.ranked if one.finding.code in checks]
+        ranked = [one for one in chosen if not one.finding.acceptance]
+        priced, accepted = _round_costs(ranked), _round_costs([one for one in chosen if one.finding.acceptance])
         by_check: dict[str, list[tuple[RankedFinding, int | None]]] = {}
         for pair in priced:
             by_check.setdefault(pair[0].finding.code, []).append(pair)
         rows: list[WasteCheckRow] = [{"code": code, **_sums_of(own, digits)} for code, own in by_check.items()]
-        shown = [
-            replace(one.finding, cost=None if cost is None else as_money(cost, digits)) for one, cost in priced[:limit]
-        ]
+        shown = _with_costs(priced[:limit], digits)
         sums = _sums_of(priced, digits)
         if not sums["gpu_hours"]:
             sums["gpu_hours"], sums["cost"] = (0.0, self.zero_cost) if self.is_judged else (None, None)
@@ -67,21 +66,41 @@ class WasteResult:
             omitted_findings=len(priced) - len(shown),
             checks=sorted(rows, key=lambda row: (-(row["cost"] or 0), -(row["gpu_hours"] or 0))),
             totals=totals,
+            accepted=_with_costs(accepted, digits),
         )
+
+
+def _round_costs(ranked: Sequence[RankedFinding]) -> list[tuple[RankedFinding, int | None]]:
+    """Returns the findings, costliest first, with costs in minor units that add up to their rounded total."""
+    shares = iter(apportion([one.exact_cost for one in ranked if one.exact_cost is not None]))
+    priced = [(one, None if one.exact_cost is None else next(shares)) for one in ranked]
+    return sorted(priced, key=lambda pair: -(pair[1] or 0))
+
+
+def _with_costs(priced: Sequence[tuple[RankedFinding, int | None]], digits: int) -> list[WasteFinding]:
+    return [replace(one.finding, cost=None if cost is None else as_money(cost, digits)) for one, cost in priced]
 
 
 class WasteAnalysis:
     """Runs the checks once, and gives the result of the fleet or of each team. `biller` must bill held hours."""
 
-    def __init__(self, biller: Biller, during: Interval, where: Filter) -> None:
-        self._survey = context = CheckContext(biller, during, where)
+    def __init__(self, biller: Biller, during: Interval, where: Filter, focus: Focus | None = None) -> None:
+        self._survey = context = CheckContext(biller, during, where, focus)
         minor_units = 10 ** minor_digits(context.settings.currency)
         # Every check runs, so that a finding has the same hours whichever checks are asked for.
         detections = (
             detection for check in CHECKS.values() for detection in check(context) if _is_shown(detection, where)
         )
+        if focus:
+            detections = (detection for detection in detections if detection.about == "workload")
         entries = (entry for detection in detections for entry in _entries_of(context, detection, minor_units))
-        self._ranked = sorted(join_by_owner(biller.snapshot, sorted(entries, key=_rank)), key=_rank)
+        joined = join_by_owner(biller.snapshot, context.settings, sorted(entries, key=_rank))
+        accepted = AcceptedWaste(biller.snapshot, context.settings.zone)
+        self._ranked = sorted((one._replace(finding=accepted.mark(one.finding)) for one in joined), key=_rank)
+
+    def findings(self) -> list[WasteFinding]:
+        """Returns all findings with their costs, the accepted ones among them."""
+        return _with_costs(_round_costs(self._ranked), minor_digits(self._survey.settings.currency))
 
     def fleet_result(self) -> WasteResult:
         return self._result(self._ranked, np.flatnonzero(self._survey.groups.wanted))
@@ -169,6 +188,7 @@ def _finding_of(context: CheckContext, detection: Detection, team: str | None, t
         cluster=groups.cluster(group) if is_one_cluster else None,
         namespace=groups.text("namespace", group) if of_workload else None,
         workload=groups.text("workload", group) if of_workload else None,
+        user=groups.text("user", group) if of_workload else None,
         start=to_datetime(detection.occurrence.during[0]),
         end=to_datetime(detection.occurrence.during[1]),
         evidence=detection.evidence | affected,

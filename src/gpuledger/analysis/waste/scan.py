@@ -8,11 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gpuledger.billing.pricing.attributes import WorkloadId
+from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.core.times import MINUTE_MS, Interval
 from gpuledger.ledger.query.frames import Frame, scan
 from gpuledger.ledger.query.usage import UsageFiles
 from gpuledger.ledger.store import Snapshot
+from gpuledger.model.hardware import idle_watts_of
 from gpuledger.model.readings import Ints, Mask
+from gpuledger.model.settings.schema import Settings
 from gpuledger.model.usage import MINUTE_COLUMNS, PEAK_COLUMNS, Status
 
 NEVER = 2**30
@@ -37,8 +41,11 @@ _ACTIVE_US_TO_TELL = 5 * 60_000_000
 # Signals are not read at the same instant, and so disagree for a minute or two whenever work starts or stops.
 _DOUBTED_MINUTES = 10
 _BATCHES_AT_ONCE = 8
+# The kernel of a collective that waits occupies only a few of the card's SMs.
+_MOST_OCCUPANCY_WHEN_HUNG = 0.1
 _READ = (
     *("time_us", "active_us", "pooled_us", "shared_us", "memory_measured_us", "power_measured_us"),
+    "energy_joules",
     *PEAK_COLUMNS,
     *(name for name in MINUTE_COLUMNS if name != "still_minutes"),
 )
@@ -99,6 +106,28 @@ class FrozenMinutes:
         return keys
 
 
+class Focus(NamedTuple):
+    """Narrows the checks to some workloads. All the usage of their nodes is judged, and only theirs is priced."""
+
+    workloads: Sequence[WorkloadId]
+    nodes: Collection[str | None]
+    is_own: Callable[[PricedUsage], bool]
+    """Tells which of their usage the caller may see."""
+
+
+class MaskedRows:
+    """The usage rows that have something to judge. `minutes`, `idle`, `working` and the like are minute masks."""
+
+    def __init__(self, rows: Frame) -> None:
+        self.group, self.hour = rows["group"], rows["hour_minute"]
+        self.time_us, self.active_us = rows["time_us"], rows["active_us"]
+        self.minutes, self.idle, self.working = rows["minutes"], rows["idle"], rows["working"]
+        self.hot, self.contended, self.frozen = rows["hot"], rows["contended"], rows["frozen"]
+        self.pooled, self.shared = rows["pooled"], rows["shared"]
+        self.spinning = rows["spinning"]
+        """Whether the row is of a held card that read as fully busy, and drew no more than its idle power."""
+
+
 class Judged(NamedTuple):
     groups: Frame
     """The usage groups. For a signal X, `sound_X_us` is the time in which X is believed, and `X_us` is its sum then."""
@@ -106,6 +135,11 @@ class Judged(NamedTuple):
     """The usage rows with their minute masks, except for the rows of held devices that were simply at work."""
     cluster_hours: Frame
     """For each cluster and hour, the time of its cards in service, and their activity where it is believed."""
+    taken_nodes: Frame
+    """For each node and hour, the `minutes` in which some card was held or unaccounted for, and a `group` on the node.
+
+    It has no rows unless the settings have cloud nodes.
+    """
 
 
 class JudgedUsage:
@@ -121,12 +155,16 @@ class JudgedUsage:
         keys: Iterable[str],
         signals: Iterable[str],
         frozen: FrozenMinutes,
-        idle_below: float,
+        settings: Settings,
         kept: Collection[str] = (),
+        focus: Focus | None = None,
     ) -> None:
-        self._kept = kept
-        self._pricing_period_of, self._frozen, self._idle_below = pricing_period_of, frozen, idle_below
-        self._keys, self._signals = list(dict.fromkeys((*ASSIGNMENT_COLUMNS, *keys))), sorted({"activity", *signals})
+        self._kept, self._focus, self._waste, self._has_cloud = kept, focus, settings.waste, bool(settings.cloud_node)
+        self._pricing_period_of, self._frozen = pricing_period_of, frozen
+        self._keys, self._signals = (
+            list(dict.fromkeys((*ASSIGNMENT_COLUMNS, "user", *keys))),
+            sorted({"activity", *signals}),
+        )
         sums = ["time_us", "measured_us", "doubted_us", "frozen_us", "working_us", "active_us", "sound_memory_us"]
         sums += ["shared_us", *(f"{sound}{signal}_us" for signal in self._signals for sound in ("", "sound_"))]
         self._reducers: dict[str, np.ufunc] = {
@@ -147,13 +185,17 @@ class JudgedUsage:
             ["pricing_period", *self._keys], self._reducers
         )
         for first, part in zip(firsts, parts, strict=True):
-            part.masked_rows["group"] = group[part.masked_rows["group"] + first].astype(np.int32)
+            for rows in (part.masked_rows, part.taken_nodes):
+                rows["group"] = group[rows["group"] + first].astype(np.int32)
         hours, _ = Frame.concat([part.cluster_hours for part in parts]).aggregate(
             ["cluster_id", "hour_ms"], _CLUSTER_HOURS
         )
-        return Judged(groups, Frame.concat([part.masked_rows for part in parts]), hours)
+        masked_rows = Frame.concat([part.masked_rows for part in parts])
+        return Judged(groups, masked_rows, hours, Frame.concat([part.taken_nodes for part in parts]))
 
     def _judge_batch(self, rows: Frame) -> Judged:
+        if self._focus:
+            rows = rows.take(rows.text("node").is_in(*self._focus.nodes))
         rows = rows if rows["time_us"].all() else rows.take(rows["time_us"] > 0)
         rows["frozen"], rows["on_card"] = self._frozen.of(rows), ~rows.text("gpu").is_in(None)
         rows["believed"] = (rows["frozen"] == 0) & (np.bitwise_count(rows["doubted_minutes"]) < _DOUBTED_MINUTES)
@@ -161,7 +203,29 @@ class JudgedUsage:
         rows["hour_minute"] = (rows["hour_ms"] // MINUTE_MS).astype(np.int32)
         rows["working"] = rows["working_minutes"] & ~rows["frozen"]
         groups, rows["group"] = self._group_columns(rows).aggregate(["pricing_period", *self._keys], self._reducers)
-        return Judged(groups, self._rows_to_judge(rows), _cluster_hours(rows))
+        return Judged(groups, self._rows_to_judge(rows), _cluster_hours(rows), self._taken_nodes(rows))
+
+    def _taken_nodes(self, rows: Frame) -> Frame:
+        columns = ("hour_minute", "group", "minutes")
+        if not self._has_cloud:
+            return rows.take(np.empty(0, np.int64), columns)
+        taken = rows.take(rows.text("status").is_in(Status.HELD, Status.UNKNOWN), ("cluster_id", "node", *columns))
+        reducers = {"group": np.maximum, "minutes": np.bitwise_or}
+        return taken.aggregate(["cluster_id", "node", "hour_minute"], reducers)[0].only(columns)
+
+    def _is_spinning(self, rows: Frame) -> Mask:
+        """Selects the rows of whole held cards that read as fully busy, and drew no more than their idle power."""
+        models = rows.text("gpu_model")
+        idle_watts = [idle_watts_of(model or "", self._waste.idle_watts) or 0.0 for model in models.values.to_pylist()]
+        most_joules = models.spread(pa.array(idle_watts, pa.float64())) * rows["power_measured_us"] / 1e6
+        spinning: Mask = rows["activity_us"] > rows["time_us"] * self._waste.saturated_above
+        spinning &= (rows["energy_joules"] > 0) & (rows["energy_joules"] <= most_joules)
+        if spinning.any():
+            spinning &= rows["power_measured_us"] >= rows["time_us"] * self._waste.min_coverage
+            spinning &= rows["occupancy_us"] <= rows["occupancy_measured_us"] * _MOST_OCCUPANCY_WHEN_HUNG
+            spinning &= rows["believed"] & ~rows["pooled"] & ~is_notable(rows["shared_us"], rows)
+            spinning &= rows.text("status").is_in(Status.HELD) & rows.text("slice_profile").is_in(None)
+        return spinning
 
     def _group_columns(self, rows: Frame) -> Frame:
         sound, activity_us, active_us = rows["believed"] & ~rows["pooled"], rows["activity_us"], rows["active_us"]
@@ -198,15 +262,16 @@ class JudgedUsage:
         idle, measured_us = rows["idle_minutes"], rows["activity_measured_us"]
         if not rows["on_card"].all():
             # A job table gives one figure for the whole job.
-            is_low = (measured_us > 0) & (rows["activity_us"] / np.maximum(measured_us, 1) < self._idle_below)
+            is_low = (measured_us > 0) & (rows["activity_us"] / np.maximum(measured_us, 1) < self._waste.idle_below)
             idle = np.where(~rows["on_card"] & is_low, rows["minutes"], idle)
         masks = {"idle": idle, "hot": rows["hot_minutes"], "contended": rows["contended_minutes"]}
-        has_minutes = (idle | masks["hot"] | masks["contended"] | rows["frozen"]) != 0
+        rows["spinning"] = self._is_spinning(rows)
+        has_minutes = rows["spinning"] | ((idle | masks["hot"] | masks["contended"] | rows["frozen"]) != 0)
         if self._kept:
             has_minutes |= rows.text("workload").is_in(*self._kept)
         unheld = rows.text("status").is_in(Status.FREE, Status.UNKNOWN)
         chosen = np.flatnonzero((rows["minutes"] != 0) & (unheld | rows["pooled"] | has_minutes))
-        names = ("group", "hour_minute", "time_us", "active_us", "minutes", "frozen", "working", "pooled")
+        names = ("group", "hour_minute", "time_us", "active_us", "minutes", "frozen", "working", "pooled", "spinning")
         masked = rows.take(chosen, names)
         masked["shared"] = is_notable(rows["shared_us"][chosen], masked)
         # Only the work of free devices is ever measured by row.

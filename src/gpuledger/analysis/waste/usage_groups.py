@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuledger.analysis.waste.minute_runs import reduce_by_group, sum_by_group
-from gpuledger.analysis.waste.scan import ASSIGNMENT_COLUMNS, NEVER, is_notable
+from gpuledger.analysis.waste.scan import ASSIGNMENT_COLUMNS, NEVER, Focus, is_notable
+from gpuledger.billing.pricing.attributes import WorkloadId
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
@@ -42,8 +43,8 @@ class Payer(NamedTuple):
 class Payers:
     """Finds payers in the bill's own priced usage, so that waste has the same teams and prices as the bill."""
 
-    def __init__(self, biller: Biller, during: Interval, where: Filter) -> None:
-        self._biller, self._during, self._where = biller, during, where
+    def __init__(self, biller: Biller, during: Interval, where: Filter, focus: Focus | None) -> None:
+        self._biller, self._during, self._where, self._focus = biller, during, where, focus
         self._usage = list(self._read_usage())
         self._period_starts_ms = sorted({usage.bucket_ms for usage in self._usage})
         self.keys = [key for key in ("cluster_id", *KEY_COLUMNS) if self._usage and self._usage[0].has_column(key)]
@@ -68,9 +69,9 @@ class Payers:
         }
         combination, count = groups.number_groups(keys)
         own_keys = zip(*map(groups.take(examples_of(combination, count), keys).to_list, keys), strict=True)
-        return list(numbers), np.array([by_key[key] if key[0] != OUTSIDE else 0 for key in own_keys], np.int64)[
-            combination
-        ]
+        # With a focus, the other usage on its nodes has no payer.
+        own = [0 if key[0] == OUTSIDE or (self._focus and key not in by_key) else by_key[key] for key in own_keys]
+        return list(numbers), np.array(own, np.int64)[combination]
 
     def _read_usage(self) -> Iterable[PricedUsage]:
         settings, keys = self._biller.pricing.settings, self._where.keys
@@ -80,6 +81,8 @@ class Payers:
         # Nodes that are priced alike are otherwise summed as one.
         if self._biller.pricing.supplies.node_keys or any(map(reads_node, keys)):
             keys = [*keys, "node"]
+        if self._focus:
+            return self._biller.lines(self._during, [*keys, "workload", "uid"], (), self._focus.workloads)
         # Pools are divided over the whole fleet's month, which `charges` then reads only once.
         if settings.pool and not (settings.inventory or settings.reservation):
             return self._biller.charges(self._during, keys).fleet
@@ -91,7 +94,7 @@ class Payers:
         if not held:
             price = self._biller.hardware_price(usage.bucket_ms, usage.cluster, usage.gpu_model, usage.supply)
         wanted = self._where.admits(usage.values) and (held or not self._where.picks_holders)
-        return Payer(usage.team, price, usage.terms, wanted)
+        return Payer(usage.team, price, usage.terms, wanted and (not self._focus or self._focus.is_own(usage)))
 
 
 def _numbers(groups: Frame, *keys: str) -> np.ndarray:
@@ -187,6 +190,10 @@ class UsageGroups:
     def workload(self, group: int) -> str:
         """Returns the name of the group's workload, in the form that `gpuledger job` takes."""
         return "/".join(filter(None, (self.text("namespace", group), self.text("workload", group))))
+
+    def workload_id(self, group: int) -> WorkloadId:
+        namespace, name, uid = (self.text(column, group) or "" for column in ("namespace", "workload", "uid"))
+        return int(self["cluster_id"][group]), namespace, name, uid
 
     def host(self, group: int) -> str:
         return self.text("node", group) or self.text("gpu", group) or "an unnamed node"

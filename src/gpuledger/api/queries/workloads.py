@@ -10,6 +10,10 @@ from msgspec import structs
 from gpuledger.analysis.usage import timeline
 from gpuledger.analysis.usage.job import FoundWorkload, build_job_report, find_job
 from gpuledger.analysis.usage.team_scope import find_workload, is_visible, own_period
+from gpuledger.analysis.waste.context import with_short_margins
+from gpuledger.analysis.waste.report import WasteAnalysis
+from gpuledger.analysis.waste.scan import Focus
+from gpuledger.api.arguments import parse_where
 from gpuledger.api.queries.context import Query, QueryContext, T
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import UsageReader
@@ -81,13 +85,25 @@ class JobQuery(_WorkloadQuery[Job]):
     model: BillingModel | None = None
     rate: Decimal | None = None
 
+    def usage_needed(self, context: QueryContext) -> Sequence[Interval]:
+        return [with_short_margins(during, context.settings.waste) for during in super().usage_needed(context)]
+
     def answer(self, snapshot: Snapshot, context: QueryContext) -> Job:
         found, pricing = self.workload.answer(snapshot, context), context.pricing(self.model, self.rate)
         during = context.interval(self.period) if self.period else None
         if context.teams is not None:
             during = own_period(snapshot, pricing, found, during, context.teams, self.workload.reach)
         is_own = partial(is_visible, teams=context.teams, reach=self.workload.reach)
-        return build_job_report(context.fleet_biller(snapshot, pricing), found, during, is_own)
+        job = build_job_report(context.fleet_biller(snapshot, pricing), found, during, is_own)
+        if not job.totals["coverage"]:
+            return job
+        focus = Focus(found.workloads(), {card["node"] for card in job.cards}, is_own)
+        biller, everything = (
+            context.fleet_biller(snapshot, context.pricing("held", self.rate)),
+            parse_where(()).to_filter(),
+        )
+        analysis = WasteAnalysis(biller, during or self._interval(found, context), everything, focus)
+        return structs.replace(job, waste=analysis.findings())
 
 
 @dataclass(frozen=True)

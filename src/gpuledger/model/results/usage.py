@@ -26,6 +26,7 @@ from gpuledger.model.results.rows import (
     RuleRow,
     SampleRow,
 )
+from gpuledger.model.results.waste import WasteFinding
 
 BUDGET_NOTE = (
     "Spending is not a statement's total: it counts late data and credits in the month that they are for, "
@@ -222,6 +223,11 @@ class Job(Result, frozen=True, kw_only=True):
     cards: list[JobCard]
     totals: JobTotals
     findings: list[Finding]
+    user: str | None = None
+    """Who ran the workload. If its runs have several users, they are joined by commas, as are several names."""
+    job_name: str | None = None
+    waste: list[WasteFinding] = field(default_factory=list)
+    """What the waste checks find in this workload."""
 
 
 class Comparison(Result, frozen=True, kw_only=True):

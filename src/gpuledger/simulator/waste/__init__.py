@@ -7,8 +7,8 @@ from itertools import chain
 
 from gpuledger.simulator.scrape import Series, scrape, tick_window
 from gpuledger.simulator.spec import DAY, MINUTE, FleetSpec
-from gpuledger.simulator.waste.story import DAYS, RATES, Planted, Twin, build_story
-from gpuledger.simulator.waste.telemetry import card_uuid, exporter_series, kube_state_series
+from gpuledger.simulator.waste.story import CLOUD_NODES, CLOUD_PER_HOUR, DAYS, RATES, Planted, Twin, build_story
+from gpuledger.simulator.waste.telemetry import card_uuid, exporter_series, kube_state_series, token_series
 
 __all__ = ["Planted", "Twin", "WasteCluster", "WasteSpec", "simulate_waste"]
 
@@ -42,14 +42,14 @@ class WasteCluster:
     """The simulated cluster.
 
     `planted` lists the findings that are due and `twins` those that would be false, at the prices of a GPU-hour in
-    `rates`.
+    `rates` and of a node's hour in `cloud_nodes`.
     """
 
     def __init__(self, spec: WasteSpec) -> None:
         self.spec, self._clock, self._story = spec, spec.clock, build_story(spec.start, spec.cluster)
         self.start_ms = self._clock.start_seconds * 1000
         self.end_ms = self.start_ms + self._clock.seconds * 1000
-        self.rates = dict(RATES)
+        self.rates, self.cloud_nodes = dict(RATES), dict.fromkeys(CLOUD_NODES, CLOUD_PER_HOUR)
         self.planted = [
             one._replace(subject=self._ledger_subject(one.code, one.subject)) for one in self._story.planted
         ]
@@ -63,7 +63,9 @@ class WasteCluster:
         end_ms = self.end_ms if end_ms is None else end_ms
         if not (window := tick_window(self._clock, start_ms, end_ms)):
             return iter(())
-        exposed = (source(self._clock, self._story, window) for source in (exporter_series, kube_state_series))
+        exposed = (
+            source(self._clock, self._story, window) for source in (exporter_series, kube_state_series, token_series)
+        )
         return scrape(self._clock, chain.from_iterable(exposed), start_ms, end_ms, stale_markers=False)
 
     def _ledger_subject(self, code: str, subject: str) -> str:

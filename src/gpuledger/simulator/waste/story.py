@@ -3,7 +3,7 @@
 Times are minutes since the start.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
@@ -16,6 +16,9 @@ L4 = GpuModel("NVIDIA L4", 23034, 16.0, 72.0)
 RATES = {H100.name: "3.50", L40S.name: "1.20", L4.name: "0.48"}
 """A cheaper card can only be found at rates that differ, as these do."""
 NODES = {"train-01": (H100, 8), "train-02": (H100, 8), "serve-01": (L40S, 2), "serve-02": (L4, 2), "spare-01": (L4, 1)}
+CLOUD_NODES = {"burst-01": (L40S, 2), "burst-02": (L40S, 2)}
+CLOUD_PER_HOUR = "2.40"
+"""An idle cloud node can only be found if the settings say that it is paid for by the hour."""
 CORDONED = "spare-01"
 _TEAMS = ("assistants", "translation", "forecasting")
 
@@ -40,6 +43,13 @@ class Job:
     extra_celsius: int = 0
     replica: int | None = None
     """The replica of a time-sliced card that the pod holds. Only the exporter's labels name such a pod."""
+    spinning: tuple[int, ...] = ()
+    """The cards that wait in a collective whenever they do not work, and so read as fully busy."""
+    owner: str = ""
+    """The Kubernetes Job that the pod belongs to."""
+    last_phase: Literal["Succeeded", "Failed"] | None = None
+    tokens_per_second: int | None = None
+    """What the pod's inference engine serves, if it has one."""
 
 
 class Fault(NamedTuple):
@@ -72,10 +82,16 @@ class Story:
     faults: tuple[Fault, ...] = ()
     planted: tuple[Planted, ...] = ()
     twins: tuple[Twin, ...] = ()
+    lives: tuple[tuple[str, Span], ...] = ()
+    """When each cloud node exists. The other nodes always do."""
 
     def __add__(self, other: "Story") -> "Story":
         return Story(
-            self.jobs + other.jobs, self.faults + other.faults, self.planted + other.planted, self.twins + other.twins
+            self.jobs + other.jobs,
+            self.faults + other.faults,
+            self.planted + other.planted,
+            self.twins + other.twins,
+            self.lives + other.lives,
         )
 
 
@@ -85,7 +101,9 @@ def build_story(start: datetime, cluster: str) -> Story:
     All but the steady training happens at night, so it does not matter which days are weekdays.
     """
     evening = 17 * HOUR
-    return _days(start, cluster) + _idling(evening) + _bad_data(evening) + _sizes(DAY + evening) + _cards(DAY + evening)
+    first_nights = _idling(evening) + _bad_data(evening) + _sizes(DAY + evening) + _cards(DAY + evening)
+    last_night = _failures(2 * DAY + evening) + _models(2 * DAY + evening) + _cloud(2 * DAY + evening)
+    return _days(start, cluster) + first_nights + last_night
 
 
 def _days(start: datetime, cluster: str) -> Story:
@@ -101,12 +119,11 @@ def _days(start: datetime, cluster: str) -> Story:
         Job(f"{_TEAMS[number % 3]}/pretrain-{number:02}", "train-01", tuple(range(8)), at, end - at)
         for number, (at, end) in enumerate(runs)
     )
-    in_service = sum(cards for node, (_, cards) in NODES.items() if node != CORDONED)
     return Story(
         jobs,
         planted=(
             Planted("unheld_card", "serve-02", END / HOUR),
-            Planted("quiet_business_hours", cluster, (in_service - 1) * (quiet[1] - quiet[0]) / HOUR),
+            Planted("quiet_business_hours", cluster, 0),
             Planted("fleet_occupancy", cluster, 0),
         ),
         twins=(
@@ -188,7 +205,7 @@ def _sizes(at: int) -> Story:
         planted=(
             Planted("fits_smaller_slice", jobs[0].name, 7 * 6 / 7),
             Planted("fits_cheaper_card", jobs[3].name, 10 * (1 - float(RATES[L4.name]) / float(RATES[L40S.name]))),
-            Planted("low_team_efficiency", "robotics", 4 * 6 * (1 - 0.12 / 0.3)),
+            Planted("low_team_efficiency", "robotics", 0),
         ),
         twins=(
             Twin("fits_smaller_slice", jobs[1].name, "it needs the memory"),
@@ -215,7 +232,7 @@ def _cards(evening: int) -> Story:
     return Story(
         jobs,
         planted=(
-            Planted("busy_without_holder", node, 2 * 2),
+            Planted("busy_without_holder", node, 0),
             Planted("hot_card", f"{node}/2", 0),
             Planted("shared_gpu_saturated", jobs[4].name, 0),
             Planted("shared_gpu_saturated", jobs[5].name, 0),
@@ -226,4 +243,58 @@ def _cards(evening: int) -> Story:
             Twin("shared_gpu_saturated", jobs[6].name, "the card has room for both"),
             Twin("shared_gpu_saturated", jobs[8].name, "it has the card to itself"),
         ),
+    )
+
+
+def _failures(at: int) -> Story:
+    node, stalled = "train-02", ((2 * HOUR, 5 * HOUR),)
+    jobs = (
+        Job("assistants/pretrain-moe", node, (0, 1), at, 5 * HOUR, pauses=stalled, spinning=(0, 1)),
+        Job("translation/eval-on-rank-0", node, (2, 3), at, 2 * HOUR, working=1, spinning=(3,)),
+        Job("forecasting/own-device", node, (6,), at + 5 * HOUR, HOUR, working=0),
+        Job("", node, (7,), at + 5 * HOUR, HOUR),
+    )
+
+    def in_turn(name: str, card: int, last_phase: Literal["Succeeded", "Failed"]) -> tuple[Job, ...]:
+        pod = Job(name, node, (card,), at, 25, working=0, owner=name.partition("/")[2], last_phase=last_phase)
+        return tuple(replace(pod, name=f"{name}-{number}", start=at + 30 * number) for number in range(8))
+
+    return Story(
+        jobs + in_turn("forecasting/finetune", 4, "Failed") + in_turn("translation/export", 5, "Succeeded"),
+        planted=(
+            Planted("hung_job", jobs[0].name, 2 * 3),
+            Planted("crash_loop", "forecasting/Job/finetune", 8 * 25 / HOUR),
+            Planted("maybe_wrong_card", jobs[2].name, 0),
+        ),
+        twins=(
+            Twin("hung_job", jobs[1].name, "one rank waits, and the other works"),
+            Twin("hung_job", "assistants/long-context", "it is fully busy, at full power"),
+            Twin("crash_loop", "translation/Job/export", "its short pods succeed"),
+            Twin("held_idle", jobs[2].name, "it works on a card that it was not given"),
+        ),
+    )
+
+
+def _models(at: int) -> Story:
+    jobs = (
+        Job("assistants/old-chat", "serve-01", (0,), at, 4 * HOUR, memory_mib=40_000, working=0, tokens_per_second=0),
+        Job("assistants/chat", "serve-01", (1,), at, 4 * HOUR, memory_mib=40_000, tokens_per_second=2),
+    )
+    return Story(
+        jobs,
+        planted=(Planted("idle_model", jobs[0].name, 4),),
+        twins=(Twin("idle_model", jobs[1].name, "it serves little, but steadily"),),
+    )
+
+
+def _cloud(at: int) -> Story:
+    jobs = (
+        Job("forecasting/render", "burst-01", (0, 1), at, 2 * HOUR, memory_mib=40_000),
+        Job("translation/transcribe", "burst-02", (0,), at, 4 * HOUR, memory_mib=40_000),
+    )
+    return Story(
+        jobs,
+        planted=(Planted("idle_cloud_node", "burst-01", 2 * 3),),
+        twins=(Twin("idle_cloud_node", "burst-02", "one of its cards is held, and it goes soon after that ends"),),
+        lives=(("burst-01", (at, at + 5 * HOUR)), ("burst-02", (at, at + 4 * HOUR + 10))),
     )

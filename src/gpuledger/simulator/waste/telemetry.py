@@ -8,9 +8,11 @@ from gpuledger.simulator import noise
 from gpuledger.simulator.noise import Floats, Integers
 from gpuledger.simulator.scrape import ExposedSeries
 from gpuledger.simulator.spec import MINUTE, FleetSpec
-from gpuledger.simulator.waste.story import CORDONED, NODES, Job, Story
+from gpuledger.simulator.waste.story import CLOUD_NODES, CORDONED, END, NODES, Job, Story
 
 _UTILIZATION = "DCGM_FI_DEV_GPU_UTIL"
+_ALL_NODES = NODES | CLOUD_NODES
+_MINUTES_AN_ENDED_POD_STAYS = 10
 _COUNTERS = ("DCGM_FI_PROF_GR_ENGINE_ACTIVE", "DCGM_FI_PROF_SM_OCCUPANCY")
 
 
@@ -19,8 +21,8 @@ def card_uuid(clock: FleetSpec, node: str, index: int) -> str:
 
 
 def exporter_series(clock: FleetSpec, story: Story, window: range) -> Iterator[ExposedSeries]:
-    ticks = np.arange(window.start, window.stop, dtype=np.int64)
-    for node, (model, cards) in NODES.items():
+    for node, (model, cards) in _ALL_NODES.items():
+        ticks = _ticks_of_node(clock, story, node, window)
         for index in range(cards):
             labels = {
                 "gpu": str(index),
@@ -47,17 +49,41 @@ def kube_state_series(clock: FleetSpec, story: Story, window: range) -> Iterator
         named = {"__name__": metric, "job": "kube-state-metrics"} | labels
         return ExposedSeries("kube-state-metrics", named, during, np.full(len(during), float(value)))
 
-    for node in NODES:
-        yield constant_series("kube_node_spec_unschedulable", {"node": node}, node == CORDONED, ticks)
+    for node in _ALL_NODES:
+        if len(during := _ticks_of_node(clock, story, node, window)):
+            yield constant_series("kube_node_spec_unschedulable", {"node": node}, node == CORDONED, during)
     for job in story.jobs:
-        if job.name and job.replica is None and len(during := ticks[_running(clock, job, ticks)]):
+        end = job.start + job.minutes
+        listed_until = end + _MINUTES_AN_ENDED_POD_STAYS if job.last_phase else end
+        if job.name and job.replica is None and len(during := ticks[_between(clock, ticks, job.start, listed_until)]):
             namespace, name = job.name.split("/")
             pod = {"namespace": namespace, "pod": name, "uid": noise.uid(clock.seed, job.name)}
             request = {"node": job.node, "container": "main", "resource": "nvidia_com_gpu", "unit": "integer"}
-            yield constant_series("kube_pod_info", pod | {"node": job.node}, 1, during)
+            owner = {"created_by_kind": "Job", "created_by_name": job.owner} if job.owner else {}
+            yield constant_series("kube_pod_info", pod | {"node": job.node} | owner, 1, during)
             yield constant_series("kube_pod_container_resource_requests", pod | request, len(job.cards), during)
             for metric in ("kube_pod_created", "kube_pod_status_scheduled_time"):
                 yield constant_series(metric, pod, clock.start_seconds + job.start * MINUTE, during)
+            if job.last_phase and len(ended := during[~_running(clock, job, during)]):
+                yield constant_series("kube_pod_status_phase", pod | {"phase": job.last_phase}, 1, ended)
+                yield constant_series("kube_pod_completion_time", pod, clock.start_seconds + end * MINUTE, ended)
+
+
+def token_series(clock: FleetSpec, story: Story, window: range) -> Iterator[ExposedSeries]:
+    """Yields vLLM's counters for each pod that serves a model, which has the pod's name."""
+    ticks = np.arange(window.start, window.stop, dtype=np.int64)
+    for job in story.jobs:
+        if job.tokens_per_second is not None and len(during := ticks[_running(clock, job, ticks)]):
+            seconds = (during - clock.tick_at(job.start * MINUTE)) * float(clock.scrape_seconds)
+            labels = _pod_labels(job) | {"model_name": job.name.partition("/")[2], "job": "vllm"}
+            for metric in ("vllm:prompt_tokens_total", "vllm:generation_tokens_total"):
+                yield ExposedSeries(job.name, {"__name__": metric} | labels, during, seconds * job.tokens_per_second)
+
+
+def _ticks_of_node(clock: FleetSpec, story: Story, node: str, window: range) -> Integers:
+    ticks = np.arange(window.start, window.stop, dtype=np.int64)
+    alive: Integers = ticks[_between(clock, ticks, *dict(story.lives).get(node, (0, END)))]
+    return alive
 
 
 def _pod_labels(job: Job) -> dict[str, str]:
@@ -91,8 +117,8 @@ def _reported_readings(
 
 
 def _true_readings(clock: FleetSpec, jobs: list[Job], node: str, index: int, ticks: Integers) -> dict[str, Floats]:
-    model, uuid = NODES[node][0], card_uuid(clock, node, index)
-    asked, occupancy, memory, heat = np.zeros((4, len(ticks)))
+    model, uuid = _ALL_NODES[node][0], card_uuid(clock, node, index)
+    asked, occupancy, memory, heat, spinning = np.zeros((5, len(ticks)))
     for job in jobs:
         running = _running(clock, job, ticks) & (job.cards.index(index) < job.working)
         memory += running * job.memory_mib
@@ -101,8 +127,11 @@ def _true_readings(clock: FleetSpec, jobs: list[Job], node: str, index: int, tic
         effort = running * noise.wobble(noise.key(uuid, job.name), ticks, 0.06)
         asked, occupancy = asked + effort * job.activity, occupancy + effort * job.occupancy
         heat += running * job.extra_celsius
+        if index in job.spinning:
+            spinning += _running(clock, job, ticks) & ~running
     activity = asked.clip(0, 1)
-    watts = model.idle_watts + (model.peak_watts - model.idle_watts) * 0.9 * activity
+    watts = model.idle_watts + (model.peak_watts - model.idle_watts) * (0.9 * activity + 0.07 * spinning)
+    activity, occupancy = np.maximum(activity, spinning), occupancy + 0.02 * spinning
     watts *= noise.wobble(noise.key(uuid, "power"), ticks, 0.025)
     return {
         _UTILIZATION: (activity * 100).round(),

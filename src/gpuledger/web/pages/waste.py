@@ -21,6 +21,10 @@ router = APIRouter()
 _FINDINGS_ON_A_PAGE = 15
 CHECK_TITLES = {
     "idle_model": "Model that serves nothing",
+    "hung_job": "Hung job",
+    "crash_loop": "Crash loop",
+    "idle_cloud_node": "Idle cloud node",
+    "maybe_wrong_card": "May be on another card",
     "one_gpu_of_many": "One GPU used of many",
     "idle_start": "Idle at the start",
     "idle_tail": "Idle at the end",

@@ -9,9 +9,8 @@ from gpuledger.core.findings import Finding
 
 def check(context: CheckContext) -> Iterator[Detection]:
     groups, rows = context.groups, context.rows
-    bits = context.keep_long_runs(rows.working * (groups.free[rows.group] & ~rows.shared), context.waste.unowned_for)
     # A row can be of several slices, of which only some work.
-    for occurrence in context.claim(bits, groups.node, cap_us=rows.active_us):
+    for occurrence in context.occurrences(context.unowned_work, groups.node, cap_us=rows.active_us):
         node = groups.host(occurrence.group)
         finding = Finding(
             "busy_without_holder",
@@ -21,4 +20,4 @@ def check(context: CheckContext) -> Iterator[Detection]:
             f"for up to {format_minutes(occurrence.longest_minutes)}. Nobody is billed for that.",
             "Look for processes outside the scheduler, and check that the exporter names pods or jobs.",
         )
-        yield Detection(finding, occurrence, hardware_evidence(context, occurrence), about="hardware")
+        yield Detection(finding, occurrence, hardware_evidence(context, occurrence), is_waste=False, about="hardware")

@@ -15,9 +15,7 @@ from gpuledger.model.hardware import CardKind, kind_of
 
 def check(context: CheckContext) -> Iterator[Detection]:
     groups = context.groups
-    offers = [
-        groups.hardware[number] for number in np.unique(groups.hardware_number[groups.in_period & groups.on_card])
-    ]
+    offers = _find_offers(context)
     price = cache(lambda cluster, model: context.biller.hardware_price(_last_ms(context), cluster, model))
 
     @cache
@@ -49,6 +47,15 @@ def check(context: CheckContext) -> Iterator[Detection]:
                 )
                 yield Detection(finding, occurrence, evidence | {"fits": model})
                 break
+
+
+def _find_offers(context: CheckContext) -> list[tuple[str, str]]:
+    """Returns the pairs of a cluster and a GPU model that the fleet has in the period."""
+    groups = context.groups
+    if context.focus:
+        lines = context.biller.lines(context.during, ["cluster", "gpu_model"])
+        return sorted({(line.cluster, line.gpu_model or "") for line in lines if line.on_card})
+    return [groups.hardware[number] for number in np.unique(groups.hardware_number[groups.in_period & groups.on_card])]
 
 
 def _last_ms(context: CheckContext) -> int:

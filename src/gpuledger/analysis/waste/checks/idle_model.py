@@ -16,10 +16,8 @@ def check(context: CheckContext) -> Iterator[Detection]:
     if not context.idle_pods:
         return
     groups, rows = context.groups, context.rows
-    holders = {}
-    for group in np.unique(groups.holder, return_index=True)[1].tolist():
-        names = (groups.text(column, group) or "" for column in ("namespace", "workload", "uid"))
-        holders[int(groups["cluster_id"][group]), *names] = int(groups.holder[group])
+    examples = np.unique(groups.holder, return_index=True)[1].tolist()
+    holders = {groups.workload_id(group): int(groups.holder[group]) for group in examples}
     idle = [(holders[one.pod.id], one) for one in context.idle_pods if one.pod.id in holders]
     models = {holder: one.pod.models for holder, one in idle}
     hours = [holder * MINUTES_PER_KEY + hour_ms // MINUTE_MS for holder, one in idle for hour_ms in one.hours_ms]

@@ -1,4 +1,7 @@
-"""Finds teams whose effective hours are a small part of the hours that they held."""
+"""Finds teams whose effective hours are a small part of the hours that they held.
+
+Such a finding is a lead, and counts no hours: a busy GPU with low occupancy cannot simply be given back.
+"""
 
 from collections.abc import Iterator
 
@@ -25,28 +28,25 @@ def check(context: CheckContext) -> Iterator[Detection]:
         if sound < least or effective >= sound * waste.team_effective_below:
             continue
         left_us = (sound_us[own] - groups.counted_us[own]).clip(0)
-        spare = (
-            max(0.0, 1 - effective / waste.team_effective_below / max(int(left_us.sum()), 1)) if left_us.any() else 0
-        )
-        if is_ceiling and not spare:
+        is_explained = bool(effective >= left_us.sum() * waste.team_effective_below)
+        if is_ceiling and is_explained:
             continue
         team, threshold = teams[team_of_group[own[0]]], format_ratio(waste.team_effective_below)
         hours, ratio = sound / HOUR_US, effective / sound
         verdict = f"at most {ratio:.1%} effective, by its activity," if is_ceiling else f"{ratio:.1%} effective"
         finding = Finding(
             "low_team_efficiency",
-            "warning" if spare else "info",
+            "info",
             team,
             f"{team} was {verdict} over {hours:,.0f} measured GPU-hours, under {threshold}."
-            + ("" if spare else " Its other findings account for that."),
+            + (" Its other findings account for that." if is_explained else ""),
             "See `gpuledger report --by workload` for this team. Raise batch sizes, feed data faster, or share cards.",
         )
         evidence = {
             "effective_ratio_at_most" if is_ceiling else "effective_ratio": round(ratio, 4),
             "measured_gpu_hours": hours,
         }
-        occurrence = context.count(context.whole(own, (left_us * spare).astype(np.int64)))
-        yield Detection(finding, occurrence, evidence, about="team")
+        yield Detection(finding, context.whole(own, sound_us[own]), evidence, is_waste=False, about="team")
 
 
 def _effective(context: CheckContext, *, or_activity: bool) -> tuple[Ints, Ints]:

@@ -23,7 +23,7 @@ def check(context: CheckContext) -> Iterator[Detection]:
         bits = (rows.minutes & ~rows.working & ~rows.frozen) * (chosen & groups.free[rows.group])
         members = np.flatnonzero((groups["cluster_id"] == cluster_id) & groups.in_period)
         time_us = np.zeros(len(groups), np.int64)
-        for free in context.claim(bits, groups["cluster_id"]):
+        for free in context.occurrences(bits, groups["cluster_id"]):
             time_us[free.groups] = free.time_us
         occurrence = Occurrence(members, time_us[members], (inside[0]["hour_ms"], inside[-1]["hour_ms"] + HOUR_MS))
         name = groups.cluster(occurrence.group)
@@ -36,7 +36,8 @@ def check(context: CheckContext) -> Iterator[Detection]:
             f"for {counted(len(inside), 'business hour')}, at {activity:.0%} on average.",
             "Open it to preemptible or batch work, and see with `gpuledger queue` whether jobs wait elsewhere.",
         )
-        yield Detection(finding, occurrence, {"hours": len(inside), "activity": round(activity, 4)}, about="cluster")
+        evidence = {"hours": len(inside), "activity": round(activity, 4), "affected_gpu_hours": occurrence.gpu_hours}
+        yield Detection(finding, occurrence, evidence, is_waste=False, about="cluster")
 
 
 def _quiet_hours(context: CheckContext) -> dict[int, list[dict[str, int]]]:

@@ -189,6 +189,8 @@ class Notify(Access, frozen=True, kw_only=True):
     """Waste findings of fewer GPU-hours than this are not sent."""
     to: Annotated[tuple[Name, ...], Meta(max_length=100)] = ()
     """The addresses that mail is sent to."""
+    to_users: bool = False
+    """In place of `to`, each finding of waste is mailed to the user who ran the workload."""
     url: Name | None = None
     """Alertmanager's address. A Slack address is a secret, so it needs `url_file` or `url_env`."""
     url_file: Name | None = None
@@ -199,11 +201,15 @@ class Notify(Access, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.kind == "mail":
             _forbid_keys(self, "mail", *Access.__struct_fields__, "url", "url_file", "url_env")
-            if not self.to:
+            if self.to_users and (self.to or not self.team or "waste" not in self.events):
+                raise ValueError('to_users mails waste, in place of to. Give it a team, such as "*", and no to')
+            if not (self.to or self.to_users):
                 raise ValueError('mail needs its recipients. Add to = ["team@example.org"]')
             _check_addresses("to", *self.to)
             return
         _forbid_keys(self, self.kind, "to")
+        if self.to_users:
+            raise ValueError(f"to_users does not apply to {self.kind}. Leave it out")
         if self.kind == "slack" and self.url:
             raise ValueError("the url of a webhook is a secret. Use url_file or url_env")
         if sum(map(bool, (self.url, self.url_file, self.url_env))) != 1:

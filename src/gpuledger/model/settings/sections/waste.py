@@ -33,6 +33,12 @@ class Waste(Struct, frozen=True, kw_only=True):
     """How long a held GPU must stay idle to be reported."""
     idle_model_for: str = "1h"
     """How long a served model must go without a token to be reported. It is judged by whole hours of the clock."""
+    hung_for: str = "1h"
+    """How long a workload's GPUs must read as busy at idle power to be reported."""
+    crash_loop_failures: Annotated[int, Meta(ge=2, le=10_000)] = 3
+    """How many short and mostly idle runs must fail in a row to be reported."""
+    idle_node_for: str = "1h"
+    """How long a cloud node must go without any holder to be reported."""
     saturated_for: str = "5m"
     """How long a GPU with several holders must stay saturated to be reported."""
     hot_for: str = "10m"
