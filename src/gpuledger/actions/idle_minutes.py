@@ -1,0 +1,173 @@
+"""Reads the minutes of each whole job, as its user submitted it, from the stored usage."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpuledger.actions.idle_rule import Minutes
+from gpuledger.actions.matching import KeyValues
+from gpuledger.analysis.waste.freezes import find_freezes
+from gpuledger.analysis.waste.minute_runs import merge_masks, reduce_by_group
+from gpuledger.analysis.waste.scan import is_notable
+from gpuledger.billing.pricing.attributes import Attributes, WorkloadId
+from gpuledger.billing.pricing.pricer import Biller
+from gpuledger.core.times import MINUTE_MS, Interval
+from gpuledger.ledger.query.frames import Frame, examples_of, scan
+from gpuledger.model.cases import POD, SLURM_JOB, Member, Subject
+from gpuledger.model.keys import ANNOTATION_PREFIX, LABEL_PREFIX, NAMESPACE_LABEL_PREFIX
+from gpuledger.model.readings import Ints, Mask
+from gpuledger.model.settings.sections.waste import minutes_in
+from gpuledger.model.usage import Status
+
+_HOLDER = ("cluster_id", "namespace", "workload", "uid")
+_COLUMNS = (
+    *(*_HOLDER, "scheduler", "status", "node", "gpu", "slice_profile", "pooled_us", "power_measured_us"),
+    *("minutes", "idle_minutes", "doubted_minutes", "working_minutes", "still_minutes"),
+)
+_MINUTE_US = MINUTE_MS * 1000
+# The last check distrusts readings that have stood still for this long, well before they count as frozen.
+STILL_MINUTES = 5
+
+
+@dataclass
+class Holder:
+    """A pod or a run, with its minutes and its hardware."""
+
+    id: WorkloadId
+    minutes: Minutes
+    gpus: float
+    still: int = 0
+    """The mask of the minutes in which a GPU's readings may have begun to freeze."""
+    nodes: set[str] = field(default_factory=set)
+    devices: set[tuple[str, str]] = field(default_factory=set)
+    """Each card's UUID, with the profile of the slice or else ""."""
+    nodes_read_until: int = 0
+    """The minute at which the readings of its nodes end, whoever held the cards."""
+
+    @property
+    def member(self) -> Member:
+        return Member(*self.id[2:])
+
+
+class SubjectMinutes:
+    """The subjects that had any idle minute in some whole hours. Bit 0 of each mask is the first of those minutes."""
+
+    def __init__(self, biller: Biller, during: Interval, *, finds_still: bool = False) -> None:
+        self._biller, self._during = biller, during
+        snapshot, settings = biller.snapshot, biller.pricing.settings
+        self._attributes = Attributes(snapshot, during, settings.telemetry.max_gap_ms)
+        self._clusters = snapshot.catalog.clusters()
+        self.subjects: dict[Subject, list[Holder]] = {}
+        """Each subject, with only what names it, and all that held GPUs for it."""
+        rows = Frame.concat(list(scan(snapshot, during, _COLUMNS, lambda batch: batch)))
+        rows = rows.take(rows["minutes"] != 0)
+        if not len(rows):
+            return
+        rows["offset"] = (rows["hour_ms"] - during[0]) // MINUTE_MS
+        rows["frozen"] = find_freezes(snapshot, during, minutes_in(settings.waste.frozen_for)).minutes.of(rows)
+        held = rows.text("status").is_in(Status.HELD) & ~rows.text("scheduler").is_in("table")
+        _judge(rows, held)
+        if finds_still:
+            rows["still"] |= find_freezes(snapshot, during, STILL_MINUTES).minutes.of(rows)
+        if (rows := rows.take(held))["idle"].any():
+            self._gather(rows)
+
+    def instant_ms(self, minute: int) -> int:
+        return self._during[0] + minute * MINUTE_MS
+
+    def values_of(self, holders: Collection[Holder], keys: Iterable[str]) -> dict[WorkloadId, list[KeyValues]]:
+        """Returns each holder's latest values of some keys, once for each kind of hardware that the keys tell apart."""
+        keys, latest = list(keys), dict[WorkloadId, tuple[int, list[KeyValues]]]()
+        # Usage has a label's value only from the next hour on, and an exemption must count at once.
+        labels = [key for key in keys if key.startswith((LABEL_PREFIX, ANNOTATION_PREFIX, NAMESPACE_LABEL_PREFIX))]
+        wanted, at_ms = {holder.id for holder in holders}, min(self._biller.pricing.now_ms, self._during[1])
+        others = ["workload", *(key for key in keys if key not in labels)]
+        for line in self._biller.lines(self._during, others, workloads=sorted(wanted)) if wanted else ():
+            own = line.cluster_id, line.namespace or "", line.workload, line.uid or ""
+            if line.status != Status.HELD or own not in wanted:
+                continue
+            look_up = self._attributes.of_run if line.scheduler else self._attributes.of_workload
+            if own not in latest or line.bucket_ms > latest[own][0]:
+                latest[own] = line.bucket_ms, []
+            if line.bucket_ms == latest[own][0]:
+                latest[own][1].append(line.values | {key: look_up(key, own, at_ms) for key in labels})
+        return {own: parts for own, (_, parts) in latest.items()}
+
+    def _gather(self, rows: Frame) -> None:
+        number, count = rows.number_groups(_HOLDER)
+        examples = rows.take(examples_of(number, count), _HOLDER)
+        ids: list[WorkloadId] = [
+            (cluster_id, namespace or "", name or "", uid or "")
+            for cluster_id, namespace, name, uid in zip(*map(examples.to_list, _HOLDER), strict=True)
+        ]
+        names = [self._name_subject(own) for own in ids]
+        with_idle = {names[own] for own in np.flatnonzero(merge_masks(rows["idle"], number, count)).tolist()}
+        rows["number"] = number
+        for own, holder in _join_rows(rows.take(np.array([name in with_idle for name in names])[number]), ids):
+            self.subjects.setdefault(names[own], []).append(holder)
+
+    def _name_subject(self, holder: WorkloadId) -> Subject:
+        cluster_id, namespace, name, uid = holder
+        cluster = self._clusters[cluster_id]
+        if not namespace:
+            # The components of a heterogeneous job, such as 12+0 and 12+1, are one job.
+            job, is_component, _ = name.partition("+")
+            return Subject(kind=SLURM_JOB, cluster=cluster, name=job, uid="" if is_component else uid)
+        records = self._attributes.rows_of(holder)
+        if owner := next(filter(None, (self._attributes.owner(cluster_id, row) for row in reversed(records))), None):
+            kind, _, name = owner.partition("/")
+            return Subject(kind=kind, cluster=cluster, namespace=namespace, name=name)
+        return Subject(kind=POD, cluster=cluster, namespace=namespace, name=name, uid=uid)
+
+
+def _judge(rows: Frame, held: Mask) -> None:
+    """Adds the masks `idle`, `not_idle` and `still` to the rows, and the minute at which each node's readings end."""
+    node_hour, node_hours = rows.number_groups(("cluster_id", "node", "hour_ms"))
+
+    def on_node(bits: Ints, chosen: Mask) -> Ints:
+        return merge_masks(bits[chosen], node_hour[chosen], node_hours)[node_hour]
+
+    minutes, working, pooled = rows["minutes"], rows["working_minutes"], is_notable(rows["pooled_us"], rows)
+    read = rows["idle_minutes"] | rows["doubted_minutes"] | working
+    not_idle = working | rows["doubted_minutes"] | rows["frozen"]
+    # Work that nobody holds may be that of a neighbour whose label is on the wrong card.
+    not_idle |= on_node(working, ~held)
+    # A pod may be running the Slurm jobs of its node, whose cards then do not count as its own.
+    is_pod = held & ~rows.text("namespace").is_in(None, "")
+    not_idle |= np.where(is_pod, on_node(minutes, held & ~is_pod), 0)
+    # Holders that no label places are spread over the same cards, so one counts as idle only if all are.
+    not_idle |= np.where(pooled, on_node(not_idle, pooled), 0)
+    unread = minutes & ~read
+    unread |= np.where(pooled, on_node(unread, pooled), 0)
+    rows["not_idle"], rows["idle"] = not_idle & minutes, rows["idle_minutes"] & ~not_idle & ~unread
+    rows["still"] = rows["still_minutes"] & ~on_node(read & ~rows["still_minutes"], rows["power_measured_us"] > 0)
+    read_until = np.where(read != 0, rows["offset"] + np.frexp(read & ~(read >> 1))[1], 0)
+    rows["read_until"] = reduce_by_group(np.maximum, read_until, rows.number_groups(("cluster_id", "node"))[0])
+
+
+def _join_rows(rows: Frame, ids: list[WorkloadId]) -> Iterator[tuple[int, Holder]]:
+    """Yields the number of each holder in the rows, and the holder with the masks of all its devices and hours."""
+    devices, _ = rows.only(("number", "node", "gpu", "slice_profile", "read_until")).aggregate(
+        ("number", "node", "gpu", "slice_profile"), {"read_until": np.maximum}
+    )
+    rows["short"] = rows["minutes"] & ~rows["idle"]
+    masks = ("minutes", "short", "not_idle", "still")
+    hours, _ = rows.aggregate(("number", "offset"), {"time_us": np.add} | dict.fromkeys(masks, np.bitwise_or))
+    joined: dict[int, list[int]] = {}
+    for own, offset, time_us, *of_hour in zip(*map(hours.to_list, ("number", "offset", "time_us", *masks)), strict=True):
+        total_us, *so_far = joined.get(own, (0, 0, 0, 0, 0))
+        joined[own] = [total_us + time_us, *(mask | bits << offset for mask, bits in zip(so_far, of_hour, strict=True))]
+    holders = {
+        own: Holder(ids[own], Minutes(held, held & ~short, not_idle), time_us / held.bit_count() / _MINUTE_US, still)
+        for own, (time_us, held, short, not_idle, still) in joined.items()
+    }
+    columns = ("number", "node", "gpu", "slice_profile", "read_until")
+    for own, node, gpu, profile, read_until in zip(*map(devices.to_list, columns), strict=True):
+        holder = holders[own]
+        holder.nodes_read_until = max(holder.nodes_read_until, read_until)
+        if node:
+            holder.nodes.add(node)
+        if gpu:
+            holder.devices.add((gpu, profile or ""))
+    return iter(holders.items())

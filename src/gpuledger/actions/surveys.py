@@ -1,0 +1,127 @@
+"""Asks each kind of policy what is due, and says what a round would do about it. Nothing here changes anything."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from gpuledger.actions import notices
+from gpuledger.actions.deciding import Move, decide, why_trip
+from gpuledger.actions.protocols import PolicyKind, Survey
+from gpuledger.billing.pricing.pricer import Biller
+from gpuledger.core.findings import Finding
+from gpuledger.core.times import HOUR_MS, MINUTE_MS, Interval, to_datetime
+from gpuledger.ledger import cases
+from gpuledger.ledger.catalog.files import FileKind
+from gpuledger.ledger.query.usage import UsageFiles
+from gpuledger.ledger.store import Snapshot
+from gpuledger.model.cases import Breaker, Case, Pull
+from gpuledger.model.results.actions import Action, ActionRound, ActionStep
+from gpuledger.model.settings.schema import Settings
+from gpuledger.model.settings.sections.actions import Policy
+
+_HOURS_OF_FLEET_SIZE = 3
+
+
+@dataclass(frozen=True)
+class Surveyor:
+    settings: Settings
+    kinds: Mapping[str, PolicyKind]
+
+    def usage_needed(self, open_cases: Sequence[Case], now_ms: int) -> list[Interval]:
+        return [
+            interval
+            for when, policies, own in self._kinds_in_use(open_cases)
+            for interval in self.kinds[when].usage_needed(self.settings, policies, own, now_ms)
+        ]
+
+    def survey(self, biller: Biller, last_check_of: Collection[str] | None = None) -> dict[str, Survey]:
+        """Returns the survey of each kind in use, or with `last_check_of` only the last check of those kinds."""
+        return {
+            when: self.kinds[when].survey(biller, policies, own, last_check_of is not None)
+            for when, policies, own in self._kinds_in_use(cases.open_cases(biller.snapshot))
+            if last_check_of is None or when in last_check_of
+        }
+
+    def decide(self, snapshot: Snapshot, surveys: Mapping[str, Survey], now_ms: int) -> list[Move]:
+        lifting = [when for when, kind in self.kinds.items() if kind.lifts]
+        open_cases, breaker = cases.open_cases(snapshot), cases.load_breaker(snapshot)
+        return list(decide(self.settings, surveys, open_cases, breaker, lifting, now_ms))
+
+    def preview(self, biller: Biller) -> ActionRound:
+        """Returns what a round would do, by the ledger alone. It asks no scheduler and no source."""
+        snapshot, now_ms = biller.snapshot, biller.pricing.now_ms
+        surveys = self.survey(biller)
+        moves = self.decide(snapshot, surveys, now_ms)
+        result = self.summarize(snapshot, surveys, [describe(move) for move in moves if move.name != "close"])
+        if wanted := pulls_of(moves, now_ms):
+            limits, fleet_gpus = self.settings.actions, count_fleet_gpus(snapshot)
+            if reason := why_trip(cases.load_breaker(snapshot), wanted, limits, fleet_gpus, now_ms):
+                message = f"The breaker would trip, and nothing would be stopped. {reason}"
+                result.findings.append(Finding("breaker_would_trip", "warning", "breaker", message, ""))
+        return result
+
+    def summarize(
+        self, snapshot: Snapshot, surveys: Mapping[str, Survey], actions: list[Action], findings: Sequence[Finding] = ()
+    ) -> ActionRound:
+        breaker = cases.load_breaker(snapshot)
+        return ActionRound(
+            actions=sorted(actions, key=lambda one: (one.policy, -one.gpus, one.subject)),
+            breaker_tripped_at=None if breaker.tripped_ms is None else to_datetime(breaker.tripped_ms),
+            findings=[
+                *self._find_standing_troubles(breaker, cases.open_cases(snapshot)),
+                *findings,
+                *(finding for survey in surveys.values() for finding in survey.findings),
+            ],
+        )
+
+    def _find_standing_troubles(self, breaker: Breaker, open_cases: Sequence[Case]) -> Iterator[Finding]:
+        if breaker.tripped_ms is not None:
+            yield notices.describe_trip(breaker)
+        enforced = {policy.name for policy in self.settings.policy if policy.enforce}
+        for case in open_cases:
+            if case.stage == "applied" and self.kinds[case.when].lifts and case.policy not in enforced:
+                message = f"{case.subject.title} is still held by {case.policy!r}, which is not enforced any more."
+                yield Finding("hold_left", "warning", case.id, message, f"Lift it with `gpuledger act undo {case.id}`.")
+
+    def _kinds_in_use(self, open_cases: Sequence[Case]) -> Iterator[tuple[str, list[Policy], list[Case]]]:
+        for when in self.kinds:
+            policies = [policy for policy in self.settings.policy if policy.when == when]
+            own = [case for case in open_cases if case.when == when and not case.is_over]
+            if policies or own:
+                yield when, policies, own
+
+
+def describe(move: Move, step: ActionStep | None = None, detail: str | None = None, applied: bool = False) -> Action:
+    """Returns a move as a row of a result. `step` and `detail` say what came of it, if that was something else."""
+    subject = move.subject
+    return Action(
+        id=move.case.id if move.case else None,
+        policy=move.policy_name,
+        subject=subject.title,
+        step=step or ("wait" if move.name == "notice" or move.name == "close" else move.name),
+        applied=applied,
+        enforced=move.is_enforced,
+        cluster=subject.cluster,
+        namespace=subject.namespace or None,
+        team=subject.team,
+        user=subject.user,
+        gpus=subject.gpus,
+        detail=detail or move.detail,
+    )
+
+
+def pulls_of(moves: Sequence[Move], now_ms: int) -> list[Pull]:
+    return [Pull(move.case.id, now_ms, move.subject.gpus) for move in moves if move.name == "act" and move.case]
+
+
+def count_fleet_gpus(snapshot: Snapshot) -> float:
+    """Returns the most GPUs that the fleet had, on average, in any of the last few hours of its data."""
+    if not (data := snapshot.catalog.all_data()):
+        return 0.0
+    during = data[1] - _HOURS_OF_FLEET_SIZE * HOUR_MS, data[1]
+    hours = UsageFiles(snapshot, snapshot.catalog.files(FileKind.USAGE, during), during).rows(
+        "SELECT sum(time_us)::BIGINT AS time_us, bit_count(bit_or(minutes)) AS minutes FROM usage GROUP BY hour_ms"
+    )
+    # A last hour that has barely begun has too few minutes to divide by.
+    longest = max((hour["minutes"] or 0 for hour in hours), default=0)
+    sizes = (hour["time_us"] / (longest * MINUTE_MS * 1000) for hour in hours if longest)
+    return round(float(max(sizes, default=0)), 1)

@@ -1,0 +1,121 @@
+"""The scheduled task that runs the policies, and sends their messages to users and receivers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from gpuledger.actions import registry
+from gpuledger.actions.engine import Round, Surroundings
+from gpuledger.core.errors import GpuLedgerError, LedgerError
+from gpuledger.core.findings import Finding
+from gpuledger.core.formatting import listed
+from gpuledger.core.times import parse_duration_ms
+from gpuledger.ledger import cases
+from gpuledger.model.cases import Notice
+from gpuledger.model.results.actions import ActionRound
+from gpuledger.model.settings.sections.schedule import Notify
+from gpuledger.pipeline.derive.metered_reading import MeteredReader
+from gpuledger.schedule import delivery
+from gpuledger.schedule.addresses import address_of_user
+from gpuledger.schedule.context import TaskContext, open_mail_server
+from gpuledger.schedule.delivery import DeliveryError, MailRefused, Notification
+from gpuledger.schedule.polling import SourceTask
+from gpuledger.schedule.receivers import Receiver
+from gpuledger.schedule.tasks import Task
+
+_Send = Callable[[Sequence[Notification]], object]
+
+
+class ActionTask(Task):
+    kind = "actions"
+
+    def __init__(self, context: TaskContext, sources: Sequence[SourceTask], receivers: Sequence[Receiver]) -> None:
+        super().__init__(context, "actions", parse_duration_ms(context.settings.schedule.every))
+        self._sources = sources
+        self._receivers = list(zip(receivers, context.settings.notify, strict=True))
+
+    def run(self) -> list[Finding]:
+        with self.context.store.read() as snapshot:
+            if not (any(policy.enforce for policy in self.context.settings.policy) or cases.open_cases(snapshot)):
+                return []
+        findings = self.run_round().findings
+        # A tripped breaker or a failing lever needs an admin, so it must show as a failing task.
+        if errors := [finding for finding in findings if finding.severity == "error"]:
+            raise GpuLedgerError(f"{errors[0].message} {errors[0].remedy}".strip())
+        return findings
+
+    def run_round(self) -> ActionRound:
+        context = self.context
+        store, settings = context.store, context.settings
+        with registry.open_levers(store, settings, context.folder) as levers:
+            around = Surroundings(
+                store=store,
+                settings=settings,
+                clock=context.clock,
+                kinds=registry.KINDS,
+                levers=levers,
+                messenger=_Messenger(context, self._receivers),
+                open_metered=lambda intervals: MeteredReader().read(store, settings, intervals, context.progress),
+                read_newest=lambda: list(self._read_newest()),
+                require_lead=self._require_lead,
+            )
+            return Round(around).run()
+
+    def _read_newest(self) -> Iterator[Finding]:
+        # Records go last, so that they cover all of the readings.
+        for source in sorted(self._sources, key=lambda source: source.kind == "sacct"):
+            try:
+                source.read_newest()
+            except GpuLedgerError as error:
+                remedy = "Nothing is warned or stopped on older readings."
+                yield Finding("newest_unread", "warning", source.name, str(error), remedy)
+
+    def _require_lead(self) -> None:
+        self.context.stop_signal.check()
+        if not self.context.lease.hold():
+            raise LedgerError("Another process has taken over the schedule, and runs the policies.")
+
+
+class _Messenger:
+    """Delivers one round's notices at once, since the engine must know whether a warning arrived."""
+
+    def __init__(self, context: TaskContext, receivers: Sequence[tuple[Receiver, Notify]]) -> None:
+        self._context = context
+        self._receivers = [one for one, notify in receivers if "action" in notify.events and not one.is_repeat]
+        self._down: dict[str, GpuLedgerError] = {}
+
+    def can_reach(self, team: str | None, user: str | None) -> bool:
+        return bool(address_of_user(self._context.settings, user) or self._receivers_of(team))
+
+    def deliver(self, notice: Notice) -> str:
+        message = Notification(key=notice.key, event="action", team=notice.team, finding=notice.finding)
+        errors: list[GpuLedgerError] = []
+        address = address_of_user(self._context.settings, notice.user)
+        if address and self._send("users", partial(self._mail, address), message, errors):
+            return address
+        receivers = self._receivers_of(notice.team)
+        if told := [one.name for one in receivers if self._send(one.identity, one.deliver, message, errors)]:
+            return listed(told)
+        raise DeliveryError(str(errors[0]) if errors else "The settings name nobody to tell.")
+
+    def _receivers_of(self, team: str | None) -> list[Receiver]:
+        of_team = Notification(key="", event="action", team=team, finding=Finding("", "info", "", "", ""))
+        return [receiver for receiver in self._receivers if receiver.is_own(of_team)]
+
+    def _mail(self, address: str, messages: Sequence[Notification]) -> None:
+        schedule = self._context.settings.schedule
+        assert schedule.mail
+        delivery.send_mail(messages, schedule.link, [address], open_mail_server(schedule.mail, self._context.folder))
+
+    def _send(self, channel: str, send: _Send, message: Notification, errors: list[GpuLedgerError]) -> bool:
+        """Tries one channel. One that is down is not tried again in this round, since each try can take long."""
+        if channel in self._down:
+            errors.append(self._down[channel])
+            return False
+        try:
+            send([message])
+        except GpuLedgerError as error:
+            errors.append(error)
+            if not isinstance(error, MailRefused):
+                self._down[channel] = error
+            return False
+        return True
