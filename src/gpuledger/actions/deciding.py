@@ -96,7 +96,7 @@ def _why_void(case: Case, due: Due | None, is_enforced: bool, now_ms: int) -> st
     if due and due.policy.name != case.policy:
         return f"The policy {due.policy.name!r} is for it now."
     if case.stage == "warned" and now_ms > action_ms(case, due.policy if due else None) + DAY_MS:
-        return "The action is a day overdue, so it needs a new warning."
+        return "Its time ran out a day ago, so it needs a new warning."
     return None
 
 
@@ -106,6 +106,8 @@ def _count_down(due: Due, case: Case | None, settings: Settings, breaker: Breake
 
     is_warned = case is not None and case.stage == "warned"
     if case and is_warned:
+        if case.change is None:
+            return Move("wait", f"{due.reason} It was warned, and no lever can act on it.", case, due)
         if now_ms < (due_ms := action_ms(case, due.policy)):
             return Move("wait", f"{due.reason} The action is due at {format_time(due_ms)}.", case, due)
     elif now_ms < (due_ms := (due.since_ms or (case.since_ms if case else now_ms)) + due.policy.warn_after_ms):

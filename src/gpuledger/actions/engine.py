@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpuledger.actions import notices
 from gpuledger.actions.deciding import Move, action_ms, recent_pulls, why_trip
 from gpuledger.actions.notices import Messenger
-from gpuledger.actions.protocols import Lever, LeverError, PolicyKind, Spared, Survey
+from gpuledger.actions.protocols import Lever, LeverError, PolicyKind, Sighting, Spared, Survey
 from gpuledger.actions.pulling import Levers
 from gpuledger.actions.records import Overtaken, new_case, swap, swap_in, with_step
 from gpuledger.actions.requests import with_snooze
@@ -149,9 +149,9 @@ class Round:
         cancelled = with_step(move.case, self._clock(), "cancel", reason, stage="cancelled", is_over=True)
         self._note(move, swap(self._store, move.case, cancelled), "cancel", reason)
 
-    def _find_ready(self, moves: Sequence[Move], most: int | None) -> dict[tuple[str, ...], Change]:
+    def _find_ready(self, moves: Sequence[Move], most: int | None) -> dict[tuple[str, ...], Change | None]:
         """Returns the change for each move that its live object allows. Only those are worth a last check."""
-        ready: dict[tuple[str, ...], Change] = {}
+        ready: dict[tuple[str, ...], Change | None] = {}
         for move in moves:
             if len(ready) == most:
                 break
@@ -163,21 +163,23 @@ class Round:
                 self._findings.append(Finding("nobody_to_warn", "warning", whom, message, remedy))
                 continue
             with self._attempting(move):
-                if change := self._look(move):
-                    ready[move.key] = change
+                if seen := self._look(move):
+                    ready[move.key] = seen.change if isinstance(seen, Sighting) else None
         return ready
 
-    def _look(self, move: Move) -> Change | None:
-        """Returns what the lever would do to the live object, or records why it must not."""
+    def _look(self, move: Move) -> Sighting | Spared | None:
+        """Returns what the lever sees of the live object, or records why the move must not be made and returns None."""
         assert move.due
         case, lever, now_ms = move.case, self._levers.find(move.subject), self._clock()
         try:
-            seen = lever.look(move.subject) if lever else Spared("No [[source]] of the settings gives a lever for it.")
+            seen = lever.look(move.subject) if lever else Spared("No lever can stop it.", may_warn=True)
         except GpuLedgerError as error:
             tried = case or new_case(move.due, now_ms)
             self._levers.record_failure(case, replace(tried, attempts=tried.attempts + 1, attempted_ms=now_ms), error)
             raise LeverError(str(error)) from None
         if isinstance(seen, Spared):
+            if seen.may_warn and move.name == "warn":
+                return seen
             if case:
                 self._cancel(move, seen.reason)
             else:
@@ -191,9 +193,9 @@ class Round:
             if action_ms(snoozed) > now_ms:
                 self._note(move, swap(self._store, case, snoozed), "snooze", snoozed.steps[-1].detail)
                 return None
-        return seen.change
+        return seen
 
-    def _warn(self, move: Move, change: Change) -> None:
+    def _warn(self, move: Move, change: Change | None) -> None:
         assert move.due
         due, now_ms = move.due, self._clock()
         case, policy = move.case or new_case(due, now_ms), due.policy
@@ -233,7 +235,8 @@ class Round:
             may_act = self._pass_breaker(transaction, pulls_of(moves, self._clock()), fleet_gpus)
         for move in moves if may_act else ():
             with self._attempting(move):
-                if (change := self._look(move)) and (case := self._intend(move, change, fleet_gpus)):
+                seen = self._look(move)
+                if isinstance(seen, Sighting) and (case := self._intend(move, seen.change, fleet_gpus)):
                     done = self._levers.apply(case)
                     self._note(move, done, "act", f"{move.detail} {done.steps[-1].detail}")
         return {move.key for move in moves}

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from gpuledger.actions.idle import IdlePolicies
 from gpuledger.actions.protocols import Lever, PolicyKind
 from gpuledger.ledger.store import Store
 from gpuledger.model.settings.schema import Settings
 
 # By the `when` of a policy.
-KINDS: dict[str, PolicyKind] = {}
+KINDS: dict[str, PolicyKind] = {"idle": IdlePolicies(), }
 
 
 @contextmanager

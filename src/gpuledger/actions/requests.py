@@ -48,7 +48,7 @@ def snooze(store: Store, case_id: str, length_ms: int, now_ms: int) -> Case:
     """Puts a warned case's action off by some time from when it was due."""
     with store.write() as transaction:
         case = case_with_id(transaction, case_id)
-        if case.stage != "warned":
+        if case.stage != "warned" or not case.change:
             raise InputError(f"No countdown is running for {case.subject.title}, so there is nothing to snooze.")
         snoozed = with_snooze(case, max(action_ms(case), now_ms) + length_ms, user_name(), now_ms)
         if snoozed is case or action_ms(snoozed) <= now_ms:
@@ -87,7 +87,7 @@ def reset_breaker(store: Store, reason: str, now_ms: int) -> bool:
 
 
 def describe_case(case: Case) -> CaseRecord:
-    subject, change, is_warned = case.subject, case.change, case.stage == "warned"
+    subject, change, is_warned = case.subject, case.change, case.stage == "warned" and case.change
     return CaseRecord(
         id=case.id,
         policy=case.policy,

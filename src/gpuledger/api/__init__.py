@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec import structs
 
+from gpuledger.api.actions import Acting
 from gpuledger.api.base import PathLike, settings_in
 from gpuledger.api.capacity import CapacityPlanning
 from gpuledger.api.certification import Certifying
@@ -51,6 +52,7 @@ class Ledger(
     HardwareCosts,
     Serving,
     WasteChecks,
+    Acting,
     Setup,
     Faults,
     Tokens,

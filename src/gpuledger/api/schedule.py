@@ -5,6 +5,7 @@ from copy import copy
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpuledger.model.results.actions import ActionRound
 from gpuledger.model.results.service import ScheduleStatus
 
 if TYPE_CHECKING:
@@ -73,6 +74,11 @@ class PeriodicRun:
         self._ledger._apply_settings()
         self._runner.once()
         return self.status()
+
+    def act_once(self) -> ActionRound:
+        """Runs the sources and the policies once, in place of `start`."""
+        self._ledger._apply_settings()
+        return self._runner.act_once()
 
     def send_tests(self) -> ScheduleStatus:
         return self._runner.send_tests()

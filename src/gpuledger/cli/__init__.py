@@ -13,6 +13,7 @@ from typer.core import TyperGroup
 
 from gpuledger import __version__
 from gpuledger.cli import (
+    act,
     agent,
     budget,
     capacity,
@@ -81,7 +82,7 @@ _SECTIONS: dict[str, tuple[Callable[..., None] | typer.Typer, ...]] = {
         export.export,
         statement.log,
     ),
-    "Run the service": (serve.serve, serve.token, schedule.schedule),
+    "Run the service": (serve.serve, serve.token, schedule.schedule, act.act),
     "Monitor and certify hardware": (stack.stack, certify.certify),
     "Look after the ledger": (
         verify.verify,

@@ -1,5 +1,6 @@
 """The scheduled tasks that ingest a source, and the two for sources that keep a history: servers and Slurm."""
 
+import threading
 from abc import abstractmethod
 from dataclasses import replace
 
@@ -29,6 +30,7 @@ class SourceTask(Task):
         schedule = context.settings.schedule
         super().__init__(context, name, parse_duration_ms(entry.every or self.default_every or schedule.every))
         self._entry = entry
+        self._reading = threading.Lock()
         self._ingest_context = IngestContext(
             store=context.store,
             settings=context.settings,
@@ -44,6 +46,16 @@ class SourceTask(Task):
     @abstractmethod
     def handles(entry: SourceSettings) -> bool:
         """Returns whether the entry is for a source of this kind."""
+
+    def attempt(self) -> int:
+        with self._reading:
+            return super().attempt()
+
+    def read_newest(self) -> None:
+        """Brings the ledger up to the present, for the last check before an action. Any thread may call this.
+
+        By default it does nothing, which suits a source that is committed every few seconds anyway.
+        """
 
     def _plan_round(self, source: Source) -> tuple[ReadPlan, Checkpoint]:
         with self.context.store.read() as snapshot:
@@ -89,6 +101,13 @@ class ServerTask(SourceTask):
         warnings = [finding for finding in findings if finding.severity != "info"]
         return [Finding("source_silent", "warning", self.name, message, remedy), *warnings]
 
+    def read_newest(self) -> None:
+        """Reads the minutes that a round leaves to settle. The checkpoint stays, so a round reads them again."""
+        server = self._connect()
+        with self._reading, self.context.stop_signal.closing_on_stop(server.close):
+            source = ServerSource(self._ingest_context, server)
+            run_ingest(source, source.plan_read(None))
+
     def _connect(self) -> Prometheus:
         entry = self._entry
         connection = self.context.connection(entry, parse_duration_ms(entry.timeout or "2m") / SECOND_MS)
@@ -117,6 +136,9 @@ class SlurmTask(SourceTask):
     def run(self) -> list[Finding]:
         options = RecordOptions(zone=self.context.settings.zone, cluster=self._entry.cluster)
         return self._ingest_round(SlurmSource(self._ingest_context, options, self._finished))
+
+    def read_newest(self) -> None:
+        self.attempt()
 
     def _note_checkpoint(self, checkpoint: Checkpoint) -> None:
         super()._note_checkpoint(checkpoint)

@@ -4,9 +4,9 @@ so.
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Literal
 from urllib.parse import urlsplit
@@ -14,10 +14,13 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from gpuledger.core.errors import GpuLedgerError, InputError
+from gpuledger.core.findings import Finding
 from gpuledger.core.source_names import kubernetes_source
 from gpuledger.core.times import SECOND_MS
+from gpuledger.model.results.actions import ActionRound
 from gpuledger.model.results.service import ScheduleStatus
 from gpuledger.model.settings.sections.schedule import Source
+from gpuledger.schedule.acting import ActionTask
 from gpuledger.schedule.context import Stopped, TaskContext, number_repeats
 from gpuledger.schedule.housekeeping import DailyExport, HourlyCompaction
 from gpuledger.schedule.metrics import MetricsTask, health_text
@@ -59,12 +62,15 @@ class Runner:
         for receiver in self._receivers:
             receiver.is_repeat = firsts.setdefault(receiver.identity, receiver) is not receiver
         self._compactions = [HourlyCompaction(context)] if settings.source or settings.retention.samples else []
+        self._actions = [ActionTask(context, self._sources, self._receivers)] if settings.policy else []
         self._scheduled: list[Task] = [*self._sources, *self._exports, *self._receivers, *self._compactions]
+        self._scheduled += self._actions
         self._metrics_task = MetricsTask(context)
         self._role: Literal["running", "standby", "stopped"] = "stopped"
         self._ending: threading.Thread | None = None
         self._threads: list[threading.Thread] = []
         self._metrics_now, self._notify_now, self._caught_up = threading.Event(), threading.Event(), threading.Event()
+        self._act_now = threading.Event()
         self._yet_to_run = set(self._sources)
         # httpx would log each request's URL, and a webhook's URL is a secret.
         logging.getLogger("httpx").setLevel(logging.WARNING)
@@ -80,7 +86,7 @@ class Runner:
 
     def stop(self) -> None:
         self._context.stop_signal.set()
-        for event in (self._metrics_now, self._notify_now, self._caught_up):
+        for event in (self._metrics_now, self._notify_now, self._act_now, self._caught_up):
             event.set()
         if self._ending is None:
             self._ending = threading.Thread(target=self._unlock_when_idle, name="stopping", daemon=True)
@@ -91,15 +97,11 @@ class Runner:
         self._role = "stopped"
 
     def once(self) -> None:
-        """Runs every source and receiver, and the export if it is due."""
+        """Runs every source, the policies and every receiver, and the export if it is due."""
         self._require(self._scheduled, "[[source]], [[notify]] or schedule.warehouse_at")
-        if not self._lock():
-            raise InputError(f"Another process runs the schedule of {self._context.store.name}. Leave it to that one.")
-        try:
-            for source in self._sources:
-                self._spawn(partial(self._read_once, source), source.name)
-            for thread in self._threads:
-                thread.join()
+        with self._leading_one_round():
+            for task in self._actions:
+                task.attempt()
             for export in self._exports:
                 if export.first_ms(now_ms := self._context.clock()) <= now_ms:
                     export.attempt()
@@ -108,6 +110,30 @@ class Runner:
                 if compaction.is_due(self._context.clock()):
                     with suppress(Stopped):
                         compaction.attempt()
+
+    def act_once(self) -> ActionRound:
+        """Runs every source, and then the policies."""
+        self._require(self._actions, "[[policy]]")
+        with self._leading_one_round():
+            result = self._actions[0].run_round()
+        unread = [
+            Finding("source_failing", "warning", source.name, source.outcome.error or "", "")
+            for source in self._sources
+            if source.outcome.failing
+        ]
+        return replace(result, findings=[*result.findings, *unread])
+
+    @contextmanager
+    def _leading_one_round(self) -> Iterator[None]:
+        """Takes the schedule's lock and reads each source once. The runner stops when the block ends."""
+        if not self._lock():
+            raise InputError(f"Another process runs the schedule of {self._context.store.name}. Leave it to that one.")
+        try:
+            for source in self._sources:
+                self._spawn(partial(self._read_once, source), source.name)
+            for thread in self._threads:
+                thread.join()
+            yield
         finally:
             self.stop()
 
@@ -198,6 +224,8 @@ class Runner:
             self._spawn(source.keep_scraping, f"scraping {source.name}")
         if self._receivers:
             self._spawn(self._keep_notifying, "notify")
+        if self._actions:
+            self._spawn(self._keep_acting, "actions")
         if not self._sources:
             self._caught_up.set()
         return True
@@ -230,6 +258,7 @@ class Runner:
                     self._caught_up.set()
                 self._metrics_now.set()
                 self._notify_now.set()
+                self._act_now.set()
         if isinstance(task, ScrapeTask):
             task.scraper.close()
             task.attempt()
@@ -246,6 +275,10 @@ class Runner:
         # one round at most.
         self._caught_up.wait(self._metrics_task.every_ms / SECOND_MS)
         self._repeat(self._notify_all, self._notify_now)
+
+    def _keep_acting(self) -> None:
+        self._caught_up.wait(self._metrics_task.every_ms / SECOND_MS)
+        self._repeat(self._actions[0].attempt, self._act_now)
 
     def _notify_all(self) -> int:
         started_ms = self._context.clock()

@@ -72,6 +72,10 @@ class ScrapeTask(SourceTask):
         remedy = "Its GPUs' time is unknown until it answers."
         return findings + [Finding("target_down", "warning", url, down[url], remedy) for url in sorted(down)]
 
+    def read_newest(self) -> None:
+        if len(self.scraper.buffered()[0]):
+            self.attempt()
+
     def _scrape(self) -> list[Future[None]]:
         entry, trouble = self._entry, None
         try:

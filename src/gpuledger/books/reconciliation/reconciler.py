@@ -100,6 +100,10 @@ class Reconciler:
         others = (finding for finding in findings if finding.code not in causes)
         return [*of_breaks, *(replace(one, severity="info") if one.code in explained else one for one in others)]
 
+    def open_doubts(self) -> Iterator[tuple[str, Doubt]]:
+        """Yields each doubt of the open breaks, with its break's id."""
+        return ((one.id, stake.doubt) for one in self.breaks for stake in self._open_stakes([one]))
+
     def weigh(self, breaks: Sequence[Break]) -> ReconciledPart:
         """Returns how much of the bill reconciles, if these are its breaks."""
         stakes = self._open_stakes(breaks)

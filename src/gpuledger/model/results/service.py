@@ -134,12 +134,12 @@ class DataHealth(Result, frozen=True, kw_only=True):
     findings: list[Finding]
 
 
-TaskKind = Literal["prometheus", "sacct", "kubernetes", "exporters", "warehouse", "compaction", "metrics", "notify"]
+TaskKind = Literal["prometheus", "sacct", "kubernetes", "exporters", "warehouse", "compaction", "metrics", "notify", "actions"]
 SOURCE_KINDS: tuple[TaskKind, ...] = ("prometheus", "sacct", "kubernetes", "exporters")
 
 
 class TaskStatus(Result, frozen=True, kw_only=True):
-    """How one scheduled task is doing: a source, an export, the compaction, the metrics, or a notification."""
+    """How one scheduled task is doing: a source, an export, the compaction, the metrics, a receiver or policies."""
 
     name: str
     kind: TaskKind
