@@ -111,7 +111,9 @@ def _count_down(due: Due, case: Case | None, settings: Settings, breaker: Breake
         if now_ms < (due_ms := action_ms(case, due.policy)):
             return Move("wait", f"{due.reason} The action is due at {format_time(due_ms)}.", case, due)
     elif now_ms < (due_ms := (due.since_ms or (case.since_ms if case else now_ms)) + due.policy.warn_after_ms):
-        return Move("wait" if case else "notice", f"{due.reason} The warning is due at {format_time(due_ms)}.", case, due)
+        return Move(
+            "wait" if case else "notice", f"{due.reason} The warning is due at {format_time(due_ms)}.", case, due
+        )
     if obstacle := _find_obstacle(due, now_ms):
         return Move("held_back", f"{due.reason} {obstacle}", case, due)
     if breaker.tripped_ms is not None:

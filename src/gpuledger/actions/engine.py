@@ -216,6 +216,7 @@ class Round:
         warned = replace(
             with_step(case, now_ms, "warn", f"Warned {told}."),
             stage="warned",
+            seen_ms=due.seen_ms,
             change=change,
             warned_ms=now_ms,
             deadline_ms=deadline_ms,
@@ -284,7 +285,9 @@ class Round:
         with self._store.read() as snapshot:
             breaker, open_cases = cases.load_breaker(snapshot), cases.open_cases(snapshot)
         is_untold = breaker.tripped_ms is not None and not breaker.is_told
-        if is_untold and self._deliver(Notice(key=f"trip-{breaker.tripped_ms}", finding=notices.describe_trip(breaker))):
+        if is_untold and self._deliver(
+            Notice(key=f"trip-{breaker.tripped_ms}", finding=notices.describe_trip(breaker))
+        ):
             with self._store.write() as transaction:
                 if cases.load_breaker(transaction) == breaker:
                     cases.save_breaker(transaction, replace(breaker, is_told=True))

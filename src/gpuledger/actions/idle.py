@@ -60,9 +60,9 @@ def _usual_lag_ms(settings: Settings) -> int:
 
 
 def _hours_to_judge(settings: Settings, policies: Sequence[Policy], cases: Sequence[Case], now_ms: int) -> Interval:
-    """Returns enough hours to see a policy's whole wait, a freeze, and any work since a countdown began."""
+    """Returns enough hours to see a policy's whole wait, a freeze, and any work since a warning."""
     longest_ms = max([parse_duration_ms(settings.waste.frozen_for), *(policy.act_after_ms for policy in policies)])
-    warned_on = [case.seen_ms - MINUTE_MS for case in cases if case.is_counting_down]
+    warned_on = [case.seen_ms - MINUTE_MS for case in cases if case.stage == "warned"]
     start_ms = min([now_ms - longest_ms - _usual_lag_ms(settings), *warned_on])
     return times.hour_start_ms(start_ms, settings.zone), times.hour_end_ms(now_ms, settings.zone)
 

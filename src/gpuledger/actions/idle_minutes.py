@@ -11,6 +11,7 @@ from gpuledger.analysis.waste.freezes import find_freezes
 from gpuledger.analysis.waste.minute_runs import merge_masks, reduce_by_group
 from gpuledger.analysis.waste.scan import is_notable
 from gpuledger.billing.pricing.attributes import Attributes, WorkloadId
+from gpuledger.billing.pricing.node_labels import NodeLabels
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core.times import MINUTE_MS, Interval
 from gpuledger.ledger.query.frames import Frame, examples_of, scan
@@ -22,9 +23,10 @@ from gpuledger.model.usage import Status
 
 _HOLDER = ("cluster_id", "namespace", "workload", "uid")
 _COLUMNS = (
-    *(*_HOLDER, "scheduler", "status", "node", "gpu", "slice_profile", "pooled_us", "power_measured_us"),
+    *(*_HOLDER, "scheduler", "status", "node", "gpu", "slice_profile", "pooled_us", "shared_us", "power_measured_us"),
     *("minutes", "idle_minutes", "doubted_minutes", "working_minutes", "still_minutes"),
 )
+_STRATEGY_KEYS = ("node_label:nvidia.com/gpu.sharing-strategy", "node_label:cloud.google.com/gke-gpu-sharing-strategy")
 _MINUTE_US = MINUTE_MS * 1000
 # The last check distrusts readings that have stood still for this long, well before they count as frozen.
 STILL_MINUTES = 5
@@ -67,7 +69,7 @@ class SubjectMinutes:
         rows["offset"] = (rows["hour_ms"] - during[0]) // MINUTE_MS
         rows["frozen"] = find_freezes(snapshot, during, minutes_in(settings.waste.frozen_for)).minutes.of(rows)
         held = rows.text("status").is_in(Status.HELD) & ~rows.text("scheduler").is_in("table")
-        _judge(rows, held)
+        _judge(rows, held, self._find_mps(rows))
         if finds_still:
             rows["still"] |= find_freezes(snapshot, during, STILL_MINUTES).minutes.of(rows)
         if (rows := rows.take(held))["idle"].any():
@@ -93,6 +95,20 @@ class SubjectMinutes:
             if line.bucket_ms == latest[own][0]:
                 latest[own][1].append(line.values | {key: look_up(key, own, at_ms) for key in labels})
         return {own: parts for own, (_, parts) in latest.items()}
+
+    def _find_mps(self, rows: Frame) -> Mask:
+        """Tells which of the idle rows of shared devices are on a node that runs MPS."""
+        settings, under_mps = self._biller.pricing.settings, np.zeros(len(rows), bool)
+        if len(shared := np.flatnonzero((rows["shared_us"] > 0) & (rows["idle_minutes"] != 0))):
+            labels = NodeLabels(self._biller.snapshot, settings.zone, settings.telemetry.max_gap_ms)
+            keys = "cluster_id", "node", "hour_ms"
+            places, place = rows.take(shared, keys).aggregate(keys, {})
+            strategies = (
+                {(labels.value(self._clusters[cluster_id], node, key, hour_ms) or "").lower() for key in _STRATEGY_KEYS}
+                for cluster_id, node, hour_ms in zip(*map(places.to_list, keys), strict=True)
+            )
+            under_mps[shared] = np.array(["mps" in own for own in strategies])[place]
+        return under_mps
 
     def _gather(self, rows: Frame) -> None:
         number, count = rows.number_groups(_HOLDER)
@@ -121,7 +137,7 @@ class SubjectMinutes:
         return Subject(kind=POD, cluster=cluster, namespace=namespace, name=name, uid=uid)
 
 
-def _judge(rows: Frame, held: Mask) -> None:
+def _judge(rows: Frame, held: Mask, under_mps: Mask) -> None:
     """Adds the masks `idle`, `not_idle` and `still` to the rows, and the minute at which each node's readings end."""
     node_hour, node_hours = rows.number_groups(("cluster_id", "node", "hour_ms"))
 
@@ -132,7 +148,11 @@ def _judge(rows: Frame, held: Mask) -> None:
     read = rows["idle_minutes"] | rows["doubted_minutes"] | working
     not_idle = working | rows["doubted_minutes"] | rows["frozen"]
     # Work that nobody holds may be that of a neighbour whose label is on the wrong card.
-    not_idle |= on_node(working, ~held)
+    card_hour, card_hours = rows.number_groups(("cluster_id", "gpu", "hour_ms"))
+    by_holders = merge_masks(working[held], card_hour[held], card_hours)[card_hour]
+    not_idle |= on_node(working & ~by_holders, ~held)
+    # A client of MPS can run on any card of its node.
+    not_idle |= np.where(under_mps, on_node(working, held), 0)
     # A pod may be running the Slurm jobs of its node, whose cards then do not count as its own.
     is_pod = held & ~rows.text("namespace").is_in(None, "")
     not_idle |= np.where(is_pod, on_node(minutes, held & ~is_pod), 0)
@@ -155,7 +175,9 @@ def _join_rows(rows: Frame, ids: list[WorkloadId]) -> Iterator[tuple[int, Holder
     masks = ("minutes", "short", "not_idle", "still")
     hours, _ = rows.aggregate(("number", "offset"), {"time_us": np.add} | dict.fromkeys(masks, np.bitwise_or))
     joined: dict[int, list[int]] = {}
-    for own, offset, time_us, *of_hour in zip(*map(hours.to_list, ("number", "offset", "time_us", *masks)), strict=True):
+    for own, offset, time_us, *of_hour in zip(
+        *map(hours.to_list, ("number", "offset", "time_us", *masks)), strict=True
+    ):
         total_us, *so_far = joined.get(own, (0, 0, 0, 0, 0))
         joined[own] = [total_us + time_us, *(mask | bits << offset for mask, bits in zip(so_far, of_hour, strict=True))]
     holders = {

@@ -23,7 +23,9 @@ def write_warning(case: Case, change: Change | None, deadline_ms: int, link: str
     """Returns the warning. `link` is None if the action cannot be snoozed, and "" if no link can do that."""
     if change is None:
         remedy = f"The policy {case.policy!r} asks you to see to it, since gpuledger cannot do so safely."
-        return _for_owner(case, "warning", Finding("action_warning", "warning", case.subject.title, case.reason, remedy))
+        return _for_owner(
+            case, "warning", Finding("action_warning", "warning", case.subject.title, case.reason, remedy)
+        )
     when = f"{moment(to_datetime(deadline_ms), settings.timezone)} {settings.timezone}"
     message = f"{case.reason} If that still holds at {when}, the policy {case.policy!r} will {change.action}."
     if change.undo is None:

@@ -46,7 +46,9 @@ class Levers:
             return case
         if case.warned_ms is None:
             detail = "The action had not taken effect, and the ledger was restored from a backup."
-            return swap(self._store, case, with_step(case, self._clock(), "cancel", detail, stage="cancelled", is_over=True))
+            return swap(
+                self._store, case, with_step(case, self._clock(), "cancel", detail, stage="cancelled", is_over=True)
+            )
         return swap(self._store, case, replace(case, stage="warned"))
 
     def undo(self, case: Case, reason: str, user: str = "") -> Case:
@@ -54,7 +56,9 @@ class Levers:
         now_ms, intended = self._clock(), case
         if case.stage == "applied":
             is_over = case.is_over or not user
-            intended = with_step(case, now_ms, "intend_undo", reason, user, stage="undoing", attempts=0, is_over=is_over)
+            intended = with_step(
+                case, now_ms, "intend_undo", reason, user, stage="undoing", attempts=0, is_over=is_over
+            )
         case = swap(self._store, case, replace(intended, attempts=intended.attempts + 1, attempted_ms=now_ms))
         try:
             detail = self._lever_of(case).undo(case)

@@ -40,8 +40,8 @@ def with_step(case: Case, now_ms: int, name: StepName, detail: str, user: str = 
 
 def swap_in(transaction: Transaction, before: Case | None, after: Case) -> Case:
     """Stores `after`, or raises Overtaken unless the ledger has `before`. With None, the subject must have no case."""
-    # The two are compared as JSON, since that is how the case was stored.
-    if json.encode(cases.find_case(transaction, after.id)) != json.encode(before):
+    # Storing turns tuples of the evidence into lists, so `before` goes the same way first.
+    if cases.find_case(transaction, after.id) != (before and json.decode(json.encode(before), type=Case)):
         raise Overtaken
     for other in cases.open_cases(transaction) if before is None else ():
         if not other.is_over and (other.when, other.subject.key) == (after.when, after.subject.key):

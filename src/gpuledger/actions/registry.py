@@ -10,7 +10,9 @@ from gpuledger.ledger.store import Store
 from gpuledger.model.settings.schema import Settings
 
 # By the `when` of a policy.
-KINDS: dict[str, PolicyKind] = {"idle": IdlePolicies(), }
+KINDS: dict[str, PolicyKind] = {
+    "idle": IdlePolicies(),
+}
 
 
 @contextmanager

@@ -42,9 +42,8 @@ class Surveyor:
         }
 
     def decide(self, snapshot: Snapshot, surveys: Mapping[str, Survey], now_ms: int) -> list[Move]:
-        lifting = [when for when, kind in self.kinds.items() if kind.lifts]
         open_cases, breaker = cases.open_cases(snapshot), cases.load_breaker(snapshot)
-        return list(decide(self.settings, surveys, open_cases, breaker, lifting, now_ms))
+        return list(decide(self.settings, surveys, open_cases, breaker, self._lifting, now_ms))
 
     def preview(self, biller: Biller) -> ActionRound:
         """Returns what a round would do, by the ledger alone. It asks no scheduler and no source."""
@@ -73,12 +72,16 @@ class Surveyor:
             ],
         )
 
+    @property
+    def _lifting(self) -> list[str]:
+        return [when for when, kind in self.kinds.items() if kind.lifts]
+
     def _find_standing_troubles(self, breaker: Breaker, open_cases: Sequence[Case]) -> Iterator[Finding]:
         if breaker.tripped_ms is not None:
             yield notices.describe_trip(breaker)
         enforced = {policy.name for policy in self.settings.policy if policy.enforce}
         for case in open_cases:
-            if case.stage == "applied" and self.kinds[case.when].lifts and case.policy not in enforced:
+            if case.stage == "applied" and case.when in self._lifting and case.policy not in enforced:
                 message = f"{case.subject.title} is still held by {case.policy!r}, which is not enforced any more."
                 yield Finding("hold_left", "warning", case.id, message, f"Lift it with `gpuledger act undo {case.id}`.")
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 class Acting(LedgerBase):
     def act(self, *, apply: bool = False, where: Where = ()) -> ActionRound:
-        """Returns what the policies would do now. With `apply`, it reads the sources and runs those that are enforced."""
+        """Returns what the policies would do now. With `apply`, it reads the sources, and then does that."""
         if not apply:
             return self._ask(ActionsQuery(parse_where(where, ACTION_KEYS)))
         if where:

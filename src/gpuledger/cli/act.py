@@ -14,6 +14,8 @@ from gpuledger.core.formatting import moment, printable
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from gpuledger.model.results.actions import ActionLog, ActionRound, CaseRecord
+
 CaseId = Annotated[str, Argument(metavar="ID", help="Give the id of a case, as `gpuledger act log` lists it.")]
 _ABOUT = ("id", "policy", "subject", "step", "applied", "cluster", "namespace", "team", "user", "gpus")
 _CASE_COLUMNS = (*_ABOUT, "stage", "reason", "action", "undo", "due_at")
@@ -51,7 +53,9 @@ def run_policies(
 
 @act.command()
 def log(
-    case_id: Annotated[str | None, Argument(metavar="[ID]", help="Show this case, with its evidence and steps.")] = None,
+    case_id: Annotated[
+        str | None, Argument(metavar="[ID]", help="Show this case, with its evidence and steps.")
+    ] = None,
     month: options.Month = None,
     last: options.Last = None,
     start: options.From = None,
@@ -114,11 +118,11 @@ def reset(
     print("The breaker is reset." if had_tripped else "The breaker had not tripped. Nothing has changed.")
 
 
-def _show_case(case: "gpuledger.CaseRecord", zone: str, output: Format) -> None:
+def _show_case(case: "CaseRecord", zone: str, output: Format) -> None:
     show(View(case, _CASE_COLUMNS, [case.to_dict()], lambda console: _print_case(console, case, zone)), output)
 
 
-def _print_round(console: "Console", result: "gpuledger.ActionRound", is_applied: bool) -> None:
+def _print_round(console: "Console", result: "ActionRound", is_applied: bool) -> None:
     from itertools import groupby
 
     if not result.actions:
@@ -134,7 +138,7 @@ def _print_round(console: "Console", result: "gpuledger.ActionRound", is_applied
         console.print("\nNothing has changed. A round also checks the live objects and the newest readings.")
 
 
-def _print_cases(console: "Console", result: "gpuledger.ActionLog", zone: str) -> None:
+def _print_cases(console: "Console", result: "ActionLog", zone: str) -> None:
     from gpuledger.cli.tables import number_column, print_table, text_column
 
     if not result.actions:
@@ -146,7 +150,7 @@ def _print_cases(console: "Console", result: "gpuledger.ActionLog", zone: str) -
     print_table(console, [*columns, text_column("stage")], rows)
 
 
-def _print_case(console: "Console", case: "gpuledger.CaseRecord", zone: str) -> None:
+def _print_case(console: "Console", case: "CaseRecord", zone: str) -> None:
     console.print(printable(f"{case.id}: {case.subject}, by the policy {case.policy!r}: {case.stage}"), style="bold")
     lines = [case.reason]
     for name, value in case.evidence.items():

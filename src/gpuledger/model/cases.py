@@ -95,7 +95,7 @@ class Case(Struct, frozen=True, kw_only=True):
     since_ms: int
     """When the condition began, or else when it was first seen."""
     seen_ms: int
-    """How far the evidence reached when the case was opened."""
+    """How far the evidence reached at the warning, or before that when the case was opened."""
     reason: str
     """One sentence that says what was seen, such as "job 12 has held 2 GPUs idle for 4 h."."""
     evidence: dict[str, Any] = {}

@@ -1,6 +1,7 @@
 """The scheduled task that runs the policies, and sends their messages to users and receivers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 
 from gpuledger.actions import registry
@@ -80,7 +81,7 @@ class _Messenger:
 
     def __init__(self, context: TaskContext, receivers: Sequence[tuple[Receiver, Notify]]) -> None:
         self._context = context
-        self._receivers = [one for one, notify in receivers if "action" in notify.events and not one.is_repeat]
+        self._receivers = [(one, own.team) for one, own in receivers if "action" in own.events and not one.is_repeat]
         self._down: dict[str, GpuLedgerError] = {}
 
     def can_reach(self, team: str | None, user: str | None) -> bool:
@@ -98,8 +99,7 @@ class _Messenger:
         raise DeliveryError(str(errors[0]) if errors else "The settings name nobody to tell.")
 
     def _receivers_of(self, team: str | None) -> list[Receiver]:
-        of_team = Notification(key="", event="action", team=team, finding=Finding("", "info", "", "", ""))
-        return [receiver for receiver in self._receivers if receiver.is_own(of_team)]
+        return [one for one, glob in self._receivers if team == glob or (team and glob and fnmatchcase(team, glob))]
 
     def _mail(self, address: str, messages: Sequence[Notification]) -> None:
         schedule = self._context.settings.schedule

@@ -134,7 +134,9 @@ class DataHealth(Result, frozen=True, kw_only=True):
     findings: list[Finding]
 
 
-TaskKind = Literal["prometheus", "sacct", "kubernetes", "exporters", "warehouse", "compaction", "metrics", "notify", "actions"]
+TaskKind = Literal[
+    "prometheus", "sacct", "kubernetes", "exporters", "warehouse", "compaction", "metrics", "notify", "actions"
+]
 SOURCE_KINDS: tuple[TaskKind, ...] = ("prometheus", "sacct", "kubernetes", "exporters")
 
 
