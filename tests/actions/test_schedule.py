@@ -4,6 +4,7 @@ import json
 import re
 import time
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -12,8 +13,9 @@ from gpuledger.cli import app
 from gpuledger.model.settings.schema import Settings
 from gpuledger.model.settings.sections.schedule import Mail, Schedule
 from gpuledger.schedule.addresses import address_of_user
+from gpuledger.simulator import Series
 from tests.actions.stand_ins import POLICY, Switches, idle
-from tests.scenario import HOUR, MINUTE, START, Recording, stop_clock, unix
+from tests.scenario import H100, HOUR, MINUTE, START, Recording, stop_clock, unix
 from tests.schedule.helpers import one_round, running, stored_bytes, until, webhook
 from tests.schedule.test_statement_mail import mailbox  # noqa: F401 - a fixture
 from tests.testbed import prometheus
@@ -28,8 +30,24 @@ def notebooks(start, end):
     for card, name in enumerate(("nb", "back", "bare")):
         user = {"hub_jupyter_org_username": "ann"} if name != "bare" else None
         recording.pod(f"lab/{name}", start, end, labels=user)
-        idle(recording, card, start, end, f"lab/{name}", lambda at, name=name: 90 * (name == "back" and at - start >= 3900))
+        idle(
+            recording,
+            card,
+            start,
+            end,
+            f"lab/{name}",
+            lambda at, name=name: 90 * (name == "back" and at - start >= 3900),
+        )
     return recording
+
+
+def series_of(recording):
+    samples = {}
+    for name, value, at_ms in map(str.split, (line.replace(H100, "H100") for line in recording.lines)):
+        samples.setdefault(name, []).append((int(at_ms), float(value)))
+    for name, own in samples.items():
+        labels = {"__name__": name.partition("{")[0], **dict(re.findall(r'(\w+)="(.*?)"', name))}
+        yield Series(labels, *map(np.array, zip(*own, strict=True)))
 
 
 @pytest.fixture
@@ -48,7 +66,7 @@ def settings_of(box, more=""):
 def test_the_last_check_reads_what_the_schedule_leaves_to_settle(books, mailbox, hook, use_lever, tmp_path):  # noqa: F811
     use_lever(lever := Switches())
     with prometheus(tmp_path / "prometheus") as server:
-        server.load_text(notebooks(ZERO, ZERO + 2 * HOUR).text())
+        server.load(series_of(notebooks(ZERO, ZERO + 2 * HOUR)))
         books.configure(settings_of(mailbox, f'[[source]]\nurl = "{server.url}"\n'))
         stop_clock(unix(ZERO + 50 * MINUTE))
         assert one_round(books)["actions"].state == "ok"
