@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gpuledger.core.errors import GpuLedgerError, InputError, LedgerError, SourceError
     from gpuledger.core.findings import Finding
     from gpuledger.core.period import Period
+    from gpuledger.model.results.actions import ActionLog, ActionRound, CaseRecord
     from gpuledger.model.results.capacity import CapacityReport
     from gpuledger.model.results.certification import Certification, DryRun, PairDiagnosis
     from gpuledger.model.results.changes import Changes
@@ -51,11 +52,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Acceptance",
+    "ActionLog",
+    "ActionRound",
     "Backup",
     "Break",
     "BreakEvenRates",
     "BudgetReport",
     "CapacityReport",
+    "CaseRecord",
     "Certification",
     "Changes",
     "Closing",
@@ -131,6 +135,7 @@ _HOMES = (
     "model.results.faults",
     "model.results.costs",
     "model.results.inference",
+    "model.results.actions",
     "model.results.capacity",
     "model.results.waste",
     "model.results.exports",

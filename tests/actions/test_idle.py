@@ -132,6 +132,11 @@ def test_the_first_policy_that_matches_decides_and_its_exemptions_hold(books):
     assert preview(books, recording, settings=first + POLICY) == {"lab/a": ("warn", 1), "lab/c": ("act", 1)}
 
 
+def test_an_annotation_that_was_not_stored_may_be_an_exemption(books):
+    books.ingest(pod(Recording(), "lab/nb", 0, 0, HOUR, annotations={"keep": "yes"}))
+    assert preview(books, settings=POLICY + 'exempt = [{ "annotation:keep" = "yes" }]') == {"lab/nb": ("held_back", 1)}
+
+
 def test_frozen_readings_are_not_idle(books):
     recording = idle(Recording(), 0, 0, HOUR, "lab/frozen", power=70, node="n2")
     assert preview(books, idle(recording, 1, 0, HOUR, "lab/nb")) == {"lab/nb": ("act", 1)}

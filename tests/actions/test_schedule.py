@@ -60,7 +60,8 @@ def hook(monkeypatch):
 def settings_of(box, more=""):
     mail = box.settings.replace(" }", ', user_domains = ["example.org"] }')
     receiver = '[[notify]]\nkind = "slack"\nteam = "l*"\nurl_env = "HOOK"\nevents = ["action"]\n'
-    return f'{mail}actions = {{ service_url = "https://gpus.example.org/", max_fleet_ratio = 1 }}\n{receiver}{POLICY}{more}'
+    limits = 'actions = { service_url = "https://gpus.example.org/", max_fleet_ratio = 1 }\n'
+    return mail + limits + receiver + POLICY + more
 
 
 def test_the_last_check_reads_what_the_schedule_leaves_to_settle(books, mailbox, hook, use_lever, tmp_path):  # noqa: F811

@@ -82,13 +82,14 @@ class _IdleSurvey:
         self._cases = {case.subject.key: case for case in cases}
         self._during = _hours_to_judge(settings, policies, cases, now_ms)
         self._minutes = SubjectMinutes(biller, self._during, finds_still=is_last_check)
+        self._keys = keys_to_match(policies)
         self._lag_ms = _usual_lag_ms(settings)
         self._fresh_ms = parse_duration_ms(settings.actions.fresh_within)
 
     def result(self) -> Survey:
         over = {case.id: "It has worked, changed or ended, or has gone unmeasured." for case in self._cases.values()}
         candidates, due = list(self._find_idle()), []
-        keys = ["team", "user", "state", *keys_to_match(self._policies)]
+        keys = ["team", "user", "state", *self._keys]
         values = self._minutes.values_of([holder for idle in candidates for holder in idle.holders], keys)
         for idle in candidates:
             parts, case = [part for one in idle.holders for part in values[one.id]], self._cases.get(idle.subject.key)
@@ -146,8 +147,15 @@ class _IdleSurvey:
                 "nodes": sorted({node for holder in idle.holders for node in holder.nodes}),
                 "gpus": sorted({card for holder in idle.holders for card, _ in holder.devices}),
             },
-            held_back=self._find_break(idle, since_ms) or self._doubt_newest_readings(idle, until_ms),
+            held_back=self._doubt_annotations(idle)
+            or self._find_break(idle, since_ms)
+            or self._doubt_newest_readings(idle, until_ms),
         )
+
+    def _doubt_annotations(self, idle: _Idle) -> str | None:
+        if any(self._minutes.lacks_annotation(holder, self._keys) for holder in idle.holders):
+            return "It has an annotation that may exempt it, whose value has not been read yet."
+        return None
 
     def _find_break(self, idle: _Idle, since_ms: int) -> str | None:
         """Looks for an open break about a member, about one of the subject's nodes, or about its whole cluster."""

@@ -96,6 +96,11 @@ class SubjectMinutes:
                 latest[own][1].append(line.values | {key: look_up(key, own, at_ms) for key in labels})
         return {own: parts for own, (_, parts) in latest.items()}
 
+    def lacks_annotation(self, holder: Holder, keys: Iterable[str]) -> bool:
+        """Tells whether the holder has an annotation among the keys whose value was not stored."""
+        annotations = (key for key in keys if key.startswith(ANNOTATION_PREFIX))
+        return any(self._attributes.is_omitted(key, holder.id, self._biller.pricing.now_ms) for key in annotations)
+
     def _find_mps(self, rows: Frame) -> Mask:
         """Tells which of the idle rows of shared devices are on a node that runs MPS."""
         settings, under_mps = self._biller.pricing.settings, np.zeros(len(rows), bool)

@@ -29,7 +29,7 @@ from gpuledger.web.views import Views
 
 _log = logging.getLogger("gpuledger.service")
 _PROBES = ("/healthz", "/readyz")
-_PUBLIC = ("/sign-in", "/sign-out", "/openapi.json", "/api/v1/openapi.json")
+_PUBLIC = ("/sign-in", "/sign-out", "/snooze", "/openapi.json", "/api/v1/openapi.json")
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "

@@ -157,7 +157,7 @@ def report(
     """Usage and cost. With no period, of all that was ingested."""
     chosen: dict[str, Any] = {"by": by or "team", "where": where or (), "sort": sort or (), "model": model or None}
     result = views.report(period or views.whole_period, **chosen, limit=limit, offset=offset, team=team)
-    return _respond_with_page(request, result, result.omitted_rows, offset + limit)
+    return respond_with_page(request, result, result.omitted_rows, offset + limit)
 
 
 @router.get("/departments", responses=describe_responses(DepartmentTree))
@@ -184,7 +184,7 @@ def reconcile(
     """Where the sources disagree, and what is at stake. A tenant sees the breaks that touch its own bill."""
     result = views.reconcile(period or views.whole_period, where=where or (), team=team)
     breaks, omitted = take_page(result.breaks, limit, offset)
-    return _respond_with_page(request, replace(result, breaks=breaks), omitted, offset + limit)
+    return respond_with_page(request, replace(result, breaks=breaks), omitted, offset + limit)
 
 
 @router.get("/compare", responses=describe_responses(Comparison))
@@ -221,7 +221,7 @@ def queue(
     """Waits for GPUs."""
     result = views.queue(period or views.whole_period, by=by or "team", where=where or (), team=team)
     rows, omitted = take_page(result.rows, limit, offset)
-    return _respond_with_page(request, replace(result, rows=rows), omitted, offset + limit)
+    return respond_with_page(request, replace(result, rows=rows), omitted, offset + limit)
 
 
 @router.get("/capacity", responses=describe_responses(CapacityReport))
@@ -276,7 +276,7 @@ def waste(
     """What was wasted, costliest first."""
     period = period or views.whole_period
     result = views.waste(period, where=where or (), checks=check or (), limit=limit, offset=offset, team=team)
-    return _respond_with_page(request, result, result.omitted_findings, offset + limit)
+    return respond_with_page(request, result, result.omitted_findings, offset + limit)
 
 
 @router.get("/statements", responses=describe_responses(MonthList))
@@ -364,7 +364,7 @@ def data_health(views: Scoped) -> Response:
 def log(request: Request, views: Scoped, limit: Limit = limits.PAGE_ROWS, offset: Offset = 0) -> Response:
     """Who changed the settings, closed a month or gave a credit, oldest first. Not for tenants."""
     entries, omitted = take_page(views.log(), limit, offset)
-    return _respond_with_page(request, Log(entries), omitted, offset + limit)
+    return respond_with_page(request, Log(entries), omitted, offset + limit)
 
 
 @router.post(
@@ -422,7 +422,7 @@ def undo_reassignment(views: Scoped, asked: UndoRequest) -> Response:
     return as_json(views.undo_reassignment(asked.id, reason=asked.reason, dry_run=asked.dry_run))
 
 
-def _respond_with_page(request: Request, document: object, omitted: int, next_offset: int) -> Response:
+def respond_with_page(request: Request, document: object, omitted: int, next_offset: int) -> Response:
     """Returns the document, with a `Link` header to the next page if rows were left out."""
     response = as_json(document)
     if omitted:

@@ -14,6 +14,7 @@ from gpuledger.api.arguments import Conditions, Names, Where, one_of, parse_by, 
 from gpuledger.api.costs import make_rates_query
 from gpuledger.api.departments import month_of_statement
 from gpuledger.api.inference import make_inference_query
+from gpuledger.api.queries.actions import ActionLogQuery, ActionsQuery
 from gpuledger.api.queries.books import (
     BudgetPartsQuery,
     ExplainLineQuery,
@@ -51,6 +52,7 @@ from gpuledger.core.result_cache import CachedResult
 from gpuledger.core.times import Interval
 from gpuledger.model.departments import Reach
 from gpuledger.model.keys import CAPACITY_KEYS, COARSE_KEYS, QUEUE_KEYS, WASTE_KEYS
+from gpuledger.model.results.actions import ACTION_KEYS, ActionLog, ActionRound, CaseRecord
 from gpuledger.model.results.capacity import CapacityReport
 from gpuledger.model.results.changes import Changes
 from gpuledger.model.results.costs import BreakEvenRates
@@ -469,6 +471,31 @@ class Views:
         self._require_admin()
         with acting_as(self.caller.name):
             return self._served.ledger.undo_reassignment(reassignment_id, reason=reason, dry_run=dry_run)
+
+    def actions(self, where: Where) -> ActionRound:
+        """Neither this answer nor the log is cached, since cases change while the usage stays the same."""
+        return self._served.ask(ActionsQuery(parse_where(where, ACTION_KEYS)), self._scope(None))
+
+    def action_log(self, period: Period | None, where: Where, case_id: str | None) -> ActionLog:
+        return self._served.ask(ActionLogQuery(period, parse_where(where, ACTION_KEYS), case_id), self._scope(None))
+
+    def snooze(self, case_id: str, length: str | None) -> CaseRecord:
+        if self.caller.sees_fleet:
+            self._require_admin()
+        elif not (case_id and self.action_log(None, (), case_id).actions):
+            raise NotFound("No case has that id.")
+        with acting_as(self.caller.name):
+            return self._served.ledger.snooze(case_id, length)
+
+    def undo_action(self, case_id: str, reason: str) -> CaseRecord:
+        self._require_admin()
+        with acting_as(self.caller.name):
+            return self._served.ledger.undo_action(case_id, reason=reason)
+
+    def reset_breaker(self, reason: str) -> bool:
+        self._require_admin()
+        with acting_as(self.caller.name):
+            return self._served.ledger.reset_breaker(reason=reason)
 
     def require_fleet(self, what: str) -> None:
         if not self.caller.sees_fleet:
