@@ -1,7 +1,6 @@
 """The scheduled task that runs the policies, and sends their messages to users and receivers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 
 from gpuledger.actions import registry
@@ -76,19 +75,24 @@ class ActionTask(Task):
             raise LedgerError("Another process has taken over the schedule, and runs the policies.")
 
 
+def _as_notification(notice: Notice) -> Notification:
+    """A notice for no team also goes to the receivers of all teams, since a site may have no others."""
+    return Notification(key=notice.key, event="action", team=notice.team, finding=notice.finding, is_for_all_teams=True)
+
+
 class _Messenger:
     """Delivers one round's notices at once, since the engine must know whether a warning arrived."""
 
     def __init__(self, context: TaskContext, receivers: Sequence[tuple[Receiver, Notify]]) -> None:
         self._context = context
-        self._receivers = [(one, own.team) for one, own in receivers if "action" in own.events and not one.is_repeat]
+        self._receivers = [one for one, own in receivers if "action" in own.events and not one.is_repeat]
         self._down: dict[str, GpuLedgerError] = {}
 
     def can_reach(self, team: str | None, user: str | None) -> bool:
         return bool(address_of_user(self._context.settings, user) or self._receivers_of(team))
 
     def deliver(self, notice: Notice) -> str:
-        message = Notification(key=notice.key, event="action", team=notice.team, finding=notice.finding)
+        message = _as_notification(notice)
         errors: list[GpuLedgerError] = []
         address = address_of_user(self._context.settings, notice.user)
         if address and self._send("users", partial(self._mail, address), message, errors):
@@ -99,7 +103,8 @@ class _Messenger:
         raise DeliveryError(str(errors[0]) if errors else "The settings name nobody to tell.")
 
     def _receivers_of(self, team: str | None) -> list[Receiver]:
-        return [one for one, glob in self._receivers if team == glob or (team and glob and fnmatchcase(team, glob))]
+        message = _as_notification(Notice(key="", team=team, finding=Finding("", "info", "", "", "")))
+        return [receiver for receiver in self._receivers if receiver.is_own(message)]
 
     def _mail(self, address: str, messages: Sequence[Notification]) -> None:
         schedule = self._context.settings.schedule
