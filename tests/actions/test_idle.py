@@ -104,6 +104,19 @@ def test_with_no_fresh_reading_there_is_no_action_and_the_countdown_waits(books)
     assert site.round(HOUR) == {"lab/nb": "act"}
 
 
+@pytest.mark.parametrize(("now", "step"), [(DUE, "act"), (DUE + 90, "held_back")])
+def test_a_fresh_minute_needs_a_fresh_sample(books, now, step):
+    recording = idle(Recording().pod("lab/nb", 0, HOUR), 0, 0, HOUR, "lab/nb", step=4 * MINUTE)
+    assert play(books, recording, WARNED, now)[1] == [{"lab/nb": "warn"}, {"lab/nb": step}]
+
+
+def test_an_idle_slice_is_stopped_beside_a_busy_one(books):
+    recording = Recording()
+    for number, (name, engine) in enumerate({"lab/nb": 0, "lab/train": 0.9}.items(), 1):
+        recording.gpu(0, 0, HOUR, name, engine=engine, power=watts, GPU_I_ID=number, GPU_I_PROFILE="3g.40gb")
+    assert play(books, recording, WARNED, DUE)[1] == [{"lab/nb": "warn"}, {"lab/nb": "act"}]
+
+
 def preview(books, *recordings, settings=POLICY, now=HOUR):
     stop_clock(unix(now))
     result = books.configure(settings.replace("true", "false")).ingest(*recordings).ledger.act()

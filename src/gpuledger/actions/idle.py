@@ -184,22 +184,28 @@ class _IdleSurvey:
         last_minutes = (1 << idle.stretch.stop) - (1 << max(idle.stretch.stop - STILL_MINUTES, idle.stretch.first + 1))
         if last_minutes and any(holder.still & last_minutes == last_minutes for holder in idle.holders):
             return "Its newest readings do not change, so its exporter may be frozen."
-        devices = ((holder.id[0], *device) for holder in idle.holders for device in holder.devices)
-        if any(self._last_work_ms.get(device, 0) >= until_ms for device in devices):
+        devices = [(holder.id[0], *device) for holder in idle.holders for device in holder.devices]
+        # A reading lasts until the next one is due, so a recent idle minute can rest on an old sample.
+        if any(device not in self._last_work_ms for device in devices):
+            return "Its newest readings are too old."
+        if any(self._last_work_ms[device] >= until_ms for device in devices):
             return "Its newest readings show work."
         return None
 
     @cached_property
     def _last_work_ms(self) -> dict[tuple[int, str, str], int]:
-        """The newest sample of work on each device. Usage has only whole minutes, and work may just have begun."""
+        """For each device with fresh samples, the time of the last that shows work, or 0.
+
+        Usage has only whole minutes, and work may just have begun.
+        """
         snapshot, found = self._biller.snapshot, dict[tuple[int, str, str], int]()
         during = self._now_ms - self._fresh_ms, times.FOREVER_MS
         threshold = round(self._settings.waste.idle_below * RATIO.steps)
         for entry in snapshot.catalog.files(FileKind.READINGS, during):
             for series, times_ms, values in readings_from_bytes(snapshot.content(entry)).between(*during):
-                if series.signal in _SIGNS_OF_WORK and len(at_work_ms := times_ms[values >= threshold]):
+                if series.signal in _SIGNS_OF_WORK:
                     device = entry.cluster_id, series.origin.card, series.origin.slice_profile
-                    found[device] = max(found.get(device, 0), int(at_work_ms[-1]))
+                    found[device] = int(times_ms[values >= threshold].max(initial=found.get(device, 0)))
         return found
 
     def _check_age_of_data(self) -> Iterator[Finding]:

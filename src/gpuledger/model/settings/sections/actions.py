@@ -108,7 +108,7 @@ class Actions(Struct, frozen=True, kw_only=True):
     per: str = "1h"
     """The time over which the breaker counts, from 1m to 30d."""
     fresh_within: str = "3m"
-    """How old the newest idle minute may be when a workload is stopped, from 2m to 15m."""
+    """How old the newest readings may be at a warning or an action for idleness, from 2m to 15m."""
     attempts: Annotated[int, Meta(ge=1, le=100)] = 3
     """How often a lever that fails is tried, before it is left for a day."""
     snooze_for: str = "4h"
