@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import (
+    act,
     against,
     agent,
     books,
@@ -52,6 +53,7 @@ BENCHMARKS = {
     "reconcile": reconcile,
     "capacity": capacity,
     "waste": waste,
+    "act": act,
     "inference": inference,
     "service": service,
     "isolation": isolation,

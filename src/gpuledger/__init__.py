@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from gpuledger.model.results.monitoring import Diagnosis, RenderedStack, StackSize
     from gpuledger.model.results.reassignments import ReassignResult
     from gpuledger.model.results.reconciliation import Acceptance, Break, ReconciledPart, Reconciliation
+    from gpuledger.model.results.savings import Savings
     from gpuledger.model.results.service import Token
     from gpuledger.model.results.settings import SettingsChange, SettingsCheck
     from gpuledger.model.results.statements import Closing, Credit, LogEntry, Statement
@@ -95,6 +96,7 @@ __all__ = [
     "Reconciliation",
     "RenderedStack",
     "Report",
+    "Savings",
     "SettingsChange",
     "SettingsCheck",
     "SharedLedger",
@@ -137,6 +139,7 @@ _HOMES = (
     "model.results.inference",
     "model.results.actions",
     "model.results.capacity",
+    "model.results.savings",
     "model.results.waste",
     "model.results.exports",
     "model.results.settings",

@@ -32,6 +32,7 @@ COMMANDS = {
     "certify history": "",
     "apply": "",
     "act log": "",
+    "act saved": "",
     "act snooze": "0",
     "act undo": "0",
     "act reset": "--reason test",

@@ -57,3 +57,9 @@ def test_a_tenant_sees_and_snoozes_only_its_own(warned):
     assert post("finance", "snooze", id=own) == 403 and due_minutes(warned) == {"lab": 55, "nlp": 50}
     assert [post(who, "undo", id=own, reason="x") for who in ("lab", "admin")] == [403, 400]
     assert [post(who, "reset", reason="x") for who in ("lab", "admin")] == [403, 200]
+
+
+def test_a_tenant_sees_only_its_own_savings(warned):
+    for who, teams in (("lab", ["lab"]), ("finance", ["lab", "nlp"])):
+        rows = warned.get(who, "actions/saved", month="2026-11")["saved"]["rows"]
+        assert [(row["team"], row["warnings"]) for row in rows] == [(team, 1) for team in teams]

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, cast
 
 from gpuledger.actions import registry, requests
 from gpuledger.actions.pulling import Levers
-from gpuledger.api.arguments import Where, parse_where
+from gpuledger.api.arguments import Price, Where, parse_rate, parse_where
 from gpuledger.api.base import LedgerBase
 from gpuledger.api.queries.actions import ActionLogQuery, ActionsQuery
+from gpuledger.api.queries.savings import DEFAULT_PERIOD, SavingsQuery
 from gpuledger.api.schedule import PeriodicRun
 from gpuledger.books.close import check_reason
 from gpuledger.core.actor import acting_as
@@ -15,6 +16,7 @@ from gpuledger.core.errors import InputError
 from gpuledger.core.period import Period
 from gpuledger.core.times import parse_duration_ms
 from gpuledger.model.results.actions import ACTION_KEYS, ActionLog, ActionRound, CaseRecord
+from gpuledger.model.results.savings import Savings
 
 if TYPE_CHECKING:
     from gpuledger.api import Ledger
@@ -32,6 +34,10 @@ class Acting(LedgerBase):
     def action_log(self, period: Period | None = None, *, where: Where = (), case_id: str | None = None) -> ActionLog:
         """Returns each case that has a step in the period, with its evidence and how to undo its action."""
         return self._ask(ActionLogQuery(period, parse_where(where, ACTION_KEYS), case_id))
+
+    def savings(self, period: Period | None = None, *, where: Where = (), rate: Price | None = None) -> Savings:
+        """Estimates what the policies saved, and what those that are not enforced would have, by default in 30 days."""
+        return self._ask(SavingsQuery(period or DEFAULT_PERIOD, parse_where(where, ACTION_KEYS), parse_rate(rate)))
 
     def snooze(self, case_id: str, length: str | None = None) -> CaseRecord:
         """Puts off the action of a warned case by a length such as "4h", within its policy's limit."""

@@ -8,6 +8,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import View, progress_bar, show
+from gpuledger.cli.savings import saved
 from gpuledger.core.errors import InputError
 from gpuledger.core.formatting import moment, printable
 
@@ -76,6 +77,9 @@ def log(
             _print_cases(console, result, books.timezone)
 
     show(View(result, _CASE_COLUMNS, [one.to_dict() for one in result.actions], print_log), output)
+
+
+act.command()(saved)
 
 
 @act.command()

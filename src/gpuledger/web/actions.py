@@ -14,6 +14,7 @@ from gpuledger.actions.notices import SNOOZE_PATH
 from gpuledger.core.errors import InputError
 from gpuledger.core.formatting import moment
 from gpuledger.model.results.actions import ActionLog, ActionRound, CaseRecord
+from gpuledger.model.results.savings import Savings
 from gpuledger.web import limits
 from gpuledger.web.dependencies import ChosenPeriod, Scoped, require_csrf
 from gpuledger.web.openapi import describe_responses
@@ -66,6 +67,12 @@ def action_log(
     """What the policies have done, and why, oldest first. A tenant sees its own cases."""
     records, omitted = take_page(views.action_log(period, where or (), id).actions, limit, offset)
     return respond_with_page(request, ActionLog(actions=records), omitted, offset + limit)
+
+
+@router.get("/api/v1/actions/saved", responses=describe_responses(Savings))
+def savings(views: Scoped, period: ChosenPeriod, where: Where = None) -> Response:
+    """An estimate of what the policies saved, or would have, by default in the last 30 days. A tenant sees its own."""
+    return as_json(views.savings(period, where or ()))
 
 
 @router.post("/api/v1/actions/reset", dependencies=_CHANGES, responses=describe_responses(BreakerReset))

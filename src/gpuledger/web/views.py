@@ -26,6 +26,7 @@ from gpuledger.api.queries.catalog import ExtentQuery, MonthsQuery, SourcesQuery
 from gpuledger.api.queries.changes import ChangesQuery, WorkloadCostsQuery
 from gpuledger.api.queries.departments import DepartmentTreeQuery, MembersQuery, month_and_the_one_before
 from gpuledger.api.queries.planning import CapacityQuery, WastePartsQuery, WasteQuery
+from gpuledger.api.queries.savings import DEFAULT_PERIOD, SavingsQuery
 from gpuledger.api.queries.timelines import NodeTimelineQuery, TeamTimelineQuery
 from gpuledger.api.queries.usage import (
     NO_TEAM,
@@ -60,6 +61,7 @@ from gpuledger.model.results.departments import DepartmentTree
 from gpuledger.model.results.inference import InferenceReport
 from gpuledger.model.results.reassignments import ReassignResult
 from gpuledger.model.results.reconciliation import Acceptance, ReconciledPart, Reconciliation
+from gpuledger.model.results.savings import Savings
 from gpuledger.model.results.service import DataHealth, DayCoverage, MonthStatus, MonthToDate, NotFound, Timeline
 from gpuledger.model.results.statements import Closing, Credit, LogEntry, Statement
 from gpuledger.model.results.usage import BudgetReport, Comparison, Explanation, Job, QueueReport, Report
@@ -478,6 +480,12 @@ class Views:
 
     def action_log(self, period: Period | None, where: Where, case_id: str | None) -> ActionLog:
         return self._served.ask(ActionLogQuery(period, parse_where(where, ACTION_KEYS), case_id), self._scope(None))
+
+    def savings(self, period: Period | None, where: Where) -> Savings:
+        steps = sum(len(case.steps) for case in self.action_log(None, (), None).actions)
+        query = SavingsQuery(self._period(period or DEFAULT_PERIOD), parse_where(where, ACTION_KEYS), steps=steps)
+        savings = self._answers.ask(query, teams := self._scope(None), is_large=True)
+        return savings if teams is None else replace(savings, findings=redaction.redact_findings(savings.findings))
 
     def snooze(self, case_id: str, length: str | None) -> CaseRecord:
         if self.caller.sees_fleet:

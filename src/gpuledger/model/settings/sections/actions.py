@@ -113,6 +113,8 @@ class Actions(Struct, frozen=True, kw_only=True):
     """How often a lever that fails is tried, before it is left for a day."""
     snooze_for: str = "4h"
     """How long a snooze lasts unless it says otherwise, from 1m to 30d."""
+    saving_cap: str = "8h"
+    """The longest time for which one stop is taken to save its GPUs, from 1m to 7d."""
     service_url: Name | None = None
     """The service's address, for the link in a warning. By default it is `schedule.link`."""
     hub: tuple[Hub, ...] = ()
@@ -122,5 +124,6 @@ class Actions(Struct, frozen=True, kw_only=True):
         check_duration(self, "per", "1m", "30d")
         check_duration(self, "fresh_within", "2m", "15m")
         check_duration(self, "snooze_for", "1m", "30d")
+        check_duration(self, "saving_cap", "1m", "7d")
         if self.service_url:
             check_url("service_url", self.service_url)
