@@ -22,7 +22,7 @@ def matches(match: Match, value_of: ValueOf) -> bool:
     for key, globs in match.items():
         values = levels_of(value_of("department_path")) if key == "department" else [value_of(key)]
         fits = node_fits if key == "node" else fnmatchcase
-        if not any(value is not None and fits(value, glob) for value in values for glob in _as_list(globs)):
+        if not any(value is not None and fits(value, glob) for value in values for glob in as_list(globs)):
             return False
     return True
 
@@ -93,7 +93,7 @@ class _MatchIndex:
         self._by_prefix: dict[tuple[str, str], list[int]] = {}
         self._found: dict[tuple[str | None, ...], tuple[int, ...]] = {}
         for position, match in enumerate(all_matches):
-            prefixes = ([(key, _literal_beginning(key, glob)) for glob in _as_list(match[key])] for key in match)
+            prefixes = ([(key, _literal_beginning(key, glob)) for glob in as_list(match[key])] for key in match)
             for prefix in max(prefixes, key=lambda own: min((len(text) for _, text in own), default=0), default=[]):
                 self._by_prefix.setdefault(prefix, []).append(position)
 
@@ -113,5 +113,5 @@ def _literal_beginning(key: str, glob: str) -> str:
     return "" if is_host_list(glob) or key == "department" else re.split(r"[*?\[]", glob)[0]
 
 
-def _as_list(globs: str | list[str]) -> list[str]:
+def as_list(globs: str | list[str]) -> list[str]:
     return [globs] if isinstance(globs, str) else globs

@@ -1,5 +1,6 @@
 """The catalog's index of the evidence: all facts about each subject, joined, and what follows for each workload."""
 
+import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from gpuledger.core.times import Interval
@@ -184,6 +185,17 @@ class Index:
     def workloads_labelled(self, value: str) -> list[WorkloadRow]:
         """Returns the workloads that have a label with this value, and perhaps some others."""
         return self._workloads("labels LIKE ?", f'%: "{value}"%')
+
+    def workloads_labelled_in_any_case(self, name: str, value: str) -> list[WorkloadRow]:
+        """Returns the workloads that have a label with this value in any letter case, and perhaps some others."""
+        # The databases differ on what a backslash means in a pattern.
+        pair = json.dumps({name: value})[1:-1].lower().replace("\\", "_")
+        return self._workloads("lower(labels) LIKE ?", f"%{pair}%")
+
+    def distinct_labels_during(self, interval: Interval) -> list[str]:
+        """Returns each set of labels that a workload in the interval has, as a JSON object."""
+        statement = "SELECT DISTINCT labels FROM workloads WHERE +cluster_id = ? AND end_ms >= ? AND start_ms < ?"
+        return [labels for (labels,) in self._connection.execute(statement, [self.cluster_id, *interval])]
 
     def has_workload_with(self, labels: Collection[str], interval: Interval) -> bool:
         """Tells whether a workload in the interval may have one of these labels. A false alarm is possible."""

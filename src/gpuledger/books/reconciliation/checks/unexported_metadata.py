@@ -40,7 +40,7 @@ def check(scope: Scope) -> Iterator[Doubt]:
     pricing = Pricing(settings, "held", None, scope.now_ms)
     keys = {"cluster", "node", "namespace", "workload", "day", "gpu_model", "team", *pricing.rules.keys}
     rate_positions = {id(rate): position for position, rate in enumerate(settings.rate)}
-    rivals_of = cache(partial(_list_rivals, settings.rate, rate_order(settings.rate)))
+    rivals_of = cache(partial(list_rivals, settings.rate, rate_order(settings.rate)))
     for usage in UsageReader(scope.snapshot, pricing, scope.during, sorted(keys)).read():
         values = usage.values
         if usage.status != Status.HELD or not values["namespace"] or usage.reassigned:
@@ -55,7 +55,7 @@ def check(scope: Scope) -> Iterator[Doubt]:
             yield Doubt(NOT_EXPORTED, *place, usage.time_us, holder, usage.gpu_model or "", True, key)
 
 
-def _list_rivals(rates: Sequence[Rate], order: list[int], winner: int | None) -> list[Rate]:
+def list_rivals(rates: Sequence[Rate], order: list[int], winner: int | None) -> list[Rate]:
     """Returns the rates that would have beaten the one at the position `winner`, if they had applied."""
     if winner is None:
         return [rates[position] for position in order]
