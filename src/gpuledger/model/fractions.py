@@ -147,6 +147,11 @@ class Vocabulary:
         key = label_key(name)
         return next((meaning for glob, meaning in reversed(self._globs.items()) if fnmatchcase(key, glob)), None)
 
+    def annotations_that_say(self, meanings: Iterable[str]) -> list[str]:
+        """Returns the annotations with one of these meanings and no `*`, as kube-state-metrics writes them."""
+        names = (name for name, meaning in self._globs.items() if meaning.says in meanings)
+        return [name for name in names if name.startswith("annotation_") and "*" not in name]
+
     def asks_for_fraction(self, name: str) -> bool:
         """Tells whether a pod asks for a part of a card if it has this label or annotation, named with its prefix."""
         meaning = self.meaning_of(name)

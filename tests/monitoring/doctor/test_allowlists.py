@@ -1,5 +1,7 @@
 """Labels and annotations that kube-state-metrics does not export, on a real Prometheus and in Helm values."""
 
+import json
+import re
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -8,7 +10,9 @@ import yaml
 
 from gpuledger import Connection, diagnose
 from gpuledger.simulator import SchedulerSpec, simulate_scheduler
-from tests.monitoring.doctor.sites import found, in_cluster, series, snippet
+from tests.monitoring.doctor.sites import codes, found, in_cluster, series, snippet, unchecked
+from tests.pipeline.ingest.test_managed_services import GOOGLE_REFUSAL, has_pattern
+from tests.pipeline.stand_in import Response, api_error, forward, stand_in
 from tests.testbed import prometheus
 
 OURS = ("no_kube_labels", "fractions_hidden", "no_scheduler_metadata", "reservation_pod", "no_workload_labels")
@@ -20,6 +24,7 @@ SITES = {
     "kai-no-memory": ("kai", ("annotation_gpu_memory",), HIDDEN),
     "kai-no-group": ("kai", ("label_runai",), ESTIMATED),
     "hami": ("hami", ("hami_",), {}),
+    "hami-both": ("hami", (), {}),
     "hami-gauges": ("hami", ("kube_pod_annotations",), {}),
     "hami-neither": ("hami", ("kube_pod_annotations", "hami_"), ESTIMATED),
     "volcano-neither": ("volcano", ("annotation_volcano", "volcano_"), ESTIMATED),
@@ -42,6 +47,11 @@ def site_now(scheduler, lacking):
 def server(tmp_path_factory):
     with prometheus(tmp_path_factory.mktemp("real")) as running:
         running.load([one for name, site in SITES.items() for one in in_cluster(name, site_now(*site[:2]))])
+        doubled = [
+            replace(one, values=one.values * 2) if "memory_limit" in one.labels["__name__"] else one
+            for one in site_now("hami", ())
+        ]
+        running.load(in_cluster("hami-oversubscribed", doubled))
         yield running
 
 
@@ -102,3 +112,49 @@ def test_a_tenant_that_only_runais_gauge_shows_is_not_hidden(tmp_path):
     with prometheus(tmp_path / "server") as running:
         running.load(list(in_cluster("runai", site)))
         assert tenants and "reservation_pod" not in findings_of(running.url, tmp_path, site="runai")[1]
+
+
+@pytest.mark.parametrize(
+    ("site", "billable", "in_lower_case"), [("hami-gauges", True, True), ("kai-no-memory", False, False)]
+)
+def test_a_server_that_refuses_patterns_of_names_gets_the_same_verdict(server, tmp_path, site, billable, in_lower_case):
+    def answer(request):
+        if has_pattern(request):
+            return api_error(400, GOOGLE_REFUSAL)
+        if not in_lower_case:
+            return forward(server, request)
+        request.form = {key: re.sub(r"dcgm_fi_\w+", lambda m: m[0].upper(), text) for key, text in request.form.items()}
+        reply = forward(server, request)
+        return replace(reply, body=re.sub(rb'DCGM_FI_\w+|"UUID"|"modelName"', lambda m: m[0].lower(), reply.body))
+
+    with stand_in(answer) as managed:
+        diagnosis, _ = findings_of(managed.url, tmp_path, site=site)
+    direct, _ = findings_of(server.url, tmp_path, site=site)
+    assert (diagnosis.billable, codes(diagnosis), unchecked(diagnosis)) == (billable, codes(direct), unchecked(direct))
+
+
+@pytest.mark.parametrize(
+    ("site", "dropped", "settings", "named"),
+    [
+        ("hami-gauges", "hami_.*", "", ["hami_vgpu_memory_allocated_bytes"]),
+        ("hami-both", "hami_.*", "", []),
+        ("hami-both", "hami_.*|kube_pod_annotations", "", ["hami_vgpu_memory_allocated_bytes"]),
+        ("hami-both", "hami_.*", '[billing]\nmodel = "active"', ["hami_container_device_utilization_ratio"]),
+        ("hami-oversubscribed", "hami_.*", "", ["hami_gpu_memory_limit_bytes"]),
+        ("kai", "hami_.*", "", []),
+    ],
+)
+def test_a_filter_may_drop_only_the_gauges_that_no_bill_needs(server, tmp_path, site, dropped, settings, named):
+    rule = {"source_labels": ["__name__"], "regex": dropped, "action": "drop"}
+    config = yaml.safe_dump({"remote_write": [{"url": "http://store.example/write", "write_relabel_configs": [rule]}]})
+
+    def answer(request):
+        if request.path.endswith("/status/config"):
+            return Response(json.dumps({"status": "success", "data": {"yaml": config}}).encode())
+        return forward(server, request)
+
+    with stand_in(answer) as filtering:
+        diagnosis, _ = findings_of(filtering.url, tmp_path, settings, site)
+    assert "remote-write" not in unchecked(diagnosis)
+    assert codes(diagnosis).get("remote_write_drops_inputs") == ("error" if named else None)
+    assert all(name in found(diagnosis, "remote_write_drops_inputs").message for name in named)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, TypeVar, cast
 
 import msgspec
@@ -89,6 +89,8 @@ class Server:
         self.normaliser = Normaliser(self.settings.telemetry)
         self.gpu_resources = f"resource=~{quoted(resource_pattern(self.settings.telemetry))}"
         self._answers: dict[str, object] = {}
+        self._patterns: dict[str, Selector] = {}
+        """The selectors of several metrics that `select` has made, by their text."""
 
     def reach(self) -> None:
         """Makes a trivial query, which raises SourceError if the server does not answer."""
@@ -108,7 +110,11 @@ class Server:
 
     def select(self, names: Iterable[str], *matchers: str) -> str:
         """Returns a selector of some metrics, narrowed by the user's --selector."""
-        return self.source.scoped(Selector(tuple(names), matchers))
+        selector = Selector(tuple(names), matchers)
+        text = self.source.scoped(selector)
+        if selector.has_name_pattern:
+            self._patterns[text] = selector
+        return text
 
     def current(self, names: Iterable[str], *matchers: str) -> str:
         """Returns an expression for the current samples, which looks further back if the settings allow for slow
@@ -118,13 +124,37 @@ class Server:
         return selector if gap_ms <= _LOOKBACK_MS else f"last_over_time({selector}[{gap_ms // SECOND_MS}s])"
 
     def query(self, expression: str, ago_ms: int = 0) -> list[Row]:
-        def ask() -> list[Row]:
-            samples = self.source.instant(f"topk({MAX_SERIES + 1}, {expression})", self.now_ms - ago_ms)
-            return [Row(labels, float(values[-1])) for labels, _, values in samples]
+        """Returns an expression's rows.
 
+        A server that refuses a pattern of names is asked for each metric in turn. So an expression over several metrics
+        must show which series there are, and must not depend on their sum.
+        """
+        ask = partial(self._ask, expression, self.now_ms - ago_ms)
         if len(rows := self.ask_once(f"{expression} {ago_ms}", ask)) > MAX_SERIES:
             raise Unchecked(f"It would need over {MAX_SERIES:,} series.", NARROW_IT)
         return rows
+
+    def _ask(self, expression: str, at_ms: int) -> list[Row]:
+        pattern = next((text for text in self._patterns if text in expression), None)
+        if pattern is None:
+            return self._ask_as_written(expression, at_ms)
+
+        def ask_each(selectors: list[Selector]) -> list[Row]:
+            if selectors[0].has_name_pattern:
+                return self._ask_as_written(expression, at_ms)
+            each = (expression.replace(pattern, self.source.scoped(one)) for one in selectors)
+            rows = [row for one in each for row in self._ask(one, at_ms)]
+            by_labels = {frozenset(row.labels.items()): row for row in sorted(rows, key=lambda row: row.value)}
+            return list(by_labels.values())
+
+        return self.source.with_accepted_names(self._patterns[pattern], ask_each)
+
+    def _ask_as_written(self, expression: str, at_ms: int) -> list[Row]:
+        samples = self.source.instant(f"topk({MAX_SERIES + 1}, {expression})", at_ms)
+        if self.source.refuses_name_patterns:
+            # Azure's service, which is one of these, gives some names in lower case.
+            samples = self.normaliser.name_case.restore_case(samples)
+        return [Row(labels, float(values[-1])) for labels, _, values in samples]
 
     def status(self, path: str, shape: type[T], form: Mapping[str, str] | None = None) -> T | None:
         """Returns the data of an API endpoint, or None if the server lacks the endpoint or denies it to this user."""

@@ -90,6 +90,11 @@ class Prometheus:
     def close(self) -> None:
         self._http.close()
 
+    @property
+    def refuses_name_patterns(self) -> bool:
+        """Whether the server has so far refused a pattern of metric names."""
+        return self._spellings is not None
+
     def read(self, selector: Selector, start_ms: int, end_ms: int) -> Samples:
         """Returns every raw sample in [start, end), in as many requests as the server needs."""
 
@@ -97,9 +102,9 @@ class Prometheus:
             parts = [self._read_in_parts(one, start_ms, end_ms, 0) for one in selectors]
             return parts[0] if len(parts) == 1 else Samples.concatenate(parts)
 
-        return self._with_accepted_names(selector, read_each)
+        return self.with_accepted_names(selector, read_each)
 
-    def _with_accepted_names(self, selector: Selector, ask: Callable[[list[Selector]], T]) -> T:
+    def with_accepted_names(self, selector: Selector, ask: Callable[[list[Selector]], T]) -> T:
         """Calls `ask` with the selector, or with one for each metric if the server refuses a pattern of names."""
         if self._spellings is None:
             try:
@@ -152,7 +157,7 @@ class Prometheus:
             )
 
         try:
-            counts = self._with_accepted_names(selector, count)
+            counts = self.with_accepted_names(selector, count)
         except BeyondRetention:
             return None if self._retains(end_ms - MINUTE_MS) else 0
         except (TooLarge, Refused):
@@ -162,7 +167,7 @@ class Prometheus:
     def series(self, selector: Selector, start_ms: int, end_ms: int) -> list[Labels]:
         """Returns the series in the server's index, perhaps with some from around the range, or none if it refuses."""
         with contextlib.suppress(TooLarge, Refused, Denied, BeyondRetention):
-            return self._with_accepted_names(selector, partial(self._list_series, start_ms=start_ms, end_ms=end_ms))
+            return self.with_accepted_names(selector, partial(self._list_series, start_ms=start_ms, end_ms=end_ms))
         return []
 
     def _list_series(self, selectors: list[Selector], start_ms: int, end_ms: int) -> list[Labels]:

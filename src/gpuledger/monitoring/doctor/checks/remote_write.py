@@ -1,5 +1,6 @@
 """Checks that what is sent on to long-term storage is enough to bill from."""
 
+import re
 from collections.abc import Iterator
 
 from gpuledger.core.documents.yaml import Tree
@@ -17,6 +18,7 @@ from gpuledger.monitoring.doctor.bill_filter import (
     usual_series,
 )
 from gpuledger.monitoring.doctor.check import Check, not_checked
+from gpuledger.monitoring.doctor.fraction_gauges import GAUGES, gauge_examples, needed_gauges
 from gpuledger.monitoring.doctor.manifests import Manifests
 from gpuledger.monitoring.doctor.relabelling import Relabelling, any_of
 from gpuledger.monitoring.doctor.remedies import advice, with_yaml
@@ -24,6 +26,7 @@ from gpuledger.monitoring.doctor.server import Server
 from gpuledger.monitoring.stack.options import RECORDED_PREFIXES
 
 _FILTERS = ("keep", "drop", "keepequal", "dropequal")
+_SCHEDULER = re.compile(r"hami|run-?ai|volcano|vgpu", re.IGNORECASE)
 _RECORDED = "tenant:gpu_hours:rate1h"
 # This rule stands in for one that cannot be tried, so that the others keep their numbers.
 _NO_CHANGE = Relabelling("keep", (), ";", "", "", "")
@@ -38,7 +41,8 @@ def check_server(server: Server) -> Iterator[Finding]:
         one.labels | {"__name__": name} for name in server.gpu_names(*BILLED_SIGNALS)[:1] for one in server.devices
     ]
     recorded = [row.labels for row in server.query(f"topk(1, {server.select([_RECORDED])})")]
-    series = [external | labels for labels in (*server.gpu_examples, *cards, *server.kube_examples, *recorded)]
+    examples = *server.gpu_examples, *cards, *server.kube_examples, *gauge_examples(server), *recorded
+    series = [external | labels for labels in examples]
     if not names:
         series += usual_series(server.settings.telemetry)
     spare = set(names) - set(server.gpu_names(*BILLED_SIGNALS))
@@ -53,6 +57,8 @@ def check_server(server: Server) -> Iterator[Finding]:
         losses = losses_of(rules, series)
         dropped = set().union(*losses.names.values())
         wanted = dropped - spare if names else needed_among(dropped, losses.kept, telemetry)
+        if wanted & GAUGES:
+            wanted -= GAUGES - needed_gauges(server, rules, external)
         found.append((remote["url"].text, rules, losses, wanted))
     yield from _findings(found, set(server.normaliser.metrics))
 
@@ -72,6 +78,9 @@ def check_files(files: Manifests) -> Iterator[Finding]:
                 reason = f"Its filter goes by {some_of(by_other_labels[0].sources)}, whose values files do not have."
                 yield not_checked(subject, reason, "Run doctor on the server.")
             rules = [_NO_CHANGE if one in by_other_labels else one for one in rules]
+            if gauges := _gauges_dropped(rules, files):
+                reason = f"Its filter drops {some_of(gauges)}, and files do not say if a bill needs them."
+                yield not_checked(subject, reason, "Run doctor on the server.")
             losses = losses_of(rules, [*series, {"__name__": _RECORDED}])
             dropped = set().union(*losses.names.values())
             # A keep rule may be written for another exporter, but a metric that is dropped by name must exist.
@@ -79,6 +88,13 @@ def check_files(files: Manifests) -> Iterator[Finding]:
             wanted = needed_among(dropped, losses.kept, telemetry) | (named & billed) | (dropped & {_RECORDED})
             found.append((subject, rules, losses, wanted))
         yield from _findings(found, {one["__name__"] for one in usual} - KUBE_METRICS)
+
+
+def _gauges_dropped(rules: list[Relabelling], files: Manifests) -> set[str]:
+    """Returns the gauges that a filter drops of a fractional scheduler that the files seem to scrape."""
+    if not any(_SCHEDULER.search(job["job_name"].text) for job, _ in files.scrape_jobs):
+        return set()
+    return set(GAUGES - losses_of(rules, [{"__name__": name} for name in GAUGES]).kept)
 
 
 def _rules(remote: Tree) -> list[Relabelling]:
