@@ -25,7 +25,7 @@ _OWN_FACTS = (
     fractions.GPU_GROUP,
 )
 _MOST_PARTS = 256
-# A pod that waits has no card yet, so its memory is weighed against a card of this size.
+# A pod's memory is weighed against a card of this size where nothing is known of the cluster's own.
 _USUAL_CARD_MIB = 80 * 1024
 
 
@@ -179,13 +179,13 @@ def find_parts(asked: Asked, requests: Requests, beside: list[Span], life: Inter
     return parts
 
 
-def estimate_gpus(parts: Parts) -> float:
+def estimate_gpus(parts: Parts, card_mib: float = _USUAL_CARD_MIB) -> float:
     """Returns about how many cards some parts are, without knowing their node. No bill depends on this."""
 
     def estimate(part: Part) -> float:
         if part.device:
             return slice_share(profile, "") if (profile := profile_of_device(part.device)) else 1.0
-        memory = 1.0 if part.has_all_memory else max(part.memory_ratio, part.memory_mib / _USUAL_CARD_MIB)
+        memory = 1.0 if part.has_all_memory else max(part.memory_ratio, part.memory_mib / card_mib)
         return min(1.0, max(memory, part.compute_ratio))
 
     return sum(map(estimate, parts))

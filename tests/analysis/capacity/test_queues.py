@@ -5,6 +5,7 @@ import pytest
 
 from gpuledger.simulator import Series
 from tests.analysis.capacity.fleets import codes, pending, plan
+from tests.metering.test_fractions import ask
 from tests.pipeline.fleets import MIDNIGHT_MS, PERIOD, read
 from tests.scenario import A100, DAY, H100, HOUR, MINUTE, Recording, unix
 from tests.sources.kubernetes.kueue import GPU, Workload, pod_set, watch
@@ -193,3 +194,31 @@ def test_a_job_that_spans_nodes_fits_if_each_of_its_pods_does(books, monkeypatch
     jobs = Workload(0, pod_set(count=8)), Workload(0, pod_set(gpus=16), name="typo", owners=["Job/typo"])
     report = plan(watch(books.ingest(full_node()), monkeypatch, 0, END, *jobs))
     assert (report.reclaim.waiting_gpu_hours, "fits_no_node" in codes(report)) == (64, True)
+
+
+@pytest.mark.parametrize(
+    ("card_mib", "asked_mib", "labels", "waiting_gpu_hours"),
+    [
+        (16_000, 8_000, {}, 2),
+        (160_000, 120_000, {}, 3),
+        (16_000, 20_000, {}, 0),
+        (16_000, 20_000, {"label_karpenter_sh_nodepool": "small"}, 4),
+        (16_000, 2_000_000, {"label_karpenter_sh_nodepool": "small"}, 0),
+    ],
+)
+def test_a_request_for_memory_is_weighed_against_the_clusters_cards(
+    books, card_mib, asked_mib, labels, waiting_gpu_hours
+):
+    recording = full_node().node("labels", 1, 0, END, label_nvidia_com_gpu_memory=str(card_mib), **labels)
+    request = {"namespace": "b", "pod": "p", "uid": "uid-p", "container": "main", "resource": "nvidia_com_gpumem"}
+    pending(recording, "b/p", 0, END, 1).series("kube_pod_container_resource_requests", request, asked_mib, 0, END)
+    report = plan(books.ingest(recording))
+    assert report.reclaim.waiting_gpu_hours == waiting_gpu_hours
+    assert ("fits_no_node" in codes(report)) == (not waiting_gpu_hours)
+
+
+def test_a_pod_that_got_a_node_waited_for_its_share_of_that_nodes_card(books):
+    recording = full_node().node("labels", 1, 0, END, label_nvidia_com_gpu_memory="160000")
+    pod = {"namespace": "b", "pod": "p", "uid": "uid-p"}
+    ask(recording, "b/p", start=2 * HOUR, end=END, gpumem=120_000).series("kube_pod_created", pod, unix(0), 0, END)
+    assert plan(books.ingest(recording)).reclaim.waiting_gpu_hours == 1.5

@@ -37,7 +37,7 @@ def largest_node_gpus(fleet: Fleet, hardware: Facts, inventory: Inventory) -> fl
     declared = [entry.gpus_per_node for entry in inventory.entries]
     # A node whose cards are claimed through DRA advertises none.
     seen = [len(cards) for cards in fleet.cards.values()]
-    return max(*advertised, *declared, *seen, _MOST_GPUS_OF_A_CLOUD_NODE if _is_autoscaled(hardware) else 0)
+    return max(*advertised, *declared, *seen, _MOST_GPUS_OF_A_CLOUD_NODE if is_autoscaled(hardware) else 0)
 
 
 def _count_advertised(state: NodeState, cards_seen: int) -> float:
@@ -47,7 +47,7 @@ def _count_advertised(state: NodeState, cards_seen: int) -> float:
     return sum(units.total * resource_share(units.resource) for units in state.units)
 
 
-def _is_autoscaled(hardware: Facts) -> bool:
+def is_autoscaled(hardware: Facts) -> bool:
     """Tells whether some node is labelled as part of a pool, or joined or left the cluster while it was read."""
     nodes = [[span for span in spans if is_listing(span)] for one, spans in hardware.items() if one.kind == Kind.NODE]
     labels = (name for spans in nodes for span in spans if span.fact == "labels" for name, _ in span.detail)

@@ -51,6 +51,8 @@ class Wait:
     """Whether the job is known to have waited before `queued_ms` as well."""
     preempted_ms: int = 0
     """When the run that followed this wait was ended by preemption, or 0 if it was not."""
+    fits_no_card: bool = False
+    """Whether the pod asks for more memory than any card that the cluster can have."""
 
     @property
     def is_in_kueue(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
+from math import ceil
 from typing import cast
 
 import numpy as np
@@ -210,7 +211,8 @@ def fits_no_node(pods: int, most_gpus: float) -> Finding:
         "fits_no_node",
         "warning",
         "queue",
-        f"{counted(pods, 'pod')} asked for more GPUs than any node has had, up to {most_gpus:g}. "
+        f"{counted(pods, 'pod')} asked for more GPUs than any node has had, or for more memory than any card. "
+        f"The largest asked for {counted(ceil(most_gpus), 'GPU')}. "
         "More nodes would not start such a pod, so `capacity` does not count it as demand.",
         "Find it with `gpuledger queue --by namespace,workload,size`, and split it or correct its request.",
     )

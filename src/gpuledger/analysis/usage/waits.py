@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuledger.analysis.usage.backlog import Backlog, find_backlog, mark_partial_waits
+from gpuledger.analysis.usage.card_sizes import find_memory_requests, size_by_cards
 from gpuledger.analysis.usage.node_sizes import largest_node_gpus
 from gpuledger.analysis.usage.pod_waits import PodWaits, Wait
 from gpuledger.analysis.usage.queue_records import QueueRecords
@@ -99,7 +100,10 @@ class Waits:
 
     @cached_property
     def _of_pods(self) -> list[Wait]:
-        return self._pod_waits.waits(self.data_end_ms() - self._max_gap_ms)
+        waits = self._pod_waits.waits(self.data_end_ms() - self._max_gap_ms)
+        if requests := find_memory_requests(self._index, waits, self._max_gap_ms):
+            size_by_cards(requests, self._fleet, self._hardware, self._inventory)
+        return waits
 
     @cached_property
     def _largest_node(self) -> float:
@@ -182,9 +186,8 @@ class Waits:
             "tasks": wait.pods,
             "gpus": np.nan if gpus is None else gpus,
             "is_partial": wait.is_partial,
-            "fits_no_node": bool(
-                not row.node and not wait.start_ms and gpus and gpus > 1 and gpus > self._largest_node
-            ),
+            "fits_no_node": wait.fits_no_card
+            or bool(not row.node and not wait.start_ms and gpus and gpus > 1 and gpus > self._largest_node),
         } | {
             key: own[key] if key in own else self._lookup.of_pod(key, self._cluster_id, row, wait.queued_ms) or ""
             for key in keys
