@@ -216,6 +216,14 @@ def test_a_query_that_ignores_teams_cannot_be_asked_for_a_team(site):
         AppState(site.ledger).served.ask(StatementQuery(OPEN), frozenset(["nlp"]))
 
 
+def test_a_credit_names_the_usage_that_it_refunds(own_site):
+    with own_site() as site, site.client("admin") as client:
+        asked = {"team": "vision", "amount": "2.50", "reason": "Outage", "month": OPEN}
+        assert client.post("/api/v1/credits", json=asked | {"where": ["user!=ana"]}).status_code == 400
+        credit = client.post("/api/v1/credits", json=asked | {"where": ["namespace=vision"]}).json()
+        assert credit["usage"] == {"namespace": ["vision"]}
+
+
 def test_an_admins_credit_is_logged_under_its_name_and_a_close_can_be_refused(own_site):
     with own_site() as site, site.client("admin") as client:
         before = Decimal(site.get("vision", f"statements/{OPEN}")["total"])

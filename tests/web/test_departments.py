@@ -149,6 +149,14 @@ def test_changes_say_that_a_moved_team_is_left_out(served):
     assert served.get("science", "changes", month="2026-11", team="optics")["findings"] == []
 
 
+def test_a_filter_on_changes_narrows_what_the_caller_may_see(served):
+    def teams(who, where):
+        return [row["team"] for row in served.get(who, "changes", month="2026-11", where=where)["rows"]]
+
+    assert teams("science", "team=*") == teams("finance", "team=opt*") == ["optics"]
+    assert teams("science", "team!=optics") == []
+
+
 def test_a_moved_teams_page_says_which_department_each_line_is_for(served):
     page = statement_html(served.books.ledger.statement("2026-11", team="mover"))
     assert "<small>science &gt; physics · " in page

@@ -108,6 +108,7 @@ class CreditRequest(BaseModel):
     month: str | None = Field(None, max_length=20)
     debit: bool = False
     reference: str | None = Field(None, max_length=200, description="A repeat with the same one adds nothing.")
+    where: list[str] = Field([], description="KEY=GLOB for the usage that is refunded.", examples=[["user=ana"]])
 
 
 class ReassignRequest(BaseModel):
@@ -310,9 +311,9 @@ def download(
 
 
 @router.get("/changes", responses=describe_responses(Changes))
-def changes(views: Scoped, month: str | None = None, team: Team = None) -> Response:
+def changes(views: Scoped, month: str | None = None, where: Where = None, team: Team = None) -> Response:
     """Why each team's statement differs from the one before. The month is by default the last that ended."""
-    return as_json(views.changes(month, team=team))
+    return as_json(views.changes(month, where=where or (), team=team))
 
 
 @router.get("/explain", responses=describe_responses(Explanation))

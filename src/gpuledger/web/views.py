@@ -1,6 +1,6 @@
 """The one place where a caller's scope is enforced. Routes and pages get their data from `Views` and nowhere else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import date
 from decimal import Decimal
 from typing import Any, NamedTuple, TypeVar
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gpuledger.analysis.usage.source_health import whole_second
 from gpuledger.analysis.usage.team_scope import Teams
 from gpuledger.api import arguments
-from gpuledger.api.arguments import Conditions, Names, Where, one_of, parse_by, parse_where
+from gpuledger.api.arguments import Conditions, Names, Where, one_of, parse_by, parse_team_filter, parse_where
 from gpuledger.api.costs import make_rates_query
 from gpuledger.api.departments import month_of_statement
 from gpuledger.api.inference import make_inference_query
@@ -338,14 +338,22 @@ class Views:
             return statement
         return add_spenders(statement, self._answers.ask(WorkloadCostsQuery(statement.month), teams_on(statement)))
 
-    def changes(self, month: str | None = None, *, team: str | None = None) -> Changes:
+    def changes(self, month: str | None = None, *, where: Where = (), team: str | None = None) -> Changes:
         month = parse_month(month, "`month`") if month else times.month_after(self.this_month, -1)
         during = month_and_the_one_before(month, self._served.settings)
         teams = self._scope(team, during)
+        wanted = parse_team_filter(where)
         fleet = self._answers.ask(ChangesQuery(month), None, is_large=True)
-        if teams is None:
+
+        def chosen(names: Iterable[str]) -> list[str]:
+            return [name for name in names if wanted.admits({"team": name})]
+
+        if teams is not None:
+            moved = (self._scopes.filtered_teams(team, during) or teams) - teams
+            return keep_teams(fleet, chosen(teams), moved=chosen(moved))
+        if not wanted.keys:
             return fleet
-        return keep_teams(fleet, teams, moved=(self._scopes.filtered_teams(team, during) or teams) - teams)
+        return replace(keep_teams(fleet, chosen(row.team for row in fleet.rows)), findings=fleet.findings)
 
     def download(
         self, month: str, kind: str, *, team: str | None = None, department: str | None = None, view: str | None = None
@@ -457,11 +465,12 @@ class Views:
         month: str | None = None,
         debit: bool = False,
         reference: str | None = None,
+        where: Where = (),
     ) -> Credit:
         self._require_admin()
         with acting_as(self.caller.name):
             return self._served.ledger.credit(
-                team, amount, reason=reason, month=month, debit=debit, reference=reference
+                team, amount, reason=reason, month=month, debit=debit, reference=reference, where=where
             )
 
     def reassign(self, workload: str, period: Period | None, **asked: Any) -> ReassignResult:
