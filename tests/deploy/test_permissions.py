@@ -1,4 +1,4 @@
-"""The chart lets its pod read what the source `kubernetes` reads, and no more."""
+"""The chart lets its pod read what the source `kubernetes` reads, write what enforced policies need, and no more."""
 
 import shutil
 
@@ -6,6 +6,11 @@ import pytest
 import yaml
 from kubernetes.config import incluster_config
 
+from gpuledger.actions.levers.objects import NAMESPACE
+from gpuledger.actions.levers.owners import OWNER_KINDS
+from gpuledger.actions.levers.quota import QUOTA_NAME
+from gpuledger.actions.levers.scale import SCALED_KINDS
+from gpuledger.actions.levers.stop import SUSPEND_FIELDS, WORKLOAD
 from gpuledger.sources.kubernetes.resources import RESOURCES
 from tests.deploy.test_chart import CHART, values_file
 from tests.testbed.kubernetes import helm_alone, shared_cluster
@@ -63,3 +68,80 @@ def test_the_charts_account_reads_everything_from_inside_the_cluster(tmp_path, m
     for _ in range(2):
         result = books.ledger.ingest("kubernetes")
         assert (result.ingest.source, result.findings) == ("kubernetes", [])
+
+
+def rules_for(folder, policies):
+    """What the role has beyond the source's own rules."""
+    manifests, _ = render(folder, settings=SOURCE + policies)
+    granted = {
+        " ".join([verb, f"{group}/{plural}", *rule.get("resourceNames", ())])
+        for rule in manifests["ClusterRole"]["rules"]
+        for group in rule["apiGroups"]
+        for plural in rule["resources"]
+        for verb in rule["verbs"]
+    }
+    return granted - {f"{verb} {one.group}/{one.plural}" for one in RESOURCES for verb in ("list", "watch")}
+
+
+def policy(match, more="enforce = true", when="idle"):
+    return f'[[policy]]\nname = "{when} {len(match)}"\nwhen = "{when}"\nmatch = {{ {match} }}\n{more}\n'
+
+
+def needs_of(kind):
+    row = OWNER_KINDS[kind]
+    read = [NAMESPACE, row.kind, *row.made_of, *([WORKLOAD] if kind in SUSPEND_FIELDS else [])]
+    written = [row.kind, *([WORKLOAD] if kind in SUSPEND_FIELDS else [])]
+    ending = "/scale" if kind in SCALED_KINDS else ""
+    return {
+        *(f"get {one.group}/{one.plural}" for one in read),
+        *(f"patch {w.group}/{w.plural}{ending}" for w in written),
+    }
+
+
+@pytest.mark.parametrize(
+    "policies",
+    [
+        policy('team = "a"', ""),
+        policy('team = "a"', "enforce = false") + policy('team = "ab"', "# enforce = true", "over_budget"),
+        '[[policy]]\nname = "enforce = true"\nwhen = "idle"\nmatch = { team = "a" }\n',
+        policy('partition = "gpu"') + policy('team = "a"', 'enforce = true\nhold = ["slurm"]', "over_budget"),
+        policy('owner = "CronJob/*"'),
+    ],
+)
+def test_nothing_is_writable_unless_an_enforced_policy_needs_it(tmp_path, policies):
+    assert rules_for(tmp_path, policies) == set()
+
+
+@pytest.mark.parametrize("kind", OWNER_KINDS)
+def test_a_policy_for_one_kind_gets_what_its_lever_needs(tmp_path, kind):
+    not_enforced = policy('team = "a"', "")
+    assert rules_for(tmp_path, not_enforced + policy(f'owner = "{kind}/*"')) == needs_of(kind)
+
+
+@pytest.mark.parametrize(
+    ("match", "kinds"),
+    [('namespace = "lab"', OWNER_KINDS), ('owner = ["Job*", "Notebook/ann"]', ["Job", "JobSet", "Notebook"])],
+)
+def test_a_policy_gets_the_kinds_that_its_globs_can_fit(tmp_path, match, kinds):
+    assert rules_for(tmp_path, policy(match)) == set().union(*map(needs_of, kinds))
+
+
+def test_a_hold_gets_only_its_own_lever(tmp_path):
+    assert rules_for(tmp_path, policy('team = "a"', when="over_budget")) == {
+        "get /namespaces",
+        "list resource.k8s.io/deviceclasses",
+        "create /resourcequotas",
+        f"get /resourcequotas {QUOTA_NAME}",
+        f"delete /resourcequotas {QUOTA_NAME}",
+    }
+    assert rules_for(tmp_path, policy('team = "a"', 'enforce = true\nhold = ["kueue"]', "over_budget")) == {
+        "get /namespaces",
+        "get kueue.x-k8s.io/localqueues",
+        "patch kueue.x-k8s.io/localqueues",
+    }
+
+
+def test_a_hub_needs_no_write_permission(tmp_path):
+    hub = '[[actions.hub]]\nurl = "http://hub/hub/api"\nnamespace = "hub"\n[[budget]]\namount = 1\nfrom = 2026-01-01\n'
+    assert rules_for(tmp_path, hub + policy('owner = ""')) >= {"get /namespaces", "get /pods"}
+    assert not [rule for rule in rules_for(tmp_path, hub + policy('owner = ""')) if not rule.startswith("get ")]

@@ -53,7 +53,7 @@ SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=2
 GresTypes=gpu,shard
 Prolog={folder}/prolog
 Epilog={folder}/epilog
@@ -118,7 +118,7 @@ class Cluster:
 
 
 @contextmanager
-def slurm() -> Iterator[Cluster]:
+def slurm(more_settings: str = "") -> Iterator[Cluster]:
     _require_namespaces()
     # A socket's path must be short, which pytest's folders are not.
     with tempfile.TemporaryDirectory(prefix="slurm-") as name, ExitStack() as stack:
@@ -131,7 +131,7 @@ def slurm() -> Iterator[Cluster]:
         if first.stdout.readline() != b"ready\n":
             raise RuntimeError("The namespace's loopback interface did not come up.")
         spaces = f"/proc/{first.pid}/ns"
-        _configure(cluster.folder, f"{spaces}/net")
+        _configure(cluster.folder, f"{spaces}/net", more_settings)
         cluster.proc.symlink_to(f"/proc/{first.pid}/root/proc")
         enter = ["nsenter", f"--net={spaces}/net", f"--mount={spaces}/mnt", f"--pid={spaces}/pid_for_children"]
 
@@ -154,11 +154,11 @@ def _require_namespaces() -> None:
         pytest.skip(reason)
 
 
-def _configure(folder: Path, network: str) -> None:
+def _configure(folder: Path, network: str, more_settings: str) -> None:
     folder.chmod(0o755)
     for name in ("bin", "state", "mapping", *(f"spool-{node}" for node in NODES)):
         (folder / name).mkdir()
-    (folder / "slurm.conf").write_text(_SLURM_CONF.format(folder=folder))
+    (folder / "slurm.conf").write_text(_SLURM_CONF.format(folder=folder) + more_settings)
     (folder / "slurmdbd.conf").write_text(_SLURMDBD_CONF.format(folder=folder))
     (folder / "slurmdbd.conf").chmod(0o600)
     for index in range(4):

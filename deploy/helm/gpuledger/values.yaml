@@ -52,6 +52,7 @@ replicas: 1
 serviceAccountName: ""
 rbac:
   # If the settings have a [[source]] with `kubernetes = true`, let the pod list and watch what that source reads.
+  # It may write only what the levers of the policies with `enforce = true` need.
   create: true
 
 # Without sharedLedger, the ledger needs a block or local volume, not NFS. The claim outlives the release.

@@ -1,10 +1,14 @@
 """The kinds of policy and the levers that the engine knows."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from gpuledger.actions.idle import IdlePolicies
+from gpuledger.actions.levers.local_slurm import LocalSlurm
+from gpuledger.actions.levers.slurm_accounts import AccountLever
+from gpuledger.actions.levers.slurm_jobs import CancelLever
+from gpuledger.actions.over_budget import BudgetPolicies
 from gpuledger.actions.protocols import Lever, PolicyKind
 from gpuledger.ledger.store import Store
 from gpuledger.model.settings.schema import Settings
@@ -12,6 +16,7 @@ from gpuledger.model.settings.schema import Settings
 # By the `when` of a policy.
 KINDS: dict[str, PolicyKind] = {
     "idle": IdlePolicies(),
+    "over_budget": BudgetPolicies(),
 }
 
 
@@ -21,4 +26,21 @@ def open_levers(store: Store, settings: Settings, folder: Path) -> Iterator[Sequ
 
     Relative paths in the settings start in `folder`. A lever connects only when it is first used.
     """
-    yield []
+    slurm = LocalSlurm(settings)
+    of_slurm: list[Lever] = [CancelLever(slurm), AccountLever(slurm)]
+    if not any(source.kubernetes for source in settings.source):
+        yield of_slurm
+        return
+    # Kubernetes' client is slow to import.
+    from gpuledger.actions.levers import jupyterhub, local_queues, objects, quota, scale, stop
+
+    with closing(objects.Clusters(store, settings, folder)) as clusters:
+        yield [
+            *of_slurm,
+            scale.ScaleLever(clusters, settings),
+            stop.StopLever(clusters, settings),
+            stop.SuspendLever(clusters, settings),
+            jupyterhub.JupyterHubLever(clusters, settings, folder),
+            quota.QuotaLever(clusters, settings),
+            local_queues.LocalQueueLever(clusters),
+        ]

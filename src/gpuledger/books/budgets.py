@@ -63,7 +63,7 @@ class _Burn:
     runs_out: date | None
 
 
-class _Standing(NamedTuple):
+class Standing(NamedTuple):
     """One row of the report, with what its findings are made from."""
 
     budget: Budget
@@ -95,7 +95,7 @@ class Budgets:
 
     def report(self, team: str | None = None) -> BudgetReport:
         """Returns the budget report. With `team`, the report holds nothing of any other team or of the fleet."""
-        standings = [one for one in self._standings if team in (None, one.row["team"])]
+        standings = [one for one in self.standings if team in (None, one.row["team"])]
         findings = [warning.finding for warning in self._warnings_of(standings)]
         if standings:
             findings += _find_unknown_amounts(standings)
@@ -110,19 +110,19 @@ class Budgets:
 
     def warnings(self) -> Iterator[BudgetWarning]:
         """Yields a warning for each budget that has reached a threshold or is forecast to run out."""
-        return self._warnings_of(self._standings)
+        return self._warnings_of(self.standings)
 
-    def _warnings_of(self, standings: Sequence[_Standing]) -> Iterator[BudgetWarning]:
+    def _warnings_of(self, standings: Sequence[Standing]) -> Iterator[BudgetWarning]:
         for one in standings:
             if one.row["spent"] is not None:
                 yield from (BudgetWarning(one.budget, one.row, own) for own in self._find_warnings(one.budget, one.row))
 
     @cached_property
-    def _standings(self) -> list[_Standing]:
+    def standings(self) -> list[Standing]:
         in_force = BudgetPeriods(self._settings).in_force(self._month)
         return [standing for position, periods in in_force for standing in self._standings_of(position, periods)]
 
-    def _standings_of(self, position: int, periods: Sequence[BudgetPeriod]) -> Iterator[_Standing]:
+    def _standings_of(self, position: int, periods: Sequence[BudgetPeriod]) -> Iterator[Standing]:
         """Yields a standing for each of a budget's holders in the last of the periods."""
         budget, accounts = periods[-1].budget, [self._accounts_in(period) for period in periods]
         holders = {holder for own in accounts for holder in own}
@@ -137,7 +137,7 @@ class Budgets:
                 left = max(limit.total - spent, Fraction())
             name = budget.name or holder or ("fleet" if not budget.match else f"budget[{position}]")
             row = {"name": name} | self._make_row(periods[-1], holder, limit, own[-1])
-            yield _Standing(budget, row, periods[0].first, [usage for account in own for usage in account.unknown])
+            yield Standing(budget, row, periods[0].first, [usage for account in own for usage in account.unknown])
 
     def _accounts_in(self, period: BudgetPeriod) -> dict[Holder, Account]:
         """Returns the spending of each of the budget's holders in a period, up to the end of the report's month."""
@@ -233,7 +233,7 @@ class Budgets:
             yield Finding("budget_at_risk", "warning", name, message, f"The forecast is {format_amount('forecast')}.")
 
 
-def _find_unknown_amounts(standings: Sequence[_Standing]) -> Iterator[Finding]:
+def _find_unknown_amounts(standings: Sequence[Standing]) -> Iterator[Finding]:
     """Yields warnings about the usage that is missing from the budgets' spending."""
 
     def unknown_in(unit: str) -> list[PricedUsage]:

@@ -38,6 +38,9 @@ rules:
   - apiGroups: [kubeflow.org]
     resources: [notebooks]
     verbs: [list, watch]
+  {{- with include "gpuledger.leverRules" . | trim }}
+  {{- nindent 2 . }}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -13,6 +13,10 @@ Condition = Literal["idle", "over_budget"]
 Hold = Literal["quota", "kueue", "slurm"]
 # On a Kubernetes object, "true" in the first keeps every policy away, and a time in the second snoozes a countdown.
 EXEMPT_ANNOTATION, SNOOZE_ANNOTATION = "gpuledger.io/exempt", "gpuledger.io/snooze-until"
+_KEYS_OF_PLACES = (
+    *("team", "department", "cost_centre", "cluster", "namespace", "queue", "account", "parent_account"),
+    "namespace_label",
+)
 _DEFAULTS_FOR_IDLE = {"warn_after": "2h", "act_after": "4h", "max_snooze": "24h"}
 
 
@@ -45,6 +49,12 @@ class Policy(Struct, frozen=True, kw_only=True):
             check_duration(self, name, "1m" if (self.when, name) == ("idle", "warn_after") else "0s", "30d")
         if self.when != "over_budget" and (self.budget or self.hold):
             raise ValueError(f'{"budget" if self.budget else "hold"} applies only to when = "over_budget". Remove it')
+        keys = (key for match in (self.match, *self.exempt) for key in match if self.when == "over_budget")
+        if key := next((key for key in keys if key.partition(":")[0] not in _KEYS_OF_PLACES), None):
+            raise ValueError(
+                f"a hold stops all new work in a namespace, a queue or an account, so it cannot go by {key}. "
+                f"Use {', '.join(_KEYS_OF_PLACES)}:KEY"
+            )
         conditions = *self.match.values(), self.budget or "*"
         if all(any(not glob.strip("*?") for glob in globs_in(globs)) for globs in conditions):
             raise ValueError('match fits everything. Say what the policy is for, as in match = { team = "vision" }')
