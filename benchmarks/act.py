@@ -46,28 +46,31 @@ def measure(bench: Bench) -> list[Row]:
     source = kept(f"running-{key}-format-{FORMAT_VERSION}", _build)
     idle_jobs = _idle_jobs()
 
-    def time_on_copy(work: Callable[[Ledger], object]) -> float:
+    def time_on_copy(work: Callable[[Ledger], object], before: Callable[[Ledger], object] = _find_waste) -> float:
         with large_copy(source) as (folder, config):
             config.write_text(SETTINGS + _POLICIES + _ACTIONS)
-            # This meters again if the rules have changed, and loads what the timed call would have to import.
-            _find_waste(Ledger(folder, config=config, clock=Clock(_NOW_MS)))
+            # This also meters again if the rules have changed, and loads what the timed call would have to import.
+            before(Ledger(folder, config=config, clock=Clock(_NOW_MS)))
             ledger, started = Ledger(folder, config=config, clock=Clock(_NOW_MS)), time.perf_counter()
             work(ledger)
             return time.perf_counter() - started
 
-    wastes, previews, rounds = bench.interleaved(
+    wastes, previews, rounds, next_rounds = bench.interleaved(
         {
             "waste": lambda: time_on_copy(_find_waste),
             "act": lambda: time_on_copy(lambda ledger: _require_true_warnings(ledger.act())),
             "a round": lambda: time_on_copy(lambda ledger: _require_true_warnings(_run_round(ledger))),
+            "the next round": lambda: time_on_copy(_run_round, before=_run_round),
         }
     )
     return [
         Row("`waste` for the hours that a round judges", seconds(wastes)),
         Row("`act`, which says what would be done", seconds(previews)),
         Row(f"A round that checks again, and warns {len(idle_jobs)} jobs", seconds(rounds)),
+        Row("The next round, in which their countdowns run", seconds(next_rounds)),
         at_most("`act` / `waste`", ratio(previews, wastes), 2),
-        at_most("The round / `waste`", ratio(rounds, wastes), 2),
+        at_most("The round that warns / `waste`", ratio(rounds, wastes), 2),
+        at_most("The next round / `waste`", ratio(next_rounds, wastes), 2),
     ]
 
 

@@ -260,7 +260,7 @@ def _failures(at: int) -> Story:
         return tuple(replace(pod, name=f"{name}-{number}", start=at + 30 * number) for number in range(8))
 
     return Story(
-        jobs + in_turn("forecasting/finetune", 4, "Failed") + in_turn("translation/export", 5, "Succeeded"),
+        jobs + in_turn("forecasting/finetune", 6, "Failed") + in_turn("translation/export", 7, "Succeeded"),
         planted=(
             Planted("hung_job", jobs[0].name, 2 * 3),
             Planted("crash_loop", "forecasting/Job/finetune", 8 * 25 / HOUR),
