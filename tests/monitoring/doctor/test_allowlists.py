@@ -158,3 +158,13 @@ def test_a_filter_may_drop_only_the_gauges_that_no_bill_needs(server, tmp_path, 
     assert "remote-write" not in unchecked(diagnosis)
     assert codes(diagnosis).get("remote_write_drops_inputs") == ("error" if named else None)
     assert all(name in found(diagnosis, "remote_write_drops_inputs").message for name in named)
+
+
+@pytest.mark.parametrize(("job", "is_reported"), [("hami-scheduler", True), ("node", False)])
+def test_files_cannot_say_whether_a_bill_needs_a_scraped_schedulers_gauges(tmp_path, job, is_reported):
+    rule = {"source_labels": ["__name__"], "regex": "hami_.*", "action": "drop"}
+    remote = {"url": "http://store.example/write", "write_relabel_configs": [rule]}
+    path = tmp_path / "prometheus.yml"
+    path.write_text(yaml.safe_dump({"scrape_configs": [{"job_name": job}], "remote_write": [remote]}))
+    messages = [one.message for one in diagnose(str(path)).findings if one.code == "not_checked"]
+    assert any("Its filter drops hami_" in message for message in messages) == is_reported
