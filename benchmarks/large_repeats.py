@@ -19,7 +19,7 @@ from gpuledger.ledger.catalog.files import FileEntry, FileKind
 from gpuledger.ledger.query import rollups
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.store import Store, Transaction
-from gpuledger.metering import run_records
+from gpuledger.metering.runs import run_records
 from gpuledger.model.settings.schema import Settings
 from gpuledger.pipeline.derive.rollups import put_rollup
 from gpuledger.pipeline.derive.tasks import fingerprint

@@ -23,7 +23,7 @@ from gpuledger.ledger.query import rollups
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.storage.folder import Files
 from gpuledger.ledger.store import Store, Transaction
-from gpuledger.metering import run_records
+from gpuledger.metering.runs import run_records
 from gpuledger.model.settings.schema import Settings
 from gpuledger.model.usage import SUM_COLUMNS
 from gpuledger.pipeline.derive.rollups import MOST_JOINED_ROWS, put_usage

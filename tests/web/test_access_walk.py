@@ -10,7 +10,7 @@ import pytest
 
 from gpuledger.model.keys import REPORT_KEYS
 from gpuledger.web import pages
-from gpuledger.web.views import DOWNLOADS
+from gpuledger.web.views.books import DOWNLOADS
 from tests.scenario import HOUR, Recording, period
 from tests.web.conftest import CLOSED, GLOB, OPEN, Served, serving
 

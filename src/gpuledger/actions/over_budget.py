@@ -16,8 +16,8 @@ from gpuledger.actions.protocols import Due, Survey
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.rules import ValueOf, matches
-from gpuledger.books.budget_periods import BudgetPeriods
-from gpuledger.books.budgets import Budgets, Standing
+from gpuledger.books.budgets.periods import BudgetPeriods
+from gpuledger.books.budgets.report import Budgets, Standing
 from gpuledger.books.reconciliation.reconciler import Doubts, Reconciler
 from gpuledger.core import times
 from gpuledger.core.findings import Finding, some_of

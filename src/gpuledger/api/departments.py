@@ -4,7 +4,7 @@ from gpuledger.api.arguments import Where, parse_where
 from gpuledger.api.base import LedgerBase
 from gpuledger.api.queries.books import StatementQuery
 from gpuledger.api.queries.departments import DepartmentTreeQuery
-from gpuledger.books.department_tree import tree_of_statement
+from gpuledger.books.departments.tree import tree_of_statement
 from gpuledger.core.errors import InputError
 from gpuledger.core.period import Period, parse_month
 from gpuledger.model.results.departments import DepartmentTree

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gpuledger.api.arguments import one_of
 from gpuledger.api.base import LedgerBase, PathLike
 from gpuledger.api.queries.departments import MembersQuery, month_and_the_one_before
-from gpuledger.books.department_statement import departments_on, part_within
+from gpuledger.books.departments.statement import departments_on, part_within
 from gpuledger.books.exports.files import whole_file
 from gpuledger.books.exports.focus import write_focus
 from gpuledger.books.exports.journal import journal_findings, write_journal

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from gpuledger.api.base import LedgerBase
 from gpuledger.billing.pricing.keys import split_list
 from gpuledger.billing.pricing.pricer import Biller
-from gpuledger.books.fault_credits import propose_credits
-from gpuledger.books.faults import node_history
+from gpuledger.books.corrections.fault_credits import propose_credits
+from gpuledger.books.corrections.faults import node_history
 from gpuledger.core.period import Period
 from gpuledger.model.results.faults import NodeEvent, ProposedCredits
 from gpuledger.model.results.statements import Credit

@@ -3,9 +3,9 @@
 from contextlib import AbstractContextManager
 
 from gpuledger.api.base import LedgerBase
-from gpuledger.books import reassign as reassigning
 from gpuledger.books.close import check_reason
-from gpuledger.books.reassign_lookup import find_one_workload, find_runs
+from gpuledger.books.corrections import reassign as reassigning
+from gpuledger.books.corrections.reassign_lookup import find_one_workload, find_runs
 from gpuledger.core.period import Period
 from gpuledger.core.times import Interval
 from gpuledger.ledger.store import Snapshot

@@ -16,8 +16,8 @@ from gpuledger.api.queries.workloads import ExplainWorkloadQuery, FindWorkloadQu
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.books import close as closing
 from gpuledger.books.changes.report import keep_teams
-from gpuledger.books.credits import add_credit, line_amount
-from gpuledger.books.department_statement import department_part, with_last_month
+from gpuledger.books.corrections.credits import add_credit, line_amount
+from gpuledger.books.departments.statement import department_part, with_last_month
 from gpuledger.books.statement import team_part
 from gpuledger.books.workload_costs import add_spenders
 from gpuledger.core import times

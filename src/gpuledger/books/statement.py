@@ -26,8 +26,8 @@ from gpuledger.books.adjustments import Correction, biller_as_closed, find_corre
 from gpuledger.books.bill import Bill, line_id
 from gpuledger.books.changes.moves import BilledMonth
 from gpuledger.books.changes.parts import split_changes
+from gpuledger.books.corrections.refunds import RefundedUsage
 from gpuledger.books.reconciliation.reconciler import Reconciler, reconcile_month
-from gpuledger.books.refunds import RefundedUsage
 from gpuledger.core import times
 from gpuledger.core.errors import InputError, did_you_mean
 from gpuledger.core.findings import Finding

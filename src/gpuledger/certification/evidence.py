@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.reader import Pricing
-from gpuledger.books.credits import add_credit
-from gpuledger.books.fault_credits import propose_credits, references_to
+from gpuledger.books.corrections.credits import add_credit
+from gpuledger.books.corrections.fault_credits import propose_credits, references_to
 from gpuledger.core import times
 from gpuledger.core.errors import InputError
 from gpuledger.core.formatting import number
 from gpuledger.core.hostlist import short_name
 from gpuledger.core.times import MINUTE_MS, Interval, to_ms
 from gpuledger.ledger.store import Snapshot, Store, Transaction
-from gpuledger.metering.fleet import hosts_in
+from gpuledger.metering.nodes.fleet import hosts_in
 from gpuledger.model.evidence import DEFAULT_CLUSTER, TESTS, Facts, Kind, Span, Subject, pairs
 from gpuledger.model.readings import Batch
 from gpuledger.model.results.certification import Certification

@@ -23,7 +23,7 @@ def budget(
 
     With no month, it shows the budgets as they stand now.
     """
-    from gpuledger.books.budgets import BUDGET_COLUMNS
+    from gpuledger.books.budgets.report import BUDGET_COLUMNS
 
     with progress_bar() as progress:
         result = gpuledger.Ledger(ledger, config=config, progress=progress).budget(month, team=team)

@@ -43,7 +43,7 @@ def explain(
     config: options.Config = None,
 ) -> None:
     """Break a statement line, a team or a workload down into its rules, holdings, cards, hours and gaps."""
-    from gpuledger.books.explanation_samples import SAMPLE_COLUMNS
+    from gpuledger.books.explain.samples import SAMPLE_COLUMNS
     from gpuledger.model.measures import REPORT_COLUMNS
 
     period, most = options.period_of(month, last, start, end), _ROWS_IN_A_TABLE if limit is None else limit

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, Interval, union, within, without
 from gpuledger.metering.exporter_pods import requests_gpus
-from gpuledger.metering.fleet import Fleet
 from gpuledger.metering.holdings import History
 from gpuledger.metering.listed_gpus import Listings
-from gpuledger.metering.node_state import Card, NodeState, times_not_ready
-from gpuledger.metering.pod_ends import SURVIVAL_MS
-from gpuledger.metering.slow_scrapes import Silences
+from gpuledger.metering.nodes.fleet import Fleet
+from gpuledger.metering.nodes.node_state import Card, NodeState, times_not_ready
+from gpuledger.metering.pods.ends import SURVIVAL_MS
+from gpuledger.metering.readings.slow_scrapes import Silences
 from gpuledger.metering.spans import SLOWEST_SCRAPE_MS, T, Timeline
 from gpuledger.model.evidence import SPAN_GAP_MS
 

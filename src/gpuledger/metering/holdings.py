@@ -12,10 +12,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, Interval, union, within
-from gpuledger.metering.object_labels import by_key, labels_and_annotations, merge_labels
-from gpuledger.metering.pod_parts import Part, Parts, estimate_gpus, find_parts
-from gpuledger.metering.pod_requests import Requests
-from gpuledger.metering.pods import LABEL_FACTS, PodRecord, records_of, same_pod
+from gpuledger.metering.pods.object_labels import by_key, labels_and_annotations, merge_labels
+from gpuledger.metering.pods.parts import Part, Parts, estimate_gpus, find_parts
+from gpuledger.metering.pods.records import LABEL_FACTS, PodRecord, records_of, same_pod
+from gpuledger.metering.pods.requests import Requests
 from gpuledger.metering.spans import Nearby, Timeline, by_fact, end_of, lasting_timeline
 from gpuledger.model.evidence import Kind, Span, Subject
 from gpuledger.model.fractions import CARD_OF_NAME, CLAIMED_DEVICE, SIDE_FACTS

@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, Interval, within, without
-from gpuledger.metering.allocations import workloads_of
-from gpuledger.metering.device_allocations import Named
 from gpuledger.metering.exporter_pods import ExporterPods
 from gpuledger.metering.holdings import History, Holding, Unrecorded
-from gpuledger.metering.pods import same_pod
-from gpuledger.metering.run_records import held_intervals
+from gpuledger.metering.placement.device_allocations import Named
+from gpuledger.metering.pods.records import same_pod
+from gpuledger.metering.readings.timelines import Naming, Timelines
+from gpuledger.metering.runs.allocations import workloads_of
+from gpuledger.metering.runs.run_records import held_intervals
 from gpuledger.metering.spans import Nearby, Timeline
-from gpuledger.metering.timelines import Naming, Timelines
 from gpuledger.model.evidence import Kind, Origin, Subject
 from gpuledger.model.usage import Workload
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gpuledger.core.times import Interval, union, within, without
-from gpuledger.metering.node_state import ALLOCATABLE, CAPACITY, NodeState, is_listing
+from gpuledger.metering.nodes.node_state import ALLOCATABLE, CAPACITY, NodeState, is_listing
 from gpuledger.metering.spans import Timeline, align_timelines, by_fact, end_of, extend, observed_timeline, value_at
 from gpuledger.model.evidence import Pairs, Span, is_watched
 from gpuledger.model.fractions import OFFERED_DEVICE, OFFERED_MEMORY

@@ -11,30 +11,30 @@ import numpy as np
 import pyarrow as pa
 
 from gpuledger.core.times import Interval, hour_starts, within, without
-from gpuledger.metering.allocations import RunAllocations
-from gpuledger.metering.array_tasks import TasksWithoutRawIds
-from gpuledger.metering.billing_tres import BillingOnCards
 from gpuledger.metering.exporter_pods import ExporterPods
-from gpuledger.metering.false_readings import TrustedReadings, correct_scale
-from gpuledger.metering.fleet import DECLARED, Fleet
 from gpuledger.metering.holdings import History
 from gpuledger.metering.labels import Records, holder_named, job_histories, job_named, jobs_in_pods, observations
 from gpuledger.metering.listed_gpus import ListedGpus
-from gpuledger.metering.measures import sum_hourly_rows
-from gpuledger.metering.minute_masks import MinuteMasks
-from gpuledger.metering.nested_jobs import find_pods_that_are_nodes, move_into_pods
-from gpuledger.metering.node_state import Card, times_not_ready
-from gpuledger.metering.pod_ends import survived
-from gpuledger.metering.segments import NodeEvents
-from gpuledger.metering.slow_scrapes import (
+from gpuledger.metering.nodes.fleet import DECLARED, Fleet
+from gpuledger.metering.nodes.node_state import Card, times_not_ready
+from gpuledger.metering.placement.nested_jobs import find_pods_that_are_nodes, move_into_pods
+from gpuledger.metering.pods.ends import survived
+from gpuledger.metering.readings.false_readings import TrustedReadings, correct_scale
+from gpuledger.metering.readings.measures import sum_hourly_rows
+from gpuledger.metering.readings.minute_masks import MinuteMasks
+from gpuledger.metering.readings.slow_scrapes import (
     Silences,
     extend_records_to_repeats,
     repeat_readings,
     silences_during,
     with_earlier_scrapes,
 )
+from gpuledger.metering.readings.timelines import Device, Timelines
+from gpuledger.metering.runs.allocations import RunAllocations
+from gpuledger.metering.runs.array_tasks import TasksWithoutRawIds
+from gpuledger.metering.runs.billing_tres import BillingOnCards
+from gpuledger.metering.segments import NodeEvents
 from gpuledger.metering.spans import Timeline, extend
-from gpuledger.metering.timelines import Device, Timelines
 from gpuledger.model.evidence import Origin, Subject
 from gpuledger.model.metrics import RATIO, Signal
 from gpuledger.model.readings import Readings

@@ -13,11 +13,11 @@ from typing import Any
 from msgspec import Struct
 
 from gpuledger.core.times import BEGINNING_MS, Interval
-from gpuledger.metering.device_allocations import NEGLIGIBLE_SHARE, DeviceAllocation, NodeSnapshot, Placement
-from gpuledger.metering.fleet import DECLARED
-from gpuledger.metering.node_state import NodeState
-from gpuledger.metering.placement import place
-from gpuledger.metering.timelines import Device
+from gpuledger.metering.nodes.fleet import DECLARED
+from gpuledger.metering.nodes.node_state import NodeState
+from gpuledger.metering.placement.device_allocations import NEGLIGIBLE_SHARE, DeviceAllocation, NodeSnapshot, Placement
+from gpuledger.metering.placement.placer import place
+from gpuledger.metering.readings.timelines import Device
 from gpuledger.model.evidence import NAMELESS_HOST
 from gpuledger.model.hardware import SliceCounts
 from gpuledger.model.usage import Status, Workload

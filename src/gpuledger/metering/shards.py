@@ -7,7 +7,7 @@ itself away by a node that vanishes with the shard's last scrape, although the n
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from gpuledger.core.times import FOREVER_MS, Interval, union, within, without
-from gpuledger.metering.node_state import is_listing, time_scraped
+from gpuledger.metering.nodes.node_state import is_listing, time_scraped
 from gpuledger.metering.spans import by_fact
 from gpuledger.model.evidence import Span
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.reader import Pricing
-from gpuledger.books.budgets import Budgets, BudgetWarning
+from gpuledger.books.budgets.report import Budgets, BudgetWarning
 from gpuledger.core import times
 from gpuledger.core.findings import Finding
 from gpuledger.core.formatting import money, number

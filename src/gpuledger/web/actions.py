@@ -22,7 +22,7 @@ from gpuledger.web.pages.rendering import render
 from gpuledger.web.responses import as_json
 from gpuledger.web.routes import Limit, Offset, Where, respond_with_page
 from gpuledger.web.state import AppState
-from gpuledger.web.views import take_page
+from gpuledger.web.views.base import take_page
 
 router = APIRouter(generate_unique_id_function=lambda route: route.name)
 CaseId = Annotated[str, Field(max_length=100, examples=["9c478eac12"])]

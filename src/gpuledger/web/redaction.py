@@ -1,4 +1,4 @@
-"""Cuts a result down to what some teams may see. Only web/views.py calls this.
+"""Cuts a result down to what some teams may see. Only `web.views` calls this.
 
 Findings pass by a list of codes, so that a new kind stays hidden until someone has checked what it names.
 """
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from gpuledger.books.department_statement import combine_reconciled, part_within
+from gpuledger.books.departments.statement import combine_reconciled, part_within
 from gpuledger.core.findings import Finding, some_of
 from gpuledger.model.departments import Reach
 from gpuledger.model.results.inference import InferenceReport

@@ -28,7 +28,8 @@ from gpuledger.web.access import Via
 from gpuledger.web.dependencies import ChosenPeriod, Scoped, require_csrf
 from gpuledger.web.openapi import describe_responses
 from gpuledger.web.responses import as_json
-from gpuledger.web.views import DOWNLOADS, take_page
+from gpuledger.web.views.base import take_page
+from gpuledger.web.views.books import DOWNLOADS
 
 router = APIRouter(prefix="/api/v1", generate_unique_id_function=lambda route: route.name)
 

@@ -1,4 +1,4 @@
-"""Works out which teams a caller may be shown. Only web/views.py calls this.
+"""Works out which teams a caller may be shown. Only `web.views` calls this.
 
 A caller with departments may see a team's usage only for the time in which the team was under one of them. Answers that
 can be filtered are cut to that time. Any other answer is given only for a team that used nothing elsewhere.

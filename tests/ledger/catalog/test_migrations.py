@@ -14,8 +14,8 @@ from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.catalog.migrations import FORMAT_VERSION, columns_by_table, copy_table, tables_of
 from gpuledger.ledger.catalog.sqlite import BACKUP_FILE
 from gpuledger.ledger.store import Store
-from gpuledger.metering.current_records import replay
-from gpuledger.metering.run_records import ORDER
+from gpuledger.metering.runs.current_records import replay
+from gpuledger.metering.runs.run_records import ORDER
 from gpuledger.model.runs import RUN_SCHEMA, RunDoubt, gres_text, with_all_columns
 from gpuledger.pipeline.derive import remeter
 from gpuledger.pipeline.maintenance.copy import catalog_checksum

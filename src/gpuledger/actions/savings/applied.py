@@ -12,7 +12,7 @@ from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core import times
 from gpuledger.core.times import DAY_MS, FOREVER_MS, MINUTE_MS, Interval, parse_duration_ms
 from gpuledger.ledger.query.jobs import JobFiles
-from gpuledger.metering.run_records import held_intervals, holding_during, uids
+from gpuledger.metering.runs.run_records import held_intervals, holding_during, uids
 from gpuledger.model.cases import POD, SLURM_JOB, Case, Member, Subject
 from gpuledger.model.settings.schema import Settings
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from gpuledger.analysis.capacity.forecast import LEAST_DAYS
 from gpuledger.analysis.capacity.groups import GpuGroup, GpuGroups
 from gpuledger.analysis.capacity.reclaim import Balance
-from gpuledger.analysis.usage.queue import fits_no_node
+from gpuledger.analysis.waits.queue import fits_no_node
 from gpuledger.core import times
 from gpuledger.core.findings import Finding, some_of
 from gpuledger.core.formatting import number, percent

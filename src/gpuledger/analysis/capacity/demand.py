@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from gpuledger.analysis.capacity.groups import Cluster, GpuGroup, GpuGroups
 from gpuledger.analysis.capacity.step_functions import GpuIntervals, split
-from gpuledger.analysis.usage.waits import Waits
+from gpuledger.analysis.waits.waits import Waits
 from gpuledger.core import times
 from gpuledger.core.times import Interval
 from gpuledger.ledger.query.frames import Frame
-from gpuledger.metering.run_records import ints
+from gpuledger.metering.runs.run_records import ints
 from gpuledger.model.hardware import normalize_model_name
 
 

@@ -14,7 +14,7 @@ from gpuledger.core import times
 from gpuledger.core.times import DAY_MS, Interval
 from gpuledger.ledger.query.frames import Frame
 from gpuledger.ledger.store import Snapshot
-from gpuledger.metering.slow_scrapes import bridge_slow_scrapes
+from gpuledger.metering.readings.slow_scrapes import bridge_slow_scrapes
 from gpuledger.metering.spans import end_of
 from gpuledger.model.evidence import Kind
 from gpuledger.model.readings import Floats, Ints

@@ -16,7 +16,7 @@ from gpuledger.analysis.capacity.scan import PlanningQueries
 from gpuledger.analysis.capacity.step_functions import GpuIntervals, split
 from gpuledger.core import times
 from gpuledger.core.times import HOUR_US
-from gpuledger.metering.fleet import DECLARED
+from gpuledger.metering.nodes.fleet import DECLARED
 from gpuledger.model.readings import Floats, Ints
 from gpuledger.model.results.capacity import Heatmap
 

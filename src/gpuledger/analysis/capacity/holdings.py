@@ -19,7 +19,7 @@ from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.index import Index
 from gpuledger.ledger.query.frames import Frame, Text, matches
 from gpuledger.ledger.query.jobs import JobFiles
-from gpuledger.metering.run_records import held_intervals, holding_during, uids
+from gpuledger.metering.runs.run_records import held_intervals, holding_during, uids
 from gpuledger.metering.spans import end_of
 from gpuledger.model.evidence import Kind, Subject
 from gpuledger.model.hardware import slice_share

@@ -7,8 +7,8 @@ import numpy as np
 from gpuledger.analysis.capacity.demand import group_named
 from gpuledger.analysis.capacity.groups import GpuGroups
 from gpuledger.analysis.capacity.step_functions import TRACE_GPUS, GpuIntervals, TimeAxis, rounded
-from gpuledger.analysis.usage.queue_records import QueueRecords
-from gpuledger.metering.queues import Queue
+from gpuledger.analysis.waits.queue_records import QueueRecords
+from gpuledger.metering.queues.figures import Queue
 from gpuledger.metering.spans import Timeline
 from gpuledger.model.queue_gauges import KUEUE, Figure
 from gpuledger.model.readings import Floats

@@ -11,7 +11,7 @@ from gpuledger.analysis.capacity.groups import GpuGroup, GpuGroups
 from gpuledger.analysis.capacity.holdings import PartialHoldings, hourly_means_of
 from gpuledger.analysis.capacity.scan import PlanningQueries
 from gpuledger.analysis.capacity.step_functions import TRACE_GPUS, GpuIntervals, TimeAxis, rounded, split
-from gpuledger.analysis.usage.queue import team_keys
+from gpuledger.analysis.waits.queue import team_keys
 from gpuledger.billing.pricing.key_lookup import KeyLookup
 from gpuledger.billing.rules.rules import Rules, model_matches
 from gpuledger.core import times

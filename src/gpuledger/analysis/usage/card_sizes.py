@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from math import inf
 
-from gpuledger.analysis.usage.node_sizes import is_autoscaled
-from gpuledger.analysis.usage.pod_waits import Wait
+from gpuledger.analysis.waits.node_sizes import is_autoscaled
+from gpuledger.analysis.waits.pod_waits import Wait
 from gpuledger.ledger.catalog.index import Index
-from gpuledger.metering.fleet import Fleet
-from gpuledger.metering.node_state import NodeState
-from gpuledger.metering.part_sizes import PartSizer
-from gpuledger.metering.pod_parts import Parts, estimate_gpus
-from gpuledger.metering.pods import records_of
+from gpuledger.metering.nodes.fleet import Fleet
+from gpuledger.metering.nodes.node_state import NodeState
+from gpuledger.metering.placement.part_sizes import PartSizer
+from gpuledger.metering.pods.parts import Parts, estimate_gpus
+from gpuledger.metering.pods.records import records_of
 from gpuledger.model.evidence import Facts, Kind, Subject
 from gpuledger.model.fractions import DIVIDED
 from gpuledger.model.hardware import memory_mib_of

@@ -20,7 +20,7 @@ from gpuledger.core.findings import Finding, some_of
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, HOUR_MS, Interval
 from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.store import Snapshot
-from gpuledger.metering.run_records import held_intervals, uids
+from gpuledger.metering.runs.run_records import held_intervals, uids
 from gpuledger.model.measures import HEALTH_SUMS
 from gpuledger.model.results.base import describe_basis
 from gpuledger.model.results.rows import JobCard, JobRun

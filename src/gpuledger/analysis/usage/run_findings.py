@@ -9,7 +9,7 @@ from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.query.usage import UsageFiles
 from gpuledger.ledger.store import Snapshot
-from gpuledger.metering.run_records import lacks_raw_id
+from gpuledger.metering.runs.run_records import lacks_raw_id
 from gpuledger.model.evidence import Kind
 
 # A label comes and goes up to a minute after its job does. A node's mapping is broken when it is off by much more.

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuledger.analysis.waste.context import CheckContext, Occurrence
 from gpuledger.analysis.waste.usage_groups import MINUTE_US
-from gpuledger.metering.minute_masks import bits_between
+from gpuledger.metering.readings.minute_masks import bits_between
 from gpuledger.model.readings import Ints, Mask
 
 # If a workload works for less than this part of the time between its first and last work, then an idle start or tail is

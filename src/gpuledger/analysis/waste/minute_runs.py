@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuledger.analysis.waste.scan import MINUTES_PER_KEY
 from gpuledger.ledger.query.frames import Frame
-from gpuledger.metering.minute_masks import bits_between
+from gpuledger.metering.readings.minute_masks import bits_between
 from gpuledger.model.readings import Ints
 
 _ROWS_AT_ONCE = 150_000

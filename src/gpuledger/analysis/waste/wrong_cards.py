@@ -11,7 +11,7 @@ from gpuledger.analysis.waste.scan import MaskedRows
 from gpuledger.analysis.waste.usage_groups import UsageGroups
 from gpuledger.billing.pricing.node_labels import NodeLabels
 from gpuledger.core.times import MINUTE_MS
-from gpuledger.metering.minute_masks import bits_between
+from gpuledger.metering.readings.minute_masks import bits_between
 from gpuledger.model.readings import Ints
 
 _STRATEGY_KEYS = (

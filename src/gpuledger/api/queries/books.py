@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from gpuledger.api.arguments import Conditions
 from gpuledger.api.queries.context import PeriodQuery, Query, QueryContext
 from gpuledger.billing.pricing.pricer import Biller
-from gpuledger.books import explanation_lookup
-from gpuledger.books.budget_periods import BudgetPeriods
-from gpuledger.books.budgets import Budgets
+from gpuledger.books.budgets.periods import BudgetPeriods
+from gpuledger.books.budgets.report import Budgets
 from gpuledger.books.close import time_billed
-from gpuledger.books.explanation import build_explanation
+from gpuledger.books.explain import lookup as explanation_lookup
+from gpuledger.books.explain.explanation import build_explanation
 from gpuledger.books.month_to_date import month_to_date
 from gpuledger.books.statement import statement_of
 from gpuledger.core.period import Period

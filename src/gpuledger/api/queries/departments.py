@@ -8,7 +8,7 @@ from gpuledger.api.arguments import Conditions
 from gpuledger.api.queries.context import PeriodQuery, Query, QueryContext
 from gpuledger.api.queries.usage import ReportQuery
 from gpuledger.billing.pricing.token_hours import has_tokens
-from gpuledger.books.department_tree import TREE_KEYS, tree_of_report
+from gpuledger.books.departments.tree import TREE_KEYS, tree_of_report
 from gpuledger.core import times
 from gpuledger.core.globs import globs_in, is_literal
 from gpuledger.core.times import Interval

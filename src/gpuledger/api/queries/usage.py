@@ -7,8 +7,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from gpuledger.analysis.usage.queue import Queues
 from gpuledger.analysis.usage.usage import ReportLayout, build_report
+from gpuledger.analysis.waits.queue import Queues
 from gpuledger.api.arguments import Conditions
 from gpuledger.api.queries.context import PeriodQuery, Query, QueryContext
 from gpuledger.billing.pricing.keys import Filter

@@ -17,9 +17,9 @@ from gpuledger.api.arguments import parse_where
 from gpuledger.api.queries.context import Query, QueryContext, T
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import UsageReader
-from gpuledger.books import explanation_lookup
-from gpuledger.books.explanation import build_explanation
-from gpuledger.books.explanation_samples import read_samples
+from gpuledger.books.explain import lookup as explanation_lookup
+from gpuledger.books.explain.explanation import build_explanation
+from gpuledger.books.explain.samples import read_samples
 from gpuledger.core import times
 from gpuledger.core.period import Period
 from gpuledger.core.times import Interval

@@ -15,7 +15,7 @@ from gpuledger.core.times import HOUR_MS, Interval
 from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.holdings import dated_labels
-from gpuledger.metering.run_records import held_intervals, holding_during, uids
+from gpuledger.metering.runs.run_records import held_intervals, holding_during, uids
 from gpuledger.metering.spans import Timeline, lasting_timeline, latest, value_at
 from gpuledger.model.evidence import RECORDS, Kind, Pairs, Span
 from gpuledger.model.hardware import label_key

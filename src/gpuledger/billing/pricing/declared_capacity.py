@@ -15,7 +15,7 @@ from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.index import Index
 from gpuledger.ledger.query.usage import BUCKET, UsageFiles
 from gpuledger.ledger.store import Snapshot
-from gpuledger.metering.fleet import hosts_in
+from gpuledger.metering.nodes.fleet import hosts_in
 from gpuledger.metering.spans import by_fact, end_of
 from gpuledger.model.evidence import DEFAULT_CLUSTER, RECORDS, Kind
 from gpuledger.model.readings import Ints

@@ -9,8 +9,8 @@ from gpuledger.billing.rules.supplies import PoolId, Supplies
 from gpuledger.core import times
 from gpuledger.core.times import Interval
 from gpuledger.ledger.store import Snapshot
-from gpuledger.metering.fleet import Fleet, build_fleet
-from gpuledger.metering.node_state import is_listing
+from gpuledger.metering.nodes.fleet import Fleet, build_fleet
+from gpuledger.metering.nodes.node_state import is_listing
 from gpuledger.metering.spans import by_fact, end_of, value_at
 from gpuledger.model.evidence import Facts, Kind, Subject
 from gpuledger.model.settings.inventory import Inventory

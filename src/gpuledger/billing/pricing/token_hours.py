@@ -14,7 +14,7 @@ from gpuledger.ledger.catalog import expiry
 from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.store import Snapshot
-from gpuledger.metering.object_labels import by_key
+from gpuledger.metering.pods.object_labels import by_key
 from gpuledger.metering.tokens.once import ServerHours, count_once
 from gpuledger.model.counters import DECODE, ENGINE, PREFILL, SUMMED, TOKEN_SCHEMA, Figure, Server, TokenHours
 from gpuledger.model.evidence import Kind, Span, Subject

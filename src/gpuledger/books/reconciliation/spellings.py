@@ -7,7 +7,7 @@ from functools import cache, cached_property
 
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import HOUR_MS
-from gpuledger.metering.object_labels import by_key
+from gpuledger.metering.pods.object_labels import by_key
 from gpuledger.model.evidence import Facts, Kind, Subject
 from gpuledger.model.keys import ANNOTATION_PREFIX, NAMESPACE_LABEL_PREFIX, NODE_LABEL_PREFIX, stored_name
 

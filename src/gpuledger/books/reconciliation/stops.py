@@ -12,7 +12,7 @@ from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.books.reconciliation.silences import Silence, Source, find_servers_read, find_silences
 from gpuledger.core.times import DAY_MS, MINUTE_MS
 from gpuledger.ledger.query.jobs import JobFiles
-from gpuledger.metering.run_records import held_intervals, holding_during, ints, uids
+from gpuledger.metering.runs.run_records import held_intervals, holding_during, ints, uids
 from gpuledger.model.usage import Workload
 
 # Slurm's records show a node only while it has jobs, so its size is the most that it was seen to hold in this time.

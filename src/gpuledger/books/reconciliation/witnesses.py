@@ -9,9 +9,9 @@ from gpuledger.core.source_names import is_kubernetes
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.packed_facts import unpack
 from gpuledger.ledger.store import Snapshot
-from gpuledger.metering.fleet import Fleet, build_fleet
+from gpuledger.metering.nodes.fleet import Fleet, build_fleet
+from gpuledger.metering.readings.slow_scrapes import bridge_slow_scrapes
 from gpuledger.metering.shards import find_last_scrapes, find_vanishings
-from gpuledger.metering.slow_scrapes import bridge_slow_scrapes
 from gpuledger.metering.spans import by_fact, end_of
 from gpuledger.model.evidence import RECORDS, Kind, Span, Subject, is_watched
 from gpuledger.model.fractions import DIVIDED

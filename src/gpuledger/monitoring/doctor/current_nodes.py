@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuledger.core.times import MINUTE_MS, local_date
-from gpuledger.metering.fleet import build_fleet
 from gpuledger.metering.holdings import Holding
 from gpuledger.metering.label_facts import label_facts_in
-from gpuledger.metering.node_state import Card, NodeState
-from gpuledger.metering.part_sizes import PartSizer, Portion, holds_parts
-from gpuledger.metering.pod_parts import Parts, find_parts
-from gpuledger.metering.pods import records_of
+from gpuledger.metering.nodes.fleet import build_fleet
+from gpuledger.metering.nodes.node_state import Card, NodeState
+from gpuledger.metering.placement.part_sizes import PartSizer, Portion, holds_parts
+from gpuledger.metering.pods.parts import Parts, find_parts
+from gpuledger.metering.pods.records import records_of
 from gpuledger.metering.spans import DEFAULT_STEP_MS, value_at
 from gpuledger.model.evidence import DEFAULT_CLUSTER, Facts, Kind, Origin
 from gpuledger.model.fractions import ALLOCATION_GAUGES, CARD_MEMORY_GAUGES, RUNAI_GAUGE, SIDE_FACTS

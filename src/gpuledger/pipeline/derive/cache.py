@@ -8,8 +8,8 @@ from gpuledger.ledger.catalog.index import Index
 from gpuledger.ledger.catalog.packed_facts import pack, unpack
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.storage.folder import Files
-from gpuledger.metering.fleet import Fleet, build_fleet, with_listings
 from gpuledger.metering.holdings import History, build_history
+from gpuledger.metering.nodes.fleet import Fleet, build_fleet, with_listings
 from gpuledger.model.evidence import RECORDS, Kind, Span, Subject
 from gpuledger.model.readings import Readings
 from gpuledger.pipeline.derive.shards import Contents

@@ -17,8 +17,8 @@ from gpuledger.ledger.catalog import expiry
 from gpuledger.ledger.catalog.files import FileEntry, FileKind
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.store import Snapshot, Store, Transaction
-from gpuledger.metering import amendment
 from gpuledger.metering.changes import Changes
+from gpuledger.metering.expired import amendment
 from gpuledger.metering.holdings import History
 from gpuledger.metering.labels import job_histories
 from gpuledger.model.evidence import TESTS, Subject

@@ -15,11 +15,11 @@ from gpuledger.ledger.catalog.packed_facts import GatheredFacts, Packed, pack, p
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.storage.folder import Files
 from gpuledger.ledger.store import Snapshot, Transaction
-from gpuledger.metering.certification import time_failed
 from gpuledger.metering.changes import Changes
 from gpuledger.metering.holdings import History, name_of
 from gpuledger.metering.label_facts import label_facts_in
-from gpuledger.metering.node_state import CAPACITY, UNAVAILABLE_FACTS
+from gpuledger.metering.nodes.certification import time_failed
+from gpuledger.metering.nodes.node_state import CAPACITY, UNAVAILABLE_FACTS
 from gpuledger.metering.spans import SLOWEST_SCRAPE_MS, bridge_gaps
 from gpuledger.model.evidence import RECORDS, TESTS, Kind, Span, Subject
 from gpuledger.model.fractions import GAUGED_AMOUNT, WORKS_ON

@@ -16,10 +16,10 @@ from gpuledger.core.times import EARLIEST_MS
 from gpuledger.ledger.catalog.files import FileEntry, FileKind
 from gpuledger.ledger.storage import parquet, provenance
 from gpuledger.ledger.store import Snapshot, Transaction
-from gpuledger.metering import run_records
 from gpuledger.metering.changes import Changes
-from gpuledger.metering.current_records import changed_table_jobs, in_order_of_ingests, merge_records
-from gpuledger.metering.run_records import ORDER
+from gpuledger.metering.runs import run_records
+from gpuledger.metering.runs.current_records import changed_table_jobs, in_order_of_ingests, merge_records
+from gpuledger.metering.runs.run_records import ORDER
 from gpuledger.model.evidence import Facts, Kind, Span, Subject
 from gpuledger.model.runs import RunDoubt
 

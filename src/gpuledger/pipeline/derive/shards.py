@@ -13,7 +13,7 @@ import numpy as np
 
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.files import FileEntry
-from gpuledger.metering.fleet import Fleet
+from gpuledger.metering.nodes.fleet import Fleet
 from gpuledger.model.readings import Readings, gather_groups
 
 # A card's hour takes as long to meter as this many samples, even if it has none.

@@ -18,13 +18,13 @@ from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.storage.folder import Files
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering import RULES_VERSION
-from gpuledger.metering.allocations import mark_suspensions_unavailable
-from gpuledger.metering.certification import mark_tests_unavailable
-from gpuledger.metering.fleet import Fleet
 from gpuledger.metering.holdings import name_of
 from gpuledger.metering.meter import Evidence, meter, readings_needed
-from gpuledger.metering.minute_masks import basis_of_masks
-from gpuledger.metering.run_records import LABEL_LAG_MS, job_files_for_label, needed_to_meter, started
+from gpuledger.metering.nodes.certification import mark_tests_unavailable
+from gpuledger.metering.nodes.fleet import Fleet
+from gpuledger.metering.readings.minute_masks import basis_of_masks
+from gpuledger.metering.runs.allocations import mark_suspensions_unavailable
+from gpuledger.metering.runs.run_records import LABEL_LAG_MS, job_files_for_label, needed_to_meter, started
 from gpuledger.model.evidence import TESTS, Kind, Span, Subject
 from gpuledger.model.settings.inventory import Inventory
 from gpuledger.model.settings.schema import Settings

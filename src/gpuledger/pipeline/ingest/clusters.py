@@ -13,9 +13,9 @@ from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.catalog.index import Index
 from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.store import Transaction
-from gpuledger.metering.fleet import hosts_in
-from gpuledger.metering.pods import LABEL_FACTS
-from gpuledger.metering.run_records import held_intervals, holding_during, uids
+from gpuledger.metering.nodes.fleet import hosts_in
+from gpuledger.metering.pods.records import LABEL_FACTS
+from gpuledger.metering.runs.run_records import held_intervals, holding_during, uids
 from gpuledger.model.evidence import DEFAULT_CLUSTER, Kind, Span, Subject
 from gpuledger.pipeline.ingest.watched_clusters import refuse_second_name
 

@@ -17,7 +17,7 @@ from gpuledger.ledger.catalog.packed_facts import GatheredFacts, Packed, pack_fa
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.store import Snapshot, Store, Transaction
 from gpuledger.metering.changes import Changes
-from gpuledger.metering.run_records import time_covered
+from gpuledger.metering.runs.run_records import time_covered
 from gpuledger.model.evidence import DEFAULT_CLUSTER, Kind
 from gpuledger.model.readings import Batch
 from gpuledger.model.settings.schema import Settings

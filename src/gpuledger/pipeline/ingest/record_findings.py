@@ -7,7 +7,7 @@ import pyarrow as pa
 from gpuledger.core import times
 from gpuledger.core.findings import Finding, counted, some_of
 from gpuledger.core.hostlist import expand
-from gpuledger.metering.run_records import held_intervals, is_runaway, with_gres
+from gpuledger.metering.runs.run_records import held_intervals, is_runaway, with_gres
 from gpuledger.model.runs import gres_in
 from gpuledger.model.settings.inventory import Inventory
 from gpuledger.model.settings.schema import Settings

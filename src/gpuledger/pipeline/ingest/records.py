@@ -13,7 +13,7 @@ from gpuledger.core.findings import Finding, counted, some_of
 from gpuledger.core.times import BEGINNING_MS, DAY_MS, FOREVER_MS, MINUTE_MS, Interval, within
 from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.store import Snapshot
-from gpuledger.metering.run_records import ints, lives
+from gpuledger.metering.runs.run_records import ints, lives
 from gpuledger.model.readings import Batch, Ints
 from gpuledger.model.runs import RunDoubt, with_values
 from gpuledger.model.settings.schema import Settings

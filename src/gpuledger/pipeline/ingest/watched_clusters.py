@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gpuledger.core.errors import InputError
 from gpuledger.ledger.catalog.index import Index
-from gpuledger.metering.pods import LABEL_FACTS, same_pod
+from gpuledger.metering.pods.records import LABEL_FACTS, same_pod
 from gpuledger.model.evidence import RECORDS, Kind, Span, Subject, is_watched
 
 

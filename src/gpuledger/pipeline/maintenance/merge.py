@@ -12,7 +12,7 @@ from gpuledger.ledger.storage.folder import Files, entry_for
 from gpuledger.ledger.storage.provenance import EvidenceFile, IngestSet, MergedFile
 from gpuledger.ledger.storage.sample_provenance import SampleProvenance
 from gpuledger.ledger.store import Transaction
-from gpuledger.metering.run_records import time_covered
+from gpuledger.metering.runs.run_records import time_covered
 
 # Metering holds a whole file in memory.
 SAMPLES_A_FILE = 4_000_000

@@ -19,9 +19,9 @@ from gpuledger.ledger.catalog.files import FileEntry, FileKind
 from gpuledger.ledger.catalog.packed_facts import GatheredFacts, pack_facts, unpack
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.store import Snapshot
-from gpuledger.metering import run_records
 from gpuledger.metering.label_facts import label_facts_in
-from gpuledger.metering.pods import LABEL_FACTS
+from gpuledger.metering.pods.records import LABEL_FACTS
+from gpuledger.metering.runs import run_records
 from gpuledger.metering.spans import bridge_gaps
 from gpuledger.model.evidence import SPAN_GAP_MS, Kind, Pairs, Span, Subject
 from gpuledger.model.usage import MEASURED_COLUMNS

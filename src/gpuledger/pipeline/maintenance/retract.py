@@ -15,10 +15,10 @@ from gpuledger.ledger.catalog.packed_facts import GatheredFacts
 from gpuledger.ledger.storage import parquet, provenance
 from gpuledger.ledger.storage.provenance import EvidenceFile
 from gpuledger.ledger.store import Store, Transaction
-from gpuledger.metering import run_records
 from gpuledger.metering.changes import Changes
-from gpuledger.metering.current_records import replay
 from gpuledger.metering.label_facts import label_facts_in
+from gpuledger.metering.runs import run_records
+from gpuledger.metering.runs.current_records import replay
 from gpuledger.model.evidence import SPAN_GAP_MS, Facts, Kind, Span, Subject, join_spans
 from gpuledger.model.settings.schema import Settings
 from gpuledger.pipeline.derive.blocked_time import format_intervals

@@ -1,7 +1,7 @@
 """Turns Kueue's Workloads into facts. Kueue makes one for each job that it admits, whatever the job's kind.
 
-A Workload shows only its latest state, so `metering/admissions.py` puts its history together from what was seen. Of
-its pod templates, only the GPUs, the labels and the wanted annotations are kept.
+A Workload shows only its latest state, so `metering/queues/admissions.py` puts its history together from what was
+seen. Of its pod templates, only the GPUs, the labels and the wanted annotations are kept.
 """
 
 import re

@@ -6,10 +6,10 @@ from decimal import Decimal
 from fastapi import APIRouter, Request, Response
 
 from gpuledger.core.period import parse_month
+from gpuledger.model.results.service import NotFound
 from gpuledger.model.results.statements import describe_difference
 from gpuledger.web.dependencies import Scoped
 from gpuledger.web.pages.layout import PageNumber, Paging, Soon, month_of, show, show_pending
-from gpuledger.web.views import NotFound
 
 router = APIRouter()
 

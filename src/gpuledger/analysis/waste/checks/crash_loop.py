@@ -12,7 +12,7 @@ from gpuledger.analysis.waste.usage_groups import MINUTE_US
 from gpuledger.billing.pricing.attributes import Attributes
 from gpuledger.core.findings import Finding
 from gpuledger.core.times import MINUTE_MS
-from gpuledger.metering.minute_masks import bits_between
+from gpuledger.metering.readings.minute_masks import bits_between
 from gpuledger.model.evidence import Kind, Subject
 from gpuledger.model.readings import Ints
 from gpuledger.model.settings.sections.waste import minutes_in

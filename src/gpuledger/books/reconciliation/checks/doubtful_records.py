@@ -11,7 +11,7 @@ from gpuledger.books.reconciliation.doubts import Cause, Doubt
 from gpuledger.books.reconciliation.runs import make_doubts, read_suspect_runs
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import DAY_MS, HOUR_MS, LATEST_MS
-from gpuledger.metering.run_records import has_doubt, held_intervals, ints, is_runaway
+from gpuledger.metering.runs.run_records import has_doubt, held_intervals, ints, is_runaway
 from gpuledger.model.runs import RunDoubt
 
 _REQUESTED_ONLY = Cause(

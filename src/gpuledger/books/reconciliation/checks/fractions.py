@@ -7,11 +7,11 @@ from typing import Any
 from gpuledger.books.reconciliation.doubts import Cause, Doubt
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import HOUR_MS, HOUR_US, Interval, union, within
-from gpuledger.metering.fleet import Fleet, build_fleet
 from gpuledger.metering.holdings import Holding, build_history
-from gpuledger.metering.node_state import NodeState
-from gpuledger.metering.part_placement import FITS_RATIO
-from gpuledger.metering.part_sizes import PartSizer, Portion, holds_parts, load_of
+from gpuledger.metering.nodes.fleet import Fleet, build_fleet
+from gpuledger.metering.nodes.node_state import NodeState
+from gpuledger.metering.placement.part_placement import FITS_RATIO
+from gpuledger.metering.placement.part_sizes import PartSizer, Portion, holds_parts, load_of
 from gpuledger.metering.spans import Nearby, Timeline, value_at
 from gpuledger.model.evidence import FRACTIONS, Kind, Subject
 from gpuledger.model.fractions import CLAIMED_DEVICE, MEMORY_MIB

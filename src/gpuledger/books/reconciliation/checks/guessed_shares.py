@@ -9,8 +9,8 @@ from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import HOUR_MS, Interval, hour_starts, within
 from gpuledger.ledger.catalog.packed_facts import unpack
 from gpuledger.ledger.query.scans import one_of
-from gpuledger.metering.fleet import Fleet, build_fleet
-from gpuledger.metering.node_state import CAPACITY, NodeState, states_of, time_scraped
+from gpuledger.metering.nodes.fleet import Fleet, build_fleet
+from gpuledger.metering.nodes.node_state import CAPACITY, NodeState, states_of, time_scraped
 from gpuledger.metering.spans import value_at
 from gpuledger.model.evidence import Kind, Span, Subject
 from gpuledger.model.hardware import gives_size, slices_in_card

@@ -19,7 +19,7 @@ from gpuledger.books.reconciliation.stops import find_stops
 from gpuledger.core import times
 from gpuledger.core.times import DAY_MS, FOREVER_MS, HOUR_MS, LATEST_MS, Interval
 from gpuledger.ledger.query.jobs import JobFiles
-from gpuledger.metering.run_records import held_intervals, holding_during, ints
+from gpuledger.metering.runs.run_records import held_intervals, holding_during, ints
 
 # What is usual is learnt from the month itself and from this time before it.
 _LEARNT_FROM_MS = 31 * DAY_MS

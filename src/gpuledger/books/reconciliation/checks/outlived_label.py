@@ -15,7 +15,7 @@ from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.books.reconciliation.spread_runs import NodeHour
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, HOUR_US, MINUTE_MS
 from gpuledger.ledger.query.scans import one_of
-from gpuledger.metering.pods import LABEL_FACTS
+from gpuledger.metering.pods.records import LABEL_FACTS
 from gpuledger.metering.spans import end_of
 from gpuledger.model.evidence import Kind, Span, Subject
 from gpuledger.model.usage import Status, Workload

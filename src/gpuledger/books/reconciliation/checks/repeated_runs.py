@@ -11,7 +11,7 @@ from gpuledger.books.reconciliation.runs import count_gpus, make_doubts, read_su
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import MINUTE_MS
 from gpuledger.ledger.query.jobs import JobFiles
-from gpuledger.metering.run_records import ORDER, codes, has_doubt, ints
+from gpuledger.metering.runs.run_records import ORDER, codes, has_doubt, ints
 from gpuledger.model.readings import Ints, Mask
 from gpuledger.model.runs import RunDoubt
 

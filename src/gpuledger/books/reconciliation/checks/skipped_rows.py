@@ -9,7 +9,7 @@ from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core import times
 from gpuledger.core.times import Interval
 from gpuledger.ledger.query.jobs import JobFiles
-from gpuledger.metering.run_records import held_intervals, holding_during
+from gpuledger.metering.runs.run_records import held_intervals, holding_during
 from gpuledger.model.evidence import RECORDS, SKIPPED_ROWS
 
 _SKIPPED = Cause(

@@ -14,7 +14,7 @@ from gpuledger.core import hostlist, times
 from gpuledger.core.times import HOUR_MS, Interval
 from gpuledger.ledger.catalog.packed_facts import unpack
 from gpuledger.ledger.query.jobs import JobFiles
-from gpuledger.metering.run_records import codes, held_intervals, holding_during, with_gres
+from gpuledger.metering.runs.run_records import codes, held_intervals, holding_during, with_gres
 from gpuledger.model.evidence import Kind, Span
 from gpuledger.model.runs import gres_in, is_unsized_slice, profile_of
 

@@ -12,7 +12,7 @@ from gpuledger.books.reconciliation.doubts import Cause, Doubt
 from gpuledger.books.reconciliation.runs import make_doubts, read_suspect_runs
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core import times
-from gpuledger.metering.run_records import has_doubt, held_intervals, ints
+from gpuledger.metering.runs.run_records import has_doubt, held_intervals, ints
 from gpuledger.model.runs import RunDoubt
 
 _ACROSS_MONTHS = Cause(

@@ -6,8 +6,8 @@ from gpuledger.books.reconciliation.doubts import Cause, Doubt
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import Interval, union, within, without
 from gpuledger.metering.holdings import build_history, name_of
-from gpuledger.metering.pod_parts import estimate_gpus
-from gpuledger.metering.pods import same_pod
+from gpuledger.metering.pods.parts import estimate_gpus
+from gpuledger.metering.pods.records import same_pod
 from gpuledger.metering.spans import by_fact, end_of
 from gpuledger.model.evidence import FRACTIONS, Facts, Kind, Span, Subject
 from gpuledger.model.fractions import CARD_OF_NAME, GAUGED_AMOUNT, GPU_GROUP, OFFERED_MEMORY, WORKS_ON

@@ -10,8 +10,8 @@ from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core import times
 from gpuledger.core.times import HOUR_MS, Interval
 from gpuledger.ledger.query.scans import one_of
-from gpuledger.metering.node_state import states_of
-from gpuledger.metering.pods import same_pod
+from gpuledger.metering.nodes.node_state import states_of
+from gpuledger.metering.pods.records import same_pod
 from gpuledger.metering.spans import value_at
 from gpuledger.model.evidence import UNSIZED, Kind, Span, Subject
 from gpuledger.model.fractions import CLAIMED_DEVICE, REQUESTED_AMOUNT

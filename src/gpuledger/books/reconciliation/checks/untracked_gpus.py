@@ -14,7 +14,7 @@ from gpuledger.core import times
 from gpuledger.core.hostlist import expand
 from gpuledger.core.times import DAY_MS, FOREVER_MS, Interval
 from gpuledger.ledger.query.jobs import JobFiles
-from gpuledger.metering.run_records import codes, has_doubt, held_intervals, holding_during, ints
+from gpuledger.metering.runs.run_records import codes, has_doubt, held_intervals, holding_during, ints
 from gpuledger.model.evidence import Kind
 from gpuledger.model.readings import Floats, Mask
 from gpuledger.model.runs import RunDoubt

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from gpuledger.core.findings import Finding, counted, some_of
-from gpuledger.metering.part_placement import FITS_RATIO
-from gpuledger.metering.part_sizes import load_of
+from gpuledger.metering.placement.part_placement import FITS_RATIO
+from gpuledger.metering.placement.part_sizes import load_of
 from gpuledger.monitoring.doctor.check import Check
 from gpuledger.monitoring.doctor.current_nodes import Node, break_note, nodes_of
 from gpuledger.monitoring.doctor.remedies import with_command

@@ -1,0 +1,1 @@
+"""Works out how long jobs waited for GPUs."""

@@ -1,0 +1,1 @@
+"""Sets spending against budgets."""

@@ -1,0 +1,1 @@
+"""Credits, refunds and reassignments, by which an admin corrects a bill."""

@@ -1,0 +1,1 @@
+"""Adds statements and reports up by department."""

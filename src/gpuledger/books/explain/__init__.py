@@ -1,0 +1,1 @@
+"""Explains an amount, down to the rules and the readings behind it."""

@@ -1,0 +1,1 @@
+"""Amends the usage of days whose samples are gone, when their records change."""

@@ -1,0 +1,1 @@
+"""Which cards and nodes are in the fleet, and each node's state."""

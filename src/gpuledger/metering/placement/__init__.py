@@ -1,0 +1,1 @@
+"""Decides who held which device of a node."""

@@ -1,0 +1,1 @@
+"""What Kubernetes says of pods: their records, requests, ends and labels."""

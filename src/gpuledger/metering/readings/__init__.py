@@ -1,0 +1,1 @@
+"""Turns samples into step functions, and sums them by the hour."""

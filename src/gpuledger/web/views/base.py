@@ -1,0 +1,123 @@
+"""What all views share: the caller, its scope, the cache and the default period."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gpuledger.analysis.usage.team_scope import Teams
+from gpuledger.api.arguments import Conditions
+from gpuledger.api.queries.catalog import ExtentQuery, MonthsQuery
+from gpuledger.api.queries.usage import (
+    NO_TEAM,
+)
+from gpuledger.api.queries.workloads import FindWorkloadQuery
+from gpuledger.api.served_ledger import RequestState
+from gpuledger.core import times
+from gpuledger.core.errors import InputError
+from gpuledger.core.period import AllData, Period
+from gpuledger.core.result_cache import CachedResult
+from gpuledger.core.times import Interval
+from gpuledger.model.results.service import MonthStatus
+from gpuledger.web import limits
+from gpuledger.web.access import Caller
+from gpuledger.web.answers import Answers
+from gpuledger.web.errors import Forbidden
+from gpuledger.web.scope import Scope
+from gpuledger.web.state import AppState
+
+T = TypeVar("T")
+
+
+class ViewsBase:
+    """One request's caller, with the means to ask on its behalf."""
+
+    def __init__(self, app_state: AppState, state: RequestState, caller: Caller, *, fresh: bool = False) -> None:
+        """With `fresh`, no answer from before the newest ingest will do."""
+        self.caller, self._app_state, self._served = caller, app_state, app_state.served
+        self._answers = Answers(self._served, app_state.cache, state, caller.name, fresh)
+        self._scopes = Scope(caller, self._answers)
+        settings = self._served.settings
+        self._zone, self.timezone, self.currency = settings.zone, settings.timezone, settings.currency
+        self.this_month = times.month_name(times.local_date(self._served.now_ms(), self._zone))
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether any answer so far was from before the newest ingest or the newest settings."""
+        return self._answers.is_stale
+
+    def if_ready(self, ask: Callable[[], T]) -> T | None:
+        """Returns a section of a page, or None if a large ledger cannot give it in good time."""
+        return self._answers.if_ready(ask)
+
+    @property
+    def default_period(self) -> Period:
+        """The newest month with an hour of data. The last reading of a month can reach a little into the next."""
+        data, last_ms = self._answers.ask_catalog(ExtentQuery()).data, self._served.now_ms()
+        if data:
+            last_ms = min(max(data[1] - times.HOUR_MS, data[0]), last_ms)
+        return Period(month=times.month_name(times.local_date(last_ms, self._zone)))
+
+    @property
+    def whole_period(self) -> Period:
+        """The period of all that was ingested, which a command takes when it is given none."""
+        days = self.last_days(None)
+        return AllData(start=days.start, end=days.end)
+
+    def last_days(self, days: int | None) -> Period:
+        """Returns the last days of the ledger's data, or with None all of it."""
+        start_ms, end_ms = self._answers.ask_catalog(ExtentQuery()).whole_hours
+        start_ms = max(start_ms, times.hour_start_ms(end_ms - days * times.DAY_MS, self._zone)) if days else start_ms
+        return Period(start=times.to_datetime(start_ms), end=times.to_datetime(end_ms))
+
+    def interval(self, period: Period | None) -> Interval:
+        return self._served.interval(self._period(period))
+
+    def months(self) -> list[MonthStatus]:
+        return self._answers.ask_catalog(MonthsQuery())
+
+    def require_fleet(self, what: str) -> None:
+        if not self.caller.sees_fleet:
+            raise Forbidden(f"{what} is about the whole fleet, and needs an admin's or finance's sign-in.")
+
+    def _require_admin(self) -> None:
+        if not self.caller.may_change:
+            raise Forbidden("Only a signed-in admin can change the books. `gpuledger token create --admin` makes one.")
+        if self._app_state.settings_error:
+            raise InputError("The settings file has mistakes, so the books cannot be changed. Data health lists them.")
+
+    def _scope(self, team: str | None, during: Interval | None = None) -> Teams:
+        """Returns the teams of which all in an interval may be shown, or None for the whole fleet."""
+        return self._scopes.whole_teams(team, during)
+
+    def _filtered_scope(self, team: str | None, period: Period, where: Conditions) -> tuple[Teams, Conditions]:
+        """Returns the teams and the conditions that together hold a query to what the caller may see."""
+        return self._scopes.filtered_teams(team, self._served.interval(period)), self._scopes.limit(where)
+
+    def _find(self, name: str, cluster: str | None) -> FindWorkloadQuery:
+        return FindWorkloadQuery(name, cluster, self.caller.reach)
+
+    def _month(self, month: str) -> Interval:
+        return times.month_interval(times.first_day(month), self._zone)
+
+    def _period(self, period: Period | None) -> Period:
+        """Returns the period, or the default one, after checking its length."""
+        start_ms, end_ms = self._served.interval(period := period or self.default_period)
+        if (days := (end_ms - start_ms) // times.DAY_MS) > limits.PERIOD_DAYS:
+            raise InputError(f"The period has {days:,} days. Give one of at most {limits.PERIOD_DAYS:,}.")
+        return period
+
+
+def take_page(rows: list[T], limit: int | None, offset: int) -> tuple[list[T], int]:
+    """Returns one page of the rows, and how many rows come after it."""
+    limit = limits.PAGE_ROWS if limit is None else limit
+    if offset < 0 or not 1 <= limit <= limits.PAGE_ROWS:
+        raise InputError(f"`limit` is from 1 to {limits.PAGE_ROWS:,}, and `offset` from 0.")
+    return rows[offset : offset + limit], max(len(rows) - offset - limit, 0)
+
+
+def part_name(each: CachedResult, teams: frozenset[str]) -> str:
+    """Returns the name of the part that holds the answer for the one team in `teams`."""
+    return min(teams) if min(teams) in each.parts else NO_TEAM
+
+
+def parts_of(each: CachedResult, teams: frozenset[str]) -> list[Any]:
+    return [each.value(team) for team in sorted(teams) if team in each.parts]

@@ -1,0 +1,211 @@
+"""The views of what was held, waited for, served and wasted."""
+
+from datetime import date
+
+from msgspec.structs import replace
+
+from gpuledger.analysis.usage.source_health import whole_second
+from gpuledger.api import arguments
+from gpuledger.api.arguments import Conditions, Names, Where, parse_by, parse_where
+from gpuledger.api.inference import make_inference_query
+from gpuledger.api.queries.catalog import ExtentQuery, SourcesQuery
+from gpuledger.api.queries.departments import month_and_the_one_before
+from gpuledger.api.queries.planning import CapacityQuery, WastePartsQuery, WasteQuery
+from gpuledger.api.queries.timelines import NodeTimelineQuery, TeamTimelineQuery
+from gpuledger.api.queries.usage import (
+    QueuePartsQuery,
+    QueueQuery,
+    ReconciledPartQuery,
+    ReconciliationQuery,
+    ReportQuery,
+)
+from gpuledger.api.queries.workloads import JobQuery, WorkloadTimelineQuery
+from gpuledger.core import times
+from gpuledger.core.period import Period
+from gpuledger.model.keys import CAPACITY_KEYS, COARSE_KEYS, QUEUE_KEYS, WASTE_KEYS
+from gpuledger.model.results.capacity import CapacityReport
+from gpuledger.model.results.inference import InferenceReport
+from gpuledger.model.results.reconciliation import ReconciledPart, Reconciliation
+from gpuledger.model.results.service import DataHealth, DayCoverage, Timeline
+from gpuledger.model.results.usage import Job, QueueReport, Report
+from gpuledger.model.results.waste import WasteReport
+from gpuledger.web import redaction
+from gpuledger.web.health import fleet_health, lag_seconds
+from gpuledger.web.views.base import ViewsBase, part_name, take_page
+
+
+class UsageViews(ViewsBase):
+    def teams(self) -> list[str]:
+        """Returns a tenant's teams.
+
+        For a reader of the whole fleet, it returns those that held a GPU in the default period or in the month before
+        it.
+        """
+        if not self.caller.sees_fleet and not self.caller.reach:
+            return list(self.caller.teams)
+        newest = self.default_period.month or self.this_month
+        if self.caller.reach:
+            return sorted(self._scopes.members(month_and_the_one_before(newest, self._served.settings)).ever)
+        months = [one.month for one in self.months() if one.month in (newest, times.month_after(newest, -1))]
+        reports = (self.report(Period(month=month), model="held", with_checks=False) for month in months)
+        return sorted({row["team"] for report in reports for row in report.rows})
+
+    def report(
+        self,
+        period: Period | None = None,
+        *,
+        by: Names = "team",
+        where: Where = (),
+        model: str | None = None,
+        sort: Names = (),
+        limit: int | None = None,
+        offset: int = 0,
+        team: str | None = None,
+        with_checks: bool = True,
+    ) -> Report:
+        """Returns a page of a report. `with_checks` adds the reconciliation, which a page needs only once."""
+        period, keys = self._period(period), parse_by(by)
+        teams, conditions = self._filtered_scope(team, period, parse_where(where))
+        billing = self._served.settings.billing
+        chosen = None if model == billing.model and not billing.change else arguments.parse_model(model)
+        order = arguments.parse_sort(sort, keys)
+        query = ReportQuery(period, keys, conditions, chosen, sort=order, with_checks=with_checks)
+        # Fine keys make a row for each workload, and the other billing models weigh every usage row.
+        is_fine = chosen not in (None, "held") or not {*keys} <= COARSE_KEYS
+        whole = self._answers.cached(query, teams, is_large=teams is None and is_fine)
+
+        def cut(report: Report) -> Report:
+            rows, omitted = take_page(report.rows, limit, offset)
+            report = replace(report, rows=rows, omitted_rows=omitted)
+            return report if teams is None else redaction.redact_result(report)
+
+        return self._answers.cut(whole, (limit, offset), cut)
+
+    def reconcile(self, period: Period | None = None, *, where: Where = (), team: str | None = None) -> Reconciliation:
+        teams, conditions = self._filtered_scope(team, period := self._period(period), parse_where(where))
+        result = self._answers.ask(ReconciliationQuery(period, conditions), teams)
+        return result if self.caller.sees_fleet else redaction.redact_breaks(result)
+
+    def reconciled_part(
+        self, period: Period | None = None, *, where: Where = (), team: str | None = None
+    ) -> ReconciledPart:
+        teams, conditions = self._filtered_scope(team, period := self._period(period), parse_where(where))
+        return self._answers.ask(ReconciledPartQuery(period, conditions), teams)
+
+    def queue(
+        self, period: Period | None = None, *, by: Names = "team", where: Where = (), team: str | None = None
+    ) -> QueueReport:
+        teams, conditions = self._filtered_scope(team, period := self._period(period), parse_where(where, QUEUE_KEYS))
+        query = QueueQuery(period, parse_by(by, QUEUE_KEYS), conditions)
+        if teams is not None and len(teams) == 1 and query.by == ("team",) and conditions == Conditions():
+            each = self._answers.cached(QueuePartsQuery(period), None)
+            report: QueueReport = each.value(part_name(each, teams))
+        else:
+            # A team that only waited has no usage to be found by, so a department's waits go by the reach alone.
+            report = self._answers.ask(query, None if conditions.reach and team is None else teams)
+        return report if teams is None else redaction.redact_result(report)
+
+    def capacity(
+        self,
+        period: Period | None = None,
+        *,
+        by: Names = CAPACITY_KEYS,
+        where: Where = (),
+        headroom: float | None = None,
+    ) -> CapacityReport:
+        self.require_fleet("Capacity")
+        period, conditions = self._period(period), parse_where(where)
+        keys = arguments.parse_planning_keys(by, conditions)
+        query = CapacityQuery(period, keys, conditions, arguments.check_headroom(headroom))
+        return self._answers.ask(query, None, is_large=True)
+
+    def inference(
+        self,
+        period: Period | None = None,
+        *,
+        by: Names = "model",
+        where: Where = (),
+        api_price: str | None = None,
+        team: str | None = None,
+    ) -> InferenceReport:
+        teams, query = (
+            self._scope(team, self.interval(period)),
+            make_inference_query(self._period(period), by, where, api_price),
+        )
+        report = self._answers.ask(query, teams, is_large="hour" in query.layout.keys)
+        return report if teams is None else redaction.redact_result(report)
+
+    def waste(
+        self,
+        period: Period | None = None,
+        *,
+        where: Where = (),
+        checks: Names = (),
+        limit: int | None = None,
+        offset: int = 0,
+        team: str | None = None,
+    ) -> WasteReport:
+        period, codes = self._period(period), arguments.parse_checks(checks)
+        teams, conditions = self._filtered_scope(team, period, parse_where(where, WASTE_KEYS))
+        query = WasteQuery(period, conditions)
+
+        def cut(report: WasteReport) -> WasteReport:
+            report = report if teams is None else redaction.redact_waste(report, teams)
+            found = {check["code"] for check in report.checks}
+            shown, omitted = take_page([one for one in report.findings if one.code in found], limit, offset)
+            general = (one for one in report.findings if one.code not in found)
+            return replace(report, findings=[*shown, *general], omitted_findings=omitted)
+
+        if teams is not None and len(teams) != 1:
+            result, part = self._answers.cached(query, teams, is_large=True), None
+        else:
+            result = self._answers.cached(WastePartsQuery(query), None, is_large=True)
+            part = None if teams is None else part_name(result, teams)
+
+        def rank() -> object:
+            return result.value(part).report(codes)
+
+        if teams is None:
+            report = self._answers.derive_in_slot(result, (teams, codes), rank, may_be_stale=True)
+        else:
+            report = self._answers.derive(result, (teams, codes), rank)
+        return self._answers.cut(report, (limit, offset), cut)
+
+    def job(self, name: str, period: Period | None = None, *, cluster: str | None = None) -> Job:
+        teams = self._scopes.filtered_teams(None, None)
+        job = self._answers.ask(JobQuery(self._find(name, cluster), period and self._period(period)), teams)
+        return job if teams is None else redaction.redact_job(job)
+
+    def team_timeline(self, team: str, period: Period | None = None) -> Timeline:
+        teams = self._scope(team, self.interval(period))
+        return self._answers.ask(TeamTimelineQuery(self._period(period)), teams)
+
+    def workload_timeline(self, name: str, period: Period | None = None, *, cluster: str | None = None) -> Timeline:
+        query = WorkloadTimelineQuery(self._find(name, cluster), period and self._period(period))
+        return self._answers.ask(query, self._scopes.filtered_teams(None, None))
+
+    def node_timeline(self, node: str, period: Period | None = None, *, cluster: str | None = None) -> Timeline:
+        teams = self._scope(None, self.interval(period))
+        return self._answers.ask(NodeTimelineQuery(self._period(period), node, cluster), teams)
+
+    def data_health(self) -> DataHealth:
+        data = self._answers.ask_catalog(ExtentQuery()).data
+        report = self.report(by="day", model="held")
+        health = DataHealth(
+            data_from=whole_second(data[0]) if data else None,
+            data_until=whole_second(data[1]) if data else None,
+            lag_seconds=lag_seconds(whole_second(data[1])) if data else None,
+            sources=[],
+            days=[DayCoverage(date.fromisoformat(r["day"]), r["held_gpu_hours"], r["coverage"]) for r in report.rows],
+            coverage=report.totals["coverage"],
+            findings=report.findings,
+        )
+        if not self.caller.sees_fleet:
+            return health
+        sources = self._answers.ask_catalog(SourcesQuery())
+        return fleet_health(health, sources, self._app_state.run.status(), self._app_state.settings_error)
+
+    def metrics(self) -> bytes:
+        self.require_fleet("/metrics")
+        run = self._app_state.run
+        return run.metrics() + self._served.certification_metrics(is_leader=run.status().role != "standby")
