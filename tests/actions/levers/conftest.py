@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.schedule.helpers import webhook
 from tests.testbed.slurm import slurm
 
 
@@ -28,3 +29,10 @@ def cluster(started_slurm, away_from_the_machines_slurm, monkeypatch):
     yield started_slurm
     started_slurm.run("scancel --user=root")
     started_slurm.wait("the jobs to end", lambda: not started_slurm.run("squeue --noheader"))
+
+
+@pytest.fixture
+def hook(monkeypatch):
+    with webhook() as hook:
+        monkeypatch.setenv("HOOK", hook.url)
+        yield hook

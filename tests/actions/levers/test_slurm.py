@@ -1,4 +1,6 @@
-"""The levers on real Slurm."""
+"""The levers on real Slurm, and the whole way from readings to them."""
+
+from datetime import UTC, datetime
 
 import pytest
 from msgspec.structs import replace
@@ -11,12 +13,29 @@ from gpuledger.model.cases import SLURM_JOB, Member, Subject
 from gpuledger.model.settings.schema import Settings
 from gpuledger.model.settings.sections.schedule import Source
 from tests.actions.levers.lab import case_for
-from tests.actions.levers.slurm_jobs import limits_of, started_run, state_of
+from tests.actions.levers.story import Story, settings_of
+from tests.actions.stand_ins import idle
+from tests.scenario import MINUTE, START, Recording
 
 
 @pytest.fixture
 def slurm(cluster):
     return LocalSlurm(Settings(source=(Source(sacct=True),)))
+
+
+def state_of(cluster, job, field="%T"):
+    return cluster.run(f"squeue --noheader --states=all --jobs={job} --format={field}").partition("\n")[0]
+
+
+def started_run(cluster, job):
+    """Waits for a job to run, and returns its raw id and its start."""
+    cluster.wait(f"job {job}", lambda: state_of(cluster, job) == "RUNNING")
+    raw_id, start = state_of(cluster, job, "%A,%S").split(",")
+    return raw_id, round(datetime.fromisoformat(start).replace(tzinfo=UTC).timestamp())
+
+
+def limits_of(cluster, account):
+    return cluster.run(f"sacctmgr -n -P show association account={account} format=GrpTRES").partition("\n")[0]
 
 
 def subject_of(cluster, job):
@@ -92,3 +111,63 @@ def test_a_limit_that_slurm_would_ignore_is_a_failure(slurm):
     slurm.settings["AccountingStorageEnforce"] = "associations"
     with pytest.raises(LeverError, match="AccountingStorageEnforce"):
         AccountLever(slurm).look(Subject(kind="SlurmAccount", cluster="lab", name="nlp"))
+
+
+def test_an_idle_job_is_cancelled_and_a_budget_is_held_although_the_service_keeps_dying(
+    cluster, books, hook, monkeypatch
+):
+    places = {"idle": "n1", "pause": "n1", "exempt": "n1", "outage": "n2", "train": "n3"}
+    accounts = dict.fromkeys(places, "nlp") | {"train": "vision"}
+    jobs = {
+        name: cluster.submit(f"-A {accounts[name]} -J {name} -w {node} --gres=gpu:1", "sleep 600")
+        for name, node in places.items()
+    }
+    starts = {name: started_run(cluster, job)[1] - int(START.timestamp()) for name, job in jobs.items()}
+    cluster.wait("the records", lambda: cluster.run("sacct -X -n --format=State").split().count("RUNNING") == len(jobs))
+
+    def configure(gpu_hours):
+        settings = settings_of("nlp", "vision", gpu_hours).replace(
+            "warn_after", 'exempt = [{ job_name = "exempt" }]\nwarn_after'
+        )
+        books.configure(settings + "[[source]]\nsacct = true\n")
+
+    def record(now):
+        """Slurm's own clock cannot be moved, so its records of the running jobs are given as they will be by then."""
+        readings, zero = Recording(), story.zero
+        listed = (
+            "--format=JobID,JobIDRaw,Cluster,User,Account,JobName,State,Submit,Eligible,Start,End,NodeList,AllocTRES"
+        )
+        header, *rows = cluster.run(f"sacct -X -P {listed} -j {','.join(jobs.values())}").splitlines()
+        running = [f"{row}|{now - starts[row.split('|')[5]]}" for row in rows if "|RUNNING|" in row]
+        for card, name in enumerate(jobs):
+
+            def util(at, name=name):
+                return 90 * (name == "train" or (name == "pause" and at >= zero + 5 * MINUTE))
+
+            end = min(now, zero + 4 * MINUTE) if name == "outage" else now
+            idle(readings, card, zero, end, None, util, node=places[name], hpc_job=jobs[name], cluster="lab")
+        return [Recording([f"{header}|ElapsedRaw", *running]), readings]
+
+    configure(0.1)
+    story = Story(books, monkeypatch, record)
+    assert story.at(4) == {f"job {jobs[name]}": ["warned"] for name in ("idle", "pause", "outage")}, story.last
+    story.at(7, reads_sources=False)
+    story.at(9, reads_sources=False)
+    stages = story.at(11, reads_sources=False)
+    assert {name for name in stages if "applied" in stages[name]} == {f"job {jobs['idle']}", "vision"}, story.last
+    assert [name for name, job in jobs.items() if state_of(cluster, job) != "RUNNING"] == ["idle"]
+    assert "has left its GPU idle" in cluster.run(f"scontrol show job {jobs['idle']}")
+
+    held, *others = (
+        cluster.submit(options, "sleep 600")
+        for options in ("-A vision --gres=gpu:1", "-A vision", "-A nlp --gres=gpu:1")
+    )
+    for job in others:
+        started_run(cluster, job)
+    cluster.wait("the limit", lambda: state_of(cluster, held, "%T,%r") == "PENDING,AssocGrpGRES")
+    configure(100)
+    story.at(12, reads_sources=False)
+    story.at(14, reads_sources=False)
+    assert story.at(16, reads_sources=False)["vision"] == ["undone"] and limits_of(cluster, "vision") == ""
+    started_run(cluster, held)
+    assert state_of(cluster, jobs["train"]) == "RUNNING" and list(story.writes.values()) == [1] * 4
