@@ -81,7 +81,8 @@ def test_a_namespace_that_has_changed_hands_is_its_new_teams(books):
 )
 def test_the_places_of_each_kind_of_budget(books, budget, choice, expected):
     books.ingest(pods("a/x", "b/y", "c/z"))
-    settings = f'department = [{{ name = "science", teams = ["a", "b"] }}]\nbudget = [{{ name = "grant", gpu_hours = 1, {budget} }}]'
+    settings = 'department = [{ name = "science", teams = ["a", "b"] }]\n'
+    settings += f'budget = [{{ name = "grant", gpu_hours = 1, {budget} }}]'
     assert due(books, settings + policy(choice)) == expected
 
 
