@@ -166,6 +166,33 @@ def test_under_mps_work_on_any_card_of_the_node_counts(books):
     assert preview(books, recording) == {"lab/nb-n2": ("act", 0.5)}
 
 
+def test_a_replica_that_no_label_places_may_be_at_work(books):
+    recording = Recording()
+    for node, replicas in (("n1", 2), ("n2", 1)):
+        recording.node("labels", 1, 0, HOUR, node, label_nvidia_com_gpu_replicas="4")
+        for name, util, gpus in (("nb", 0, replicas), ("train", 90, 1)):
+            recording.pod(f"lab/{name}-{node}", 0, HOUR, node=node, gpus=gpus)
+            idle(recording, name + node, 0, HOUR, f"lab/{name}-{node}", util, node=node)
+    assert preview(books, recording) == {"lab/nb-n2": ("act", 0.25)}
+    found = {one.subject: one.code for one in books.ledger.waste().findings if "/nb" in one.subject}
+    assert found == {"lab/nb-n1": "maybe_wrong_card", "lab/nb-n2": "held_idle"}
+
+
+def test_a_pod_cannot_undo_the_exemption_of_its_namespace(books):
+    recording = pod(Recording(), "lab/nb", 0, 0, HOUR, annotations={"gpuledger_io_exempt": "false"})
+    assert preview(books, recording) == {"lab/nb": ("act", 1)}
+    labels = {"namespace": "lab", "annotation_gpuledger_io_exempt": "true"}
+    assert preview(books, Recording().series("kube_namespace_annotations", labels, 1, 0, HOUR)) == {}
+
+
+def test_a_policy_on_trial_holds_back_what_has_just_frozen_or_gone_silent(books):
+    recording = pod(Recording(), "lab/nb", 0, 0, HOUR)
+    idle(recording, 1, 0, HOUR, "lab/frozen", node="n2", power=lambda at: watts(min(at, 50 * MINUTE)))
+    idle(recording, 2, 0, 50 * MINUTE, "lab/silent", node="n3")
+    held_back = dict.fromkeys(["lab/frozen", "lab/silent"], ("held_back", 1))
+    assert preview(books, recording) == {"lab/nb": ("act", 1), **held_back}
+
+
 def test_an_open_break_holds_back_what_it_touches_until_it_is_accepted(books):
     recording = pod(Recording(), "lab/nb", 0, 0, HOUR).pod("lab/extra", 0, HOUR, gpus=2)
     recording.node("status_capacity", 1, 0, HOUR, resource="nvidia_com_gpu")

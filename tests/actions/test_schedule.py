@@ -77,6 +77,7 @@ def test_the_last_check_reads_what_the_schedule_leaves_to_settle(books, mailbox,
         steps = {one.subject: one.step for one in books.ledger.act(apply=True).actions}
     assert steps == {"lab/nb": "act", "lab/bare": "act", "lab/back": "cancel"}
     assert sorted(lever.applied) == ["bare", "nb"]
+    assert mailbox.taken[0][1]["Subject"].startswith("gpuledger: A policy warns about lab/")
     key = re.search(r"https://gpus.example.org/snooze\?key=(\S+)", mailbox.taken[0][1].get_content())[1]
     assert key.partition(".")[2].encode() not in stored_bytes(books)
     assert books.ledger.verify(deep=True).ok

@@ -225,6 +225,13 @@ def test_a_receiver_for_every_team_hears_of_budgets_that_have_only_a_match(books
     assert "of $90.00" in of_fleet and "of $91.00" in of_fleet and hook.texts("/vision") == []
 
 
+def test_a_notice_about_no_team_has_no_prefix_among_those_of_teams(books, hook):
+    budget = '[[budget]]\nname = "big"\namount = "90"\nmatch = { cluster = "def*" }\n'
+    one_round(books.configure(BUDGETS + budget + slack("all", "*")).ingest(job_table(EIGHTY_FIVE_HOURS)))
+    (text,) = hook.texts("/all")
+    assert "\n- big has spent" in text and "\n- vision: " in text
+
+
 IDLE_JOBS = job_table(
     *(f"job-of-{user or 'nobody'},vision,1,0,10,0,{user}" for user in ("gone", "ann", "bob", "eve@elsewhere.org", "")),
     more="utilization,user",

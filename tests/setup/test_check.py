@@ -130,3 +130,12 @@ def test_the_command(fleet, run, tmp_path):
     assert (finding["code"], finding["subject"]) == ("settings_mistake", f"{fleet.config}, line 2")
     assert "Cannot read" in run("check", "absent.toml", expect=2).stderr
     assert not (tmp_path / "default-ledger").exists()
+
+
+def test_a_policy_or_an_exemption_that_fits_nothing_is_pointed_out(fleet):
+    policy = '[[policy]]\nname = "{}"\nwhen = "idle"\nmatch = {{ team = "{}" }}\n'
+    exempt = 'exempt = [{ team = "vision-b" }, { team = "vison-a" }]\n'
+    result = check(fleet, policy.format("a", "vision-*") + exempt + policy.format("b", "robots"))
+    typo, unused = said(result, "rule_matches_nothing")
+    assert "policy[1] exempts team=vison-a, which fits nothing" in typo and "vision-a" in typo
+    assert "policy[2] is for team=robots" in unused

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuledger.actions.idle_minutes import STILL_MINUTES, Holder, SubjectMinutes
 from gpuledger.actions.idle_rule import Stretch, current_stretch
-from gpuledger.actions.matching import KeyValues, keys_of, policy_for
+from gpuledger.actions.matching import EXEMPT_KEY, KeyValues, keys_of, policy_for, says_true
 from gpuledger.actions.protocols import Due, Survey
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.books.reconciliation.doubts import Doubt
@@ -20,12 +20,10 @@ from gpuledger.core.times import MINUTE_MS, SECOND_MS, Interval, parse_duration_
 from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.storage.parquet import readings_from_bytes
 from gpuledger.model.cases import SLURM_JOB, Case, Subject
-from gpuledger.model.keys import ANNOTATION_PREFIX
 from gpuledger.model.metrics import RATIO, Signal
 from gpuledger.model.settings.schema import Settings
-from gpuledger.model.settings.sections.actions import EXEMPT_ANNOTATION, Policy
+from gpuledger.model.settings.sections.actions import Policy
 
-_EXEMPT = ANNOTATION_PREFIX + EXEMPT_ANNOTATION
 _SIGNS_OF_WORK = Signal.UTILIZATION, Signal.ENGINE_ACTIVITY, Signal.SM_ACTIVITY, Signal.OCCUPANCY
 
 
@@ -44,12 +42,12 @@ class IdlePolicies:
 
 def keys_to_match(policies: Sequence[Policy]) -> list[str]:
     """Returns the keys whose values `idle_policy_for` needs."""
-    return [*keys_of(policies), _EXEMPT]
+    return [*keys_of(policies), EXEMPT_KEY]
 
 
 def idle_policy_for(policies: Sequence[Policy], parts: Sequence[KeyValues]) -> Policy | None:
     """Returns a subject's policy, or None if it has none or is exempt, by a rule or by the annotation."""
-    return None if any((part[_EXEMPT] or "").lower() == "true" for part in parts) else policy_for(policies, parts)
+    return None if any(says_true(part[EXEMPT_KEY]) for part in parts) else policy_for(policies, parts)
 
 
 def _usual_lag_ms(settings: Settings) -> int:
@@ -75,13 +73,21 @@ class _Idle(NamedTuple):
     holders: list[Holder]
 
 
+def _doubt_still_readings(idle: _Idle) -> str | None:
+    last_minutes = (1 << idle.stretch.stop) - (1 << max(idle.stretch.stop - STILL_MINUTES, idle.stretch.first + 1))
+    if last_minutes and any(holder.still & last_minutes == last_minutes for holder in idle.holders):
+        return "Its newest readings do not change, so its exporter may be frozen."
+    return None
+
+
 class _IdleSurvey:
     def __init__(self, biller: Biller, policies: Sequence[Policy], cases: Sequence[Case], is_last_check: bool) -> None:
         self._biller, self._policies, self._is_last_check = biller, policies, is_last_check
         self._settings, self._now_ms = settings, now_ms = biller.pricing.settings, biller.pricing.now_ms
         self._cases = {case.subject.key: case for case in cases}
         self._during = _hours_to_judge(settings, policies, cases, now_ms)
-        self._minutes = SubjectMinutes(biller, self._during, finds_still=is_last_check)
+        finds_still = is_last_check or not all(policy.enforce for policy in policies)
+        self._minutes = SubjectMinutes(biller, self._during, finds_still=finds_still)
         self._keys = keys_to_match(policies)
         self._lag_ms = _usual_lag_ms(settings)
         self._fresh_ms = parse_duration_ms(settings.actions.fresh_within)
@@ -149,7 +155,7 @@ class _IdleSurvey:
             },
             held_back=self._doubt_annotations(idle)
             or self._find_break(idle, since_ms)
-            or self._doubt_newest_readings(idle, until_ms),
+            or (self._doubt_newest_readings(idle, until_ms) if policy.enforce else self._doubt_last_minutes(idle)),
         )
 
     def _doubt_annotations(self, idle: _Idle) -> str | None:
@@ -178,12 +184,21 @@ class _IdleSurvey:
                 found.setdefault((doubt.cluster, place), []).append((break_id, doubt))
         return found
 
+    def _doubt_last_minutes(self, idle: _Idle) -> str | None:
+        """Stands in for the last check, which a policy that is not enforced never comes to.
+
+        The end of the cluster's stored readings takes the place of the present.
+        """
+        behind = self._minutes.read_until[idle.holders[0].id[0]] - idle.stretch.stop
+        if behind * MINUTE_MS > self._fresh_ms:
+            return "Its newest readings are older than those of the rest of its cluster."
+        return _doubt_still_readings(idle)
+
     def _doubt_newest_readings(self, idle: _Idle, until_ms: int) -> str | None:
         if not self._is_last_check or self._now_ms - until_ms > self._fresh_ms:
             return None
-        last_minutes = (1 << idle.stretch.stop) - (1 << max(idle.stretch.stop - STILL_MINUTES, idle.stretch.first + 1))
-        if last_minutes and any(holder.still & last_minutes == last_minutes for holder in idle.holders):
-            return "Its newest readings do not change, so its exporter may be frozen."
+        if frozen := _doubt_still_readings(idle):
+            return frozen
         devices = [(holder.id[0], *device) for holder in idle.holders for device in holder.devices]
         # A reading lasts until the next one is due, so a recent idle minute can rest on an old sample.
         if any(device not in self._last_work_ms for device in devices):

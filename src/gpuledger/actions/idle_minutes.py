@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gpuledger.actions.idle_rule import Minutes
-from gpuledger.actions.matching import KeyValues
+from gpuledger.actions.matching import EXEMPT_KEY, KeyValues, says_true
 from gpuledger.analysis.waste.freezes import find_freezes
 from gpuledger.analysis.waste.minute_runs import merge_masks, reduce_by_group
 from gpuledger.analysis.waste.scan import is_notable
+from gpuledger.analysis.waste.wrong_cards import may_have_more_devices
 from gpuledger.billing.pricing.attributes import Attributes, WorkloadId
 from gpuledger.billing.pricing.node_labels import NodeLabels
 from gpuledger.billing.pricing.pricer import Biller
@@ -62,6 +63,8 @@ class SubjectMinutes:
         self._clusters = snapshot.catalog.clusters()
         self.subjects: dict[Subject, list[Holder]] = {}
         """Each subject, with only what names it, and all that held GPUs for it."""
+        self.read_until: dict[int, int] = {}
+        """By the id of each cluster, the minute at which its readings end."""
         rows = Frame.concat(list(scan(snapshot, during, _COLUMNS, lambda batch: batch)))
         rows = rows.take(rows["minutes"] != 0)
         if not len(rows):
@@ -69,7 +72,9 @@ class SubjectMinutes:
         rows["offset"] = (rows["hour_ms"] - during[0]) // MINUTE_MS
         rows["frozen"] = find_freezes(snapshot, during, minutes_in(settings.waste.frozen_for)).minutes.of(rows)
         held = rows.text("status").is_in(Status.HELD) & ~rows.text("scheduler").is_in("table")
-        _judge(rows, held, self._find_mps(rows))
+        _judge(rows, held, self._find_mps(rows) | self._find_unplaced_replicas(rows, held))
+        ends, _ = rows.only(("cluster_id", "read_until")).aggregate(("cluster_id",), {"read_until": np.maximum})
+        self.read_until = dict(zip(ends.to_list("cluster_id"), ends.to_list("read_until"), strict=True))
         if finds_still:
             rows["still"] |= find_freezes(snapshot, during, STILL_MINUTES).minutes.of(rows)
         if (rows := rows.take(held))["idle"].any():
@@ -93,7 +98,11 @@ class SubjectMinutes:
             if own not in latest or line.bucket_ms > latest[own][0]:
                 latest[own] = line.bucket_ms, []
             if line.bucket_ms == latest[own][0]:
-                latest[own][1].append(line.values | {key: look_up(key, own, at_ms) for key in labels})
+                values = line.values | {key: look_up(key, own, at_ms) for key in labels}
+                # A pod's own annotation hides its namespace's, and must not undo the namespace's exemption.
+                if says_true(inherited := self._attributes.of_namespace(EXEMPT_KEY, *own[:2], at_ms)):
+                    values[EXEMPT_KEY] = inherited
+                latest[own][1].append(values)
         return {own: parts for own, (_, parts) in latest.items()}
 
     def lacks_annotation(self, holder: Holder, keys: Iterable[str]) -> bool:
@@ -115,13 +124,19 @@ class SubjectMinutes:
             under_mps[shared] = np.array(["mps" in own for own in strategies])[place]
         return under_mps
 
+    def _find_unplaced_replicas(self, rows: Frame, held: Mask) -> Mask:
+        """Tells which rows of shared devices are of a pod that had more replicas than devices in that hour."""
+        unplaced = np.zeros(len(rows), bool)
+        if len(shared := np.flatnonzero(held & (rows["shared_us"] > 0))):
+            keys = (*_HOLDER, "hour_ms")
+            hours, hour = rows.take(shared, keys).aggregate(keys, {})
+            records = map(self._attributes.rows_of, _ids_in(hours))
+            unplaced[shared] = np.array(list(map(may_have_more_devices, records, np.bincount(hour).tolist())))[hour]
+        return unplaced
+
     def _gather(self, rows: Frame) -> None:
         number, count = rows.number_groups(_HOLDER)
-        examples = rows.take(examples_of(number, count), _HOLDER)
-        ids: list[WorkloadId] = [
-            (cluster_id, namespace or "", name or "", uid or "")
-            for cluster_id, namespace, name, uid in zip(*map(examples.to_list, _HOLDER), strict=True)
-        ]
+        ids = _ids_in(rows.take(examples_of(number, count), _HOLDER))
         names = [self._name_subject(own) for own in ids]
         with_idle = {names[own] for own in np.flatnonzero(merge_masks(rows["idle"], number, count)).tolist()}
         rows["number"] = number
@@ -142,7 +157,14 @@ class SubjectMinutes:
         return Subject(kind=POD, cluster=cluster, namespace=namespace, name=name, uid=uid)
 
 
-def _judge(rows: Frame, held: Mask, under_mps: Mask) -> None:
+def _ids_in(rows: Frame) -> list[WorkloadId]:
+    return [
+        (cluster_id, namespace or "", name or "", uid or "")
+        for cluster_id, namespace, name, uid in zip(*map(rows.to_list, _HOLDER), strict=True)
+    ]
+
+
+def _judge(rows: Frame, held: Mask, may_roam: Mask) -> None:
     """Adds the masks `idle`, `not_idle` and `still` to the rows, and the minute at which each node's readings end."""
     node_hour, node_hours = rows.number_groups(("cluster_id", "node", "hour_ms"))
 
@@ -156,8 +178,8 @@ def _judge(rows: Frame, held: Mask, under_mps: Mask) -> None:
     card_hour, card_hours = rows.number_groups(("cluster_id", "gpu", "hour_ms"))
     by_holders = merge_masks(working[held], card_hour[held], card_hours)[card_hour]
     not_idle |= on_node(working & ~by_holders, ~held)
-    # A client of MPS can run on any card of its node.
-    not_idle |= np.where(under_mps, on_node(working, held), 0)
+    # A client of MPS can run on any card of its node, and a replica that no label places can be on any.
+    not_idle |= np.where(may_roam, on_node(working, held), 0)
     # A pod may be running the Slurm jobs of its node, whose cards then do not count as its own.
     is_pod = held & ~rows.text("namespace").is_in(None, "")
     not_idle |= np.where(is_pod, on_node(minutes, held & ~is_pod), 0)

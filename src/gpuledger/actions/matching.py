@@ -3,16 +3,22 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from gpuledger.billing.pricing.keys import Filter
-from gpuledger.core.globs import globs_in
-from gpuledger.model.settings.sections.actions import Policy
-from gpuledger.model.settings.types import Match
+from gpuledger.model.keys import ANNOTATION_PREFIX
+from gpuledger.model.settings.sections.actions import EXEMPT_ANNOTATION, Policy
 
 KeyValues = Mapping[str, str | None]
+EXEMPT_KEY = ANNOTATION_PREFIX + EXEMPT_ANNOTATION
+
+
+def says_true(value: str | None) -> bool:
+    return (value or "").strip().lower() == "true"
 
 
 def keys_of(policies: Iterable[Policy]) -> list[str]:
     """Returns the keys whose values `policy_for` needs."""
-    return sorted({key for policy in policies for one in (policy.match, *policy.exempt) for key in _filter(one).keys})
+    return sorted(
+        {key for policy in policies for one in (policy.match, *policy.exempt) for key in Filter.of_match(one).keys}
+    )
 
 
 def policy_for(policies: Iterable[Policy], parts: Sequence[KeyValues]) -> Policy | None:
@@ -22,11 +28,7 @@ def policy_for(policies: Iterable[Policy], parts: Sequence[KeyValues]) -> Policy
     none, since an action stops them all.
     """
     for policy in policies:
-        if any(fits := list(map(_filter(policy.match).admits, parts))):
-            is_exempt = any(_filter(one).admits(part) for one in policy.exempt for part in parts)
+        if any(fits := list(map(Filter.of_match(policy.match).admits, parts))):
+            is_exempt = any(Filter.of_match(one).admits(part) for one in policy.exempt for part in parts)
             return policy if all(fits) and not is_exempt else None
     return None
-
-
-def _filter(match: Match) -> Filter:
-    return Filter({key: list(globs_in(globs)) for key, globs in match.items()}, {})

@@ -24,6 +24,7 @@ from gpuledger.sources.http import HttpClient
 
 TIMEOUT_SECONDS = 10
 _MAIL_PORTS = {"starttls": 587, "tls": 465, "none": 25}
+_ACTION_HEADLINES = {"action_warning": "A policy warns about", "action_taken": "A policy has acted on"}
 _MOST_CHARACTERS = 600
 
 
@@ -185,6 +186,9 @@ def send_mail(
 
 
 def _headline(notifications: Sequence[Notification]) -> str:
+    # Someone whose work is about to be stopped must see that without opening the mail.
+    if len(notifications) == 1 and (words := _ACTION_HEADLINES.get((only := notifications[0].finding).code)):
+        return f"gpuledger: {words} {_line(only.subject)[:120]}"
     teams, events = (
         {notification.team or "the fleet" for notification in notifications},
         sorted({notification.event for notification in notifications}),
@@ -198,7 +202,7 @@ def _body(notifications: Sequence[Notification], link: str | None) -> str:
     lines = []
     for notification in notifications:
         finding = notification.finding
-        message = f"{notification.team}: {finding.message}" if several else finding.message
+        message = f"{notification.team}: {finding.message}" if several and notification.team else finding.message
         lines.append(f"- {_line(message)} {_line(finding.remedy)}".rstrip())
     return "\n".join([*lines, *filter(None, [link])])
 

@@ -29,6 +29,7 @@ from gpuledger.model.settings.schema import Settings
 from gpuledger.pipeline.derive.metered_reading import MeteredReader
 from gpuledger.setup.load import LoadedSettings
 from gpuledger.setup.matches import RuleUsage, all_hours
+from gpuledger.setup.policy_matches import PolicyCondition, find_unmatched_conditions
 
 SECTIONS = ("rate", "pool", "asset", "cloud_node", "team", "cost_centre", "reservation", "budget")
 # Each hint costs a search through all names.
@@ -50,13 +51,16 @@ def check(store: Store, path: Path | None, now_ms: int, progress: Progress) -> S
     if settings and not fixed and (hours := all_hours(store, settings)):
         (during,) = hours
         with MeteredReader().read(store, settings, hours, progress) as snapshot:
-            usage = RuleUsage(snapshot, Pricing(settings, "held", None, now_ms), during, progress)
+            pricing = Pricing(settings, "held", None, now_ms)
+            usage = RuleUsage(snapshot, pricing, during, progress)
+            unmatched = find_unmatched_conditions(snapshot, pricing, during)
             findings += find_unseen_keys(snapshot, settings, during)
         review = _Review(settings, usage, during, loaded.locate if loaded else _locate_in_ledger(settings))
         rows = list(review.rows())
         findings += review.findings(
             already_reported={one.subject for one in findings if one.code == "rule_never_applies"}
         )
+        findings += map(review.describe_unmatched, unmatched)
     elif settings and not fixed:
         message = "The ledger has no data, so the rules were not tried on any."
         findings.append(Finding("nothing_to_match", "info", store.name, message, "Ingest some, and check again."))
@@ -106,6 +110,15 @@ class _Review:
         yield from find_double_costs(self._usage.supplies)
         yield from self._find_unknown_spread_teams()
         yield from self._find_uncovered_usage()
+
+    def describe_unmatched(self, condition: PolicyCondition) -> Finding:
+        says = " ".join(f"{key}={'|'.join(globs_in(globs))}" for key, globs in condition.match.items())
+        verb = "exempts" if condition.key == "exempt" else "is for"
+        about = self._about("policy", condition.position, f"{verb} {says}, which fits nothing in the ledger.")
+        teams = globs_in(condition.match.get("team", []))
+        hint = next((suggestion(team, self._usage.teams) for team in teams if team not in self._usage.teams), "")
+        remedy = f"{hint}Check its spelling, and that a source gives its keys."
+        return Finding("rule_matches_nothing", "warning", *about, remedy)
 
     def _entries(self) -> Iterator[tuple[str, int, Any]]:
         return ((name, n, entry) for name in SECTIONS for n, entry in enumerate(getattr(self._settings, name)))

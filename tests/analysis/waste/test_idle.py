@@ -57,6 +57,14 @@ def test_a_workload_that_is_still_running_has_no_tail(books):
     assert found(books) == {("held_idle", "a/p"): 1}
 
 
+@pytest.mark.parametrize(("state", "code"), [("RUNNING", "held_idle"), ("COMPLETED", "idle_tail")])
+def test_a_job_has_not_ended_just_because_its_record_is_older_than_the_readings(books, state, code):
+    jobs = Sacct()
+    jobs.run("7", 0, 3 * HOUR, raw=7, state=state)
+    recording = Recording().gpu(0, 0, 3 * HOUR, util=pausing((120, 180)), hpc_job=7)
+    assert found(books.ingest(jobs, recording.gpu(1, 0, 4 * HOUR, "b/other", util=90, node="n2"))) == {(code, "7"): 1}
+
+
 def test_unmeasured_time_is_not_idle_and_breaks_a_run(books):
     recording = Recording().pod("a/p", 0, 2 * HOUR).gpu(0, 0, 20 * MINUTE, "a/p", util=0)
     recording.gpu(0, 60 * MINUTE, 2 * HOUR, "a/p", util=lambda at: 0 if at < 80 * MINUTE else 2147483632)

@@ -24,7 +24,7 @@ from gpuledger.analysis.waste.minute_runs import (
 )
 from gpuledger.analysis.waste.scan import NEVER, Focus, JudgedUsage, MaskedRows
 from gpuledger.analysis.waste.usage_groups import Payers, UsageGroups
-from gpuledger.analysis.waste.wrong_cards import beside_unowned_work, beside_work_under_mps
+from gpuledger.analysis.waste.wrong_cards import beside_unowned_work, beside_work_on_shared_cards
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.node_labels import NodeLabels
 from gpuledger.billing.pricing.pricer import Biller
@@ -131,7 +131,9 @@ class CheckContext:
     def maybe_elsewhere(self) -> Ints:
         """Each row's mask of the minutes in which its holder may have been at work on another card of the node."""
         unowned = beside_unowned_work(self.groups, self.rows, self.unowned_work)
-        return unowned | beside_work_under_mps(self.groups, self.rows, self.idle_minutes, self.node_labels)
+        return unowned | beside_work_on_shared_cards(
+            self.groups, self.rows, self.idle_minutes, self.node_labels, self.biller.snapshot
+        )
 
     @cached_property
     def unowned_work(self) -> Ints:

@@ -133,9 +133,9 @@ class UsageGroups:
         )
         first_of_cluster = reduce_by_group(np.minimum, self["first_minute"], self["cluster_id"], NEVER)
         self.start_is_seen: Mask = self.holder_first_minute > first_of_cluster
-        self.end_is_seen: Mask = self.holder_stop_minute < reduce_by_group(
-            np.maximum, self["stop_minute"], self["cluster_id"]
-        )
+        last_of_cluster = reduce_by_group(np.maximum, self["stop_minute"], self["cluster_id"])
+        # Sources are read at different instants, so the data of what still runs ends a minute or two apart.
+        self.end_is_seen: Mask = self.holder_stop_minute < last_of_cluster - 2
         self.holder_us = self.of_holder(self["time_us"])
         self.holder_gpus: Floats = (
             self.holder_us / np.maximum(self.holder_stop_minute - self.holder_first_minute, 1) / MINUTE_US

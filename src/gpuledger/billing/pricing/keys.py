@@ -57,6 +57,11 @@ class Filter:
                 side.setdefault(check_key(match[1], "--where", keys), []).extend(globs)
         return result
 
+    @classmethod
+    def of_match(cls, match: Mapping[str, str | list[str]]) -> "Filter":
+        """Returns the filter for a `match` of the settings, whose keys have been checked already."""
+        return cls({key: [globs] if isinstance(globs, str) else list(globs) for key, globs in match.items()}, {})
+
     @property
     def keys(self) -> list[str]:
         keys = {*self.wanted, *self.unwanted}
