@@ -7,8 +7,9 @@ import pytest
 
 import gpuledger
 from gpuledger.actions.protocols import Spared
+from gpuledger.schedule.context import Stopped
 from tests.actions.stand_ins import POLICY, Listed, Site
-from tests.scenario import DAY, HOUR, MINUTE, Books, Recording, unix
+from tests.scenario import DAY, HOUR, MINUTE, Books, Recording, stop_clock, unix
 
 HOLD = '[[policy]]\nname = "hold"\nwhen = "over_budget"\nmatch = { team = "lab" }\nenforce = true\n'
 
@@ -257,6 +258,46 @@ def test_a_kill_between_any_two_steps_repeats_no_action_and_loses_no_undo(tmp_pa
         if next(steps) <= last_step:
             break
     assert 25 < last_step < 99
+
+
+NAMES = [f"job-{number:02}" for number in range(25)]
+
+
+def test_many_warnings_take_few_transactions(books):
+    site, edges = Site(books.configure(POLICY), Listed(*NAMES)), []
+    site.round(0)
+    site.at_step = lambda: edges.append(True)
+    assert list(site.round(20 * MINUTE).values()) == ["warn"] * 25
+    # Each of three batches has two transactions, and each transaction has a start and an end.
+    assert len(edges) == 3 * 2 * 2
+    assert [case.stage for case in site.cases] == ["warned"] * 25
+
+
+@pytest.mark.parametrize(("error", "seconds_each", "repeated"), [(Killed, 0, 4), (Killed, 2, 0), (Stopped, 0, 0)])
+def test_an_end_among_warnings_loses_none_and_repeats_at_most_a_batch(books, error, seconds_each, repeated):
+    site = Site(books.configure(POLICY), Listed(*NAMES))
+    site.round(0)
+    deliver = site.inbox.deliver
+
+    def end():
+        raise error
+
+    def deliver_fourteen(notice):
+        if len(site.inbox.notices) == 14:
+            if error is Killed:
+                # A process that is killed commits nothing on its way out.
+                site.at_step = end
+            end()
+        stop_clock(unix(20 * MINUTE + seconds_each * (len(site.inbox.notices) + 1)))
+        return deliver(notice)
+
+    site.inbox.deliver = deliver_fourteen
+    with pytest.raises(error):
+        site.round(20 * MINUTE)
+    assert sum(case.stage == "warned" for case in site.cases) == 14 - repeated
+    site.inbox.deliver, site.at_step = deliver, lambda: None
+    site.round(25 * MINUTE)
+    assert (len(site.inbox.notices), {case.stage for case in site.cases}) == (25 + repeated, {"warned"})
 
 
 @pytest.mark.parametrize("seed", range(4))

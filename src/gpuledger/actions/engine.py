@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from dataclasses import replace as replace_fields
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -32,6 +33,9 @@ _MOST_WARNINGS_A_ROUND = 200
 # A warning whose delivery failed may have arrived all the same, so the last few links stay good.
 _LINKS_KEPT = 5
 _KEY_BYTES = 24
+# This is also the most warnings that a kill can make the next round repeat.
+_WARNINGS_A_BATCH = 10
+_LONGEST_UNRECORDED_MS = 1000
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,14 @@ class Surroundings:
     """Reads the sources up to the present, and returns a finding for each that failed."""
     require_lead: Callable[[], None]
     """Raises if this process is stopping, or if another has taken over. It is called before each outward step."""
+
+
+class _Delivered(NamedTuple):
+    """A warning that has gone out, with its case as it is stored and as it is to be."""
+
+    move: Move
+    before: Case
+    warned: Case
 
 
 class Round:
@@ -75,10 +87,7 @@ class Round:
             self._check_again({key[0] for key in ready})
             # Actions go first, since their readings must be the freshest.
             acted = self._act_on_all(ready.keys())
-            for move in self._decide():
-                if move.name == "warn" and move.key in ready:
-                    with self._attempting(move):
-                        self._warn(move, ready[move.key])
+            self._warn_all([move for move in self._decide() if move.name == "warn" and move.key in ready], ready)
             # A policy with no grace acts in the round in which it warns.
             self._act_on_all(ready.keys() - acted)
         self._tell()
@@ -195,35 +204,73 @@ class Round:
                 return None
         return seen
 
-    def _warn(self, move: Move, change: Change | None) -> None:
+    def _warn_all(self, moves: Sequence[Move], changes: Mapping[tuple[str, ...], Change | None]) -> None:
+        """Delivers warnings in batches, since a transaction can take far longer than a delivery."""
+        for first in range(0, len(moves), _WARNINGS_A_BATCH):
+            delivered: list[_Delivered] = []
+            recorded_ms = self._clock()
+            try:
+                for move, case, key in self._store_links(moves[first : first + _WARNINGS_A_BATCH]):
+                    self._around.require_lead()
+                    if warned := self._warn(move, case, key, changes[move.key]):
+                        delivered.append(_Delivered(move, case, warned))
+                    # A warning can be snoozed only once it is recorded, so slow deliveries are not batched.
+                    if self._clock() - recorded_ms >= _LONGEST_UNRECORDED_MS:
+                        self._start_countdowns(delivered)
+                        delivered, recorded_ms = [], self._clock()
+            finally:
+                # A process that is stopping must not leave its successor to repeat what it has delivered.
+                self._start_countdowns(delivered)
+
+    def _store_links(self, moves: Sequence[Move]) -> list[tuple[Move, Case, str]]:
+        """Commits a new key for each warning's link, and returns each move that still holds with its case and key."""
+        self._around.require_lead()
+        stored = []
+        with self._store.write() as transaction:
+            for move in moves:
+                assert move.due
+                due = move.due
+                case = move.case or new_case(due, self._clock())
+                key = f"{case.id}.{secrets.token_urlsafe(_KEY_BYTES)}"
+                hashes = *case.link_hashes[1 - _LINKS_KEPT :], digest(key)
+                case = replace(case, subject=due.subject, reason=due.reason, evidence=due.evidence, link_hashes=hashes)
+                with suppress(Overtaken):
+                    stored.append((move, swap_in(transaction, move.case, case), key))
+        return stored
+
+    def _warn(self, move: Move, case: Case, key: str, change: Change | None) -> Case | None:
+        """Delivers a warning and returns the case with its countdown, which is yet to be stored. None is a failure."""
         assert move.due
-        due, now_ms = move.due, self._clock()
-        case, policy = move.case or new_case(due, now_ms), due.policy
-        key = f"{case.id}.{secrets.token_urlsafe(_KEY_BYTES)}"
-        hashes = *case.link_hashes[1 - _LINKS_KEPT :], digest(key)
-        case = replace(case, subject=due.subject, reason=due.reason, evidence=due.evidence, link_hashes=hashes)
-        case = swap(self._store, move.case, case)
+        policy = move.due.policy
         link = notices.snooze_link(self._settings, key) if policy.max_snooze_ms else None
         try:
-            warning = notices.write_warning(case, change, now_ms + policy.grace_ms, link, self._settings)
+            warning = notices.write_warning(case, change, self._clock() + policy.grace_ms, link, self._settings)
             told = self._around.messenger.deliver(warning)
         except GpuLedgerError as error:
             self._note(move, case, "fail", f"The warning was not delivered. {error}", applied=False)
             self._note_undelivered(error)
-            return
+            return None
         now_ms = self._clock()
         deadline_ms = now_ms + policy.grace_ms
-        warned = replace(
+        return replace(
             with_step(case, now_ms, "warn", f"Warned {told}."),
             stage="warned",
-            seen_ms=due.seen_ms,
+            seen_ms=move.due.seen_ms,
             change=change,
             warned_ms=now_ms,
             deadline_ms=deadline_ms,
             snooze_limit_ms=deadline_ms + policy.max_snooze_ms,
             attempts=0,
         )
-        self._note(move, swap(self._store, case, warned), "warn", f"{due.reason} Warned {told}.")
+
+    def _start_countdowns(self, delivered: Sequence[_Delivered]) -> None:
+        if not delivered:
+            return
+        with self._store.write() as transaction:
+            for move, before, warned in delivered:
+                with suppress(Overtaken):
+                    swap_in(transaction, before, warned)
+                    self._note(move, warned, "warn", f"{warned.reason} {warned.steps[-1].detail}")
 
     def _act_on_all(self, keys: Collection[tuple[str, ...]]) -> set[tuple[str, ...]]:
         """Makes the actions that are due among those with these keys, and returns their keys."""

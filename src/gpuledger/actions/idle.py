@@ -94,7 +94,7 @@ class _IdleSurvey:
 
     def result(self) -> Survey:
         over = {case.id: "It has worked, changed or ended, or has gone unmeasured." for case in self._cases.values()}
-        candidates, due = list(self._find_idle()), []
+        candidates, due = self._candidates, []
         keys = ["team", "user", "state", *self._keys]
         values = self._minutes.values_of([holder for idle in candidates for holder in idle.holders], keys)
         for idle in candidates:
@@ -109,6 +109,10 @@ class _IdleSurvey:
             if policy and (idle.stretch.stop - idle.stretch.first) * MINUTE_MS >= policy.warn_after_ms:
                 due.append(self._describe(idle, policy, parts))
         return Survey(due, over, list(self._check_age_of_data()))
+
+    @cached_property
+    def _candidates(self) -> list[_Idle]:
+        return list(self._find_idle())
 
     def _find_idle(self) -> Iterator[_Idle]:
         """Yields the subjects that have a case, or that may have been idle for long enough and until lately."""
@@ -209,15 +213,16 @@ class _IdleSurvey:
 
     @cached_property
     def _last_work_ms(self) -> dict[tuple[int, str, str], int]:
-        """For each device with fresh samples, the time of the last that shows work, or 0.
+        """For each of the candidates' devices with fresh samples, the time of the last that shows work, or 0.
 
         Usage has only whole minutes, and work may just have begun.
         """
         snapshot, found = self._biller.snapshot, dict[tuple[int, str, str], int]()
         during = self._now_ms - self._fresh_ms, times.FOREVER_MS
         threshold = round(self._settings.waste.idle_below * RATIO.steps)
+        cards = sorted({card for idle in self._candidates for holder in idle.holders for card, _ in holder.devices})
         for entry in snapshot.catalog.files(FileKind.READINGS, during):
-            for series, times_ms, values in readings_from_bytes(snapshot.content(entry)).between(*during):
+            for series, times_ms, values in readings_from_bytes(snapshot.content(entry), cards).between(*during):
                 if series.signal in _SIGNS_OF_WORK:
                     device = entry.cluster_id, series.origin.card, series.origin.slice_profile
                     found[device] = int(times_ms[values >= threshold].max(initial=found.get(device, 0)))

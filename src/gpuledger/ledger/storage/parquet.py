@@ -1,7 +1,7 @@
 """Converts each kind of Parquet file to and from bytes. docs/concepts/ledger.md describes their versioned format."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -59,8 +59,14 @@ def readings_to_bytes(readings: Readings) -> pa.Buffer:
     return table_to_bytes(pa.table(columns, metadata=SCALES), SAMPLE_ENCODINGS)
 
 
-def readings_from_bytes(content: bytes) -> Readings:
-    table = table_from_bytes(content, ["origin", "metric", "signal"]).combine_chunks()
+def readings_from_bytes(content: bytes, cards: Collection[str] | None = None) -> Readings:
+    """Returns all of a file's readings, or only those of some cards."""
+    table = table_from_bytes(content, ["origin", "metric", "signal"])
+    if cards is not None:
+        table = table.filter(pc.is_in(table["card"], pa.array(cards, pa.string())))
+        if not len(table):
+            return Readings.of([], [], [])
+    table = table.combine_chunks()
     meanings: dict[str, Callable[[str], Any]] = {"origin": origin_in, "metric": str, "signal": Signal}
     series = list(map(Series, *(_decode(table[name].chunk(0), meaning) for name, meaning in meanings.items())))
     times, values = table["time_ms"].chunk(0), table["value"].chunk(0)
