@@ -156,3 +156,27 @@ def test_callers_lines_add_up_to_each_models_cost_to_the_cent(books, seed):
         assert abs(-paid["platform", model] - price / 3) < Decimal("0.0101")
     for (team, model), part in wanted.items():
         assert abs(Fraction(paid[team, model]) + part * Fraction(paid["platform", model])) < Fraction(1, 100)
+
+
+def unknown_callers(books, month=MONTH):
+    closing = books.ledger.close(month)
+    assert closing.outcome != "closed"
+    return {one.subject: one.remedy for one in closing.findings if one.code == "unmapped_usage"}
+
+
+def test_a_caller_that_is_no_known_team_refuses_the_close(books):
+    teams = SPREAD.removesuffix("]\n") + ", "
+    teams += '{ name = "search", match = { namespace = "s" } }, { name_from = "namespace" }]\n'
+    site = Site().replica("llm/a", "m", input=100).worker("vision/p")
+    for caller in ("search", "Search", "vision", "7f3a-19c2", "platform"):
+        site.calls(caller, "m", input=20)
+    remedies = unknown_callers(books.configure(teams).ingest(site))
+    assert remedies.keys() == {"Search", "7f3a-19c2"}
+    assert remedies["Search"].endswith('name = "Search"\nteam = "search"')
+    entries = "".join(remedy.partition("\n")[2] + "\n" for remedy in remedies.values())
+    assert unknown_callers(books.configure(teams + entries)) == {}
+
+
+def test_late_counters_of_an_unknown_caller_refuse_the_next_close(books):
+    books.configure(SPREAD).ingest(engines()).ledger.close(MONTH, force="The gateway's data is late")
+    assert unknown_callers(books.ingest(gateway()), "2026-12").keys() == {"search", "chat"}

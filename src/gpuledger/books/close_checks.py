@@ -22,6 +22,7 @@ from gpuledger.books.reconciliation.close_checks import check_corrected_month, c
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.books.source_coverage import check_sources_ingested
 from gpuledger.books.statement import OpenMonth, known_months
+from gpuledger.books.unknown_callers import check_callers
 from gpuledger.core import times
 from gpuledger.core.findings import Finding, some_of
 from gpuledger.core.formatting import percent
@@ -50,6 +51,7 @@ def run_close_checks(month: OpenMonth, accept_repricing: bool) -> Iterator[Findi
     yield from _check_counted_once(bill)
     yield from _check_priced(bill, 0)
     yield from _check_teams(bill, bill.chargeable)
+    yield from check_callers(bill)
     yield from check_sources_ingested(bill)
     yield from _check_coverage(bill)
     yield from check_month(bill, month.reconciler)
@@ -65,6 +67,7 @@ def run_close_checks(month: OpenMonth, accept_repricing: bool) -> Iterator[Findi
         yield from _check_teams(
             correction.bill, (usage for usage in correction.bill.chargeable if usage.team in charged)
         )
+        yield from check_callers(correction.bill, charged)
         if not accept_repricing:
             yield from check_repricing(correction)
 

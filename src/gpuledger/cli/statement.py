@@ -115,7 +115,7 @@ def close(
         if result.mailing:
             console.print(_describe_mailing(result.mailing))
         if rules := dict.fromkeys("\n".join(map(printable, rule)) for rule in rules_to_paste if rule):
-            console.print("\nFor the usage with no team, add these after the other team rules:\n")
+            console.print("\nFor the usage with no team, add these after the other entries of their kind:\n")
             console.print("\n\n".join(rules), soft_wrap=True)
 
     show(_view(result, result.statement, findings, table), output, all_findings)
