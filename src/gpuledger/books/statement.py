@@ -125,7 +125,7 @@ class OpenMonth:
             yield from not_ingested(biller.snapshot, biller.pricing, so_far)
         yield from findings.holder_findings(bill.held)
         yield from findings.unpriced_usage(bill.charges.unused)
-        yield from findings.fleet_findings(bill.charges.fleet, declared)
+        yield from findings.fleet_findings(biller.snapshot, bill.charges.fleet, declared)
         yield from run_findings(biller.snapshot, bill.interval)
         yield from pool_findings(bill.charges, declared)
         yield from energy_findings(bill.charges.divisions, bill.settings)

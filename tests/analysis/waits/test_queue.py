@@ -138,3 +138,15 @@ def test_the_command(slurm, run):
         json.loads(run(*common, "--by", "partition,gpu_model,day", "--format", "json").stdout)["rows"][0]["started"]
         == 4
     )
+
+
+def test_reservation_pods_are_no_workloads(books):
+    recording = Recording().pod("nlp/train", 0, HOUR).pod("kai-resource-reservation/gpu-reservation-n1-x", 0, HOUR)
+    books.ingest(recording.pod("holders/card", 0, HOUR))
+
+    def namespaces():
+        return {row["namespace"] for row in books.ledger.queue(period(0, HOUR), by="namespace").rows}
+
+    assert namespaces() == {"nlp", "holders"}
+    books.configure('[[telemetry.dialect]]\nname = "own"\nreservation_namespaces = ["holders"]')
+    assert namespaces() == {"nlp"}

@@ -11,6 +11,8 @@ from gpuledger.billing.rules import models
 from gpuledger.core.errors import InputError
 from gpuledger.core.findings import Finding, Severity, some_of
 from gpuledger.core.times import HOUR_US
+from gpuledger.ledger.store import Snapshot
+from gpuledger.model.evidence import RECORDS, is_watched
 from gpuledger.model.metrics import Signal, counter_for
 from gpuledger.model.reservation_pods import SHOW_TENANTS, is_reservation_name
 from gpuledger.model.usage import Status
@@ -120,7 +122,16 @@ def holder_findings(held: Sequence[PricedUsage]) -> Iterator[Finding]:
     yield from reservation_pods({(line.namespace, "") for line in held})
 
 
-def fleet_findings(lines: Sequence[PricedUsage], declared: bool) -> Iterator[Finding]:
+def find_watched_clusters(snapshot: Snapshot) -> dict[int, str]:
+    """Returns the names of the clusters whose API server has been read, by id.
+
+    It gives all of a node's labels, so the nodes that it lists need no exporter to say what their GPUs are.
+    """
+    clusters = snapshot.catalog.clusters().items()
+    return {own: name for own, name in clusters if any(map(is_watched, snapshot.index(own).spans(RECORDS)))}
+
+
+def fleet_findings(snapshot: Snapshot, lines: Sequence[PricedUsage], declared: bool) -> Iterator[Finding]:
     """Yields the findings about the fleet's capacity. `declared` says that the settings have an inventory."""
     notable_us = total(lines, "time_us") * _NOTABLE_PART
     unheld = [line for line in lines if line.status != Status.HELD]
@@ -150,7 +161,10 @@ def fleet_findings(lines: Sequence[PricedUsage], declared: bool) -> Iterator[Fin
             "Some jobs ran on nodes with no telemetry, so the size and the free time of the fleet are not fully known.",
             "Declare the nodes under [[inventory]] in the settings; `gpuledger inventory` drafts that from sinfo.",
         )
-    if (cardless_us := total((line for line in cardless if not line.scheduler), "time_us")) > notable_us:
+    of_pods = [line for line in cardless if not line.scheduler]
+    watched = set(find_watched_clusters(snapshot).values()) if total(of_pods, "listed_us") else set()
+    described_us = total((line for line in of_pods if line.cluster in watched), "listed_us")
+    if (cardless_us := total(of_pods, "time_us") - described_us) > notable_us:
         yield Finding(
             "held_without_card",
             "warning",

@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
+from gpuledger.analysis.usage.findings import find_watched_clusters
 from gpuledger.core import formatting, times
 from gpuledger.core.findings import Finding, some_of
 from gpuledger.core.times import HOUR_MS, Interval
@@ -19,7 +20,7 @@ from gpuledger.model.usage import Status
 _TIME_CONCERNED = {
     "unknown_time": "if(status = 'unknown', time_us, 0)",
     "label_outside_record": "if(status != 'held', disowned_us, 0)",
-    "held_without_card": "if(status = 'held' AND gpu IS NULL AND scheduler = '', time_us, 0)",
+    "held_without_card": "if(status = 'held' AND gpu IS NULL AND scheduler = '', time_us - described_us, 0)",
 }
 
 
@@ -33,7 +34,7 @@ def add_places(findings: Iterable[Finding], snapshot: Snapshot, period: Interval
         if finding.severity == "warning" and finding.code == "low_coverage":
             place = _describe_least_measured(snapshot, period, ZoneInfo(zone))
         elif finding.severity == "warning" and finding.code in _TIME_CONCERNED:
-            place = _describe_place(_usage_during(snapshot, period), finding.code, zone)
+            place = _describe_place(snapshot, period, finding.code, zone)
         yield replace(finding, message=finding.message + place)
 
 
@@ -73,11 +74,15 @@ def _find_least_measured(
     return None if worst is None else dict(zip(by, worst, strict=True))
 
 
-def _describe_place(usage: UsageFiles, code: str, zone: str) -> str:
-    rows = usage.rows(
+def _describe_place(snapshot: Snapshot, period: Interval, code: str, zone: str) -> str:
+    watched = ", ".join(map(str, find_watched_clusters(snapshot))) or "NULL"
+    rows = _usage_during(snapshot, period).rows(
         f"""
         SELECT node, namespace, workload, min(hour_ms) AS first_hour_ms, max(hour_ms) AS last_hour_ms
-        FROM (SELECT *, {_TIME_CONCERNED[code]} AS own_us FROM usage) WHERE own_us > 0 AND node IS NOT NULL
+        FROM (
+            SELECT *, if(cluster_id IN ({watched}), listed_us, 0) AS described_us, {_TIME_CONCERNED[code]} AS own_us
+            FROM usage
+        ) WHERE own_us > 0 AND node IS NOT NULL
         GROUP BY node, namespace, workload ORDER BY sum(own_us) DESC, node, namespace, workload LIMIT 1
         """
     )

@@ -77,7 +77,7 @@ def build_report(biller: Biller, period: Interval, layout: ReportLayout) -> Repo
             totals["cost"] = as_money(0, minor_digits(settings.currency))
         if not where.picks_holders:
             totals |= measures.fleet_measures(lines, bool(settings.inventory))
-            findings += fleet_findings(lines, bool(settings.inventory))
+            findings += fleet_findings(snapshot, lines, bool(settings.inventory))
         findings += not_ingested(snapshot, pricing, (period[0], min(period[1], now_ms)))
     else:
         findings.append(_no_match(everything, where) if everything else _empty_period(snapshot, pricing, period))

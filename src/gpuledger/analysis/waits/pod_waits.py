@@ -6,7 +6,7 @@ and the job has a wait of its own only for the pods that it did not get. So no t
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -18,6 +18,7 @@ from gpuledger.metering.pods.object_labels import labels_and_annotations
 from gpuledger.metering.queues.admissions import AT_ONCE_MS, Admission, PodSet, Stay
 from gpuledger.model.evidence import UNSIZED, Kind, Subject
 from gpuledger.model.hardware import label_key
+from gpuledger.model.reservation_pods import is_reservation_name
 from gpuledger.model.usage import WorkloadRow
 
 # A Job that starts this soon after its creation was not held back.
@@ -63,12 +64,17 @@ class Wait:
 class PodWaits:
     """The waits of the pods and jobs of one cluster that had not ended when a period began."""
 
-    def __init__(self, index: Index, attributes: Attributes, records: QueueRecords, period: Interval) -> None:
+    def __init__(
+        self, index: Index, attributes: Attributes, records: QueueRecords, period: Interval, reserving: Collection[str]
+    ) -> None:
+        """`reserving` has the namespaces that the settings give for reservation pods."""
         self._index, self._attributes, self._records = index, attributes, records
         rows = [row for row in index.workloads_during((period[0], period[0])) if row.gpus is not None]
         rows += index.workloads_not_started_by(period[0])
         if index.spans(UNSIZED):
             rows += index.waiting_pods_without_gpus(period[0])
+        # A reservation pod is nobody's work. It only holds a card for tenants, who have waits of their own.
+        rows = [row for row in rows if not (row.namespace in reserving or is_reservation_name(row.namespace))]
         self._of_pods = {_id_of(row): self._own_wait(row) for row in rows}
 
     def last_seen_waiting_ms(self) -> int:

@@ -72,7 +72,8 @@ class Waits:
         self._models, self._max_gap_ms = models or {}, settings.telemetry.max_gap_ms
         self._model_on = cache(self._find_model)
         self.queue_records = QueueRecords(self._index, period, self._max_gap_ms)
-        self._pod_waits = PodWaits(self._index, self._attributes, self.queue_records, period)
+        reserving = {name for dialect in settings.telemetry.dialect for name in dialect.reservation_namespaces}
+        self._pod_waits = PodWaits(self._index, self._attributes, self.queue_records, period, reserving)
 
     def tables(self, keys: Sequence[str]) -> Iterator[pa.Table]:
         """Yields the waits of pods, and then those of runs.

@@ -32,6 +32,7 @@ _SYMPTOMS = {
     "silent_source": ("unknown_time", "period_not_ingested"),
     "silent_node": ("unknown_time",),
     "node_overbooked": ("held_without_card",),
+    "node_not_described": ("held_without_card",),
     "unmeasured_usage": ("low_coverage",),
     "busy_without_holder": ("label_outside_record",),
 }

@@ -102,9 +102,9 @@ def _add_sizes(scope: Scope, cluster_id: int, stops: Sequence[Stop]) -> None:
         stop.nodes[row["node"]] = StoppedNode(max(row["gpus"], declared or 0), row["gpu_model"] or "")
     for stop, last_minute in zip(stops, look_backs, strict=True):
         if stop.silence.source is Source.KUBE_STATE_METRICS:
-            # A node with no exporter has usage only where it is held, and the rest of it could be held too.
+            # All of a node with no exporter could be held.
             with_cards = {row["node"] for row in scope.node_sums if row["cluster_id"] == cluster_id and row["on_card"]}
-            for name, gpus in scope.witnesses(cluster_id).count_listed_gpus(last_minute).items():
+            for name, gpus in scope.witnesses(cluster_id).count_listed_cards(last_minute).items():
                 if name not in with_cards or name not in stop.nodes:
                     stop.nodes[name].gpus = max(stop.nodes[name].gpus, gpus)
 

@@ -12,7 +12,7 @@ from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.nodes.fleet import Fleet, build_fleet
 from gpuledger.metering.readings.slow_scrapes import bridge_slow_scrapes
 from gpuledger.metering.shards import find_last_scrapes, find_vanishings
-from gpuledger.metering.spans import by_fact, end_of
+from gpuledger.metering.spans import by_fact, end_of, value_at
 from gpuledger.model.evidence import RECORDS, Kind, Span, Subject, is_watched
 from gpuledger.model.fractions import DIVIDED
 from gpuledger.model.hardware import profile_in, slice_share
@@ -76,6 +76,24 @@ class Witnesses:
             ):
                 counts[subject.name] = min(counts[subject.name], cards)
         return {node: gpus for node, gpus in counts.items() if gpus}
+
+    def count_listed_cards(self, during: Interval) -> dict[str, float]:
+        """Returns what `count_listed_gpus` does, but with each replica of known size as its part of a card."""
+        counts = self.count_listed_gpus(during)
+        for node, most in counts.items():
+            known = self._fleet.whole_gpus(node)
+            cards = (count for start, end, count in known if start < during[1] and during[0] < end)
+            counts[node] = min(most, max(cards, default=most))
+        return counts
+
+    def find_unit_size(self, node: str, at_ms: int) -> float:
+        """Returns the part of a card that one requested GPU was on a node, or 1 if nothing says that it was less."""
+        state = value_at(self._fleet.states.get(node, []), at_ms)
+        if not state or state.is_divided:
+            return 1.0
+        cards = self._fleet.cards_at(node, at_ms)
+        sizes = (state.unit_size(one.resource, cards) or 1.0 for one in state.units if not profile_in(one.resource))
+        return min(sizes, default=1.0)
 
     def find_cards_without_replica_labels(self, uuids: Iterable[str]) -> set[str]:
         """Returns the cards that never had a `vgpu` label.

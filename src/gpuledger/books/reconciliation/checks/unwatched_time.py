@@ -57,6 +57,8 @@ def _find_doubts(scope: Scope, cluster_id: int, gaps: list[Interval], labelled: 
     for row in {(row.namespace, row.workload, row.uid): row for row in rows if row.basis == "scheduler"}.values():
         if not (row.node and row.gpus and row.start_ms and row.end_ms):
             continue
+        # A request for a fraction or a slice is in cards already.
+        gpus = row.gpus if row.gpus % 1 else row.gpus * witnesses.find_unit_size(row.node, row.start_ms)
         blind = unlabelled_gaps if row.node in labelled else gaps
         missing_ms = 0
         start_ms, end_ms = gaps[max(0, bisect_right(gaps, (row.end_ms + 1,)) - 1)]
@@ -66,12 +68,12 @@ def _find_doubts(scope: Scope, cluster_id: int, gaps: list[Interval], labelled: 
             missing_ms = _length_ms(times.within([(row.end_ms, end_ms)], blind if is_long else gaps))
         if missing_ms:
             workload = Workload(row.namespace, row.workload, row.uid)
-            yield doubt._replace(time_us=round(row.gpus * missing_ms * 1000), workload=workload)
+            yield doubt._replace(time_us=round(gpus * missing_ms * 1000), workload=workload)
         held_ms = _length_ms(times.within([(row.start_ms, row.end_ms)], blind))
-        accounted_ms[row.node] += round(row.gpus * (held_ms + missing_ms))
+        accounted_ms[row.node] += round(gpus * (held_ms + missing_ms))
     unheld_ms = sum(
         max(0, round(gpus * _length_ms(unlabelled_gaps if node in labelled else gaps)) - accounted_ms[node])
-        for node, gpus in witnesses.count_listed_gpus(around).items()
+        for node, gpus in witnesses.count_listed_cards(around).items()
     )
     if unheld_ms:
         yield doubt._replace(time_us=unheld_ms * 1000)
