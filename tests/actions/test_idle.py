@@ -150,6 +150,11 @@ def test_an_annotation_that_was_not_stored_may_be_an_exemption(books):
     assert preview(books, settings=POLICY + 'exempt = [{ "annotation:keep" = "yes" }]') == {"lab/nb": ("held_back", 1)}
 
 
+def test_partial_minutes_do_not_change_the_number_of_gpus(books):
+    recording = idle(Recording().pod("lab/nb", 30 * MINUTE + 31, HOUR), 0, 0, HOUR, "lab/nb")
+    assert preview(books, recording) == {"lab/nb": ("warn", 1)}
+
+
 def test_frozen_readings_are_not_idle(books):
     recording = idle(Recording(), 0, 0, HOUR, "lab/frozen", power=70, node="n2")
     assert preview(books, idle(recording, 1, 0, HOUR, "lab/nb")) == {"lab/nb": ("act", 1)}

@@ -139,3 +139,11 @@ def test_a_policy_or_an_exemption_that_fits_nothing_is_pointed_out(fleet):
     typo, unused = said(result, "rule_matches_nothing")
     assert "policy[1] exempts team=vison-a, which fits nothing" in typo and "vision-a" in typo
     assert "policy[2] is for team=robots" in unused
+
+
+@pytest.mark.parametrize(("name", "warnings"), [("nlp", 0), ("grant", 0), ("grnt", 1), ("all", 1)])
+def test_a_policy_for_no_budget_that_can_hold_work_is_pointed_out(fleet, name, warnings):
+    budgets = 'budget = [{ team = "nlp", gpu_hours = 9 }, { name = "grant", team = "vision-a", gpu_hours = 9 }, '
+    budgets += '{ name = "all", gpu_hours = 9 }]\n'
+    result = check(fleet, f'{budgets}policy = [{{ name = "p", when = "over_budget", budget = "{name}" }}]')
+    assert len(said(result, "rule_matches_nothing")) == warnings

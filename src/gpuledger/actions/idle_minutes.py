@@ -193,6 +193,14 @@ def _judge(rows: Frame, held: Mask, may_roam: Mask) -> None:
     rows["read_until"] = reduce_by_group(np.maximum, read_until, rows.number_groups(("cluster_id", "node"))[0])
 
 
+def _count_gpus(time_us: int, held: int) -> float:
+    """Returns a holder's mean number of cards. Its mask of held minutes can be half a minute off at each end."""
+    minutes = held.bit_count()
+    mean = time_us / minutes / _MINUTE_US
+    whole = round(mean)
+    return float(whole) if abs(mean - whole) <= whole / minutes else mean
+
+
 def _join_rows(rows: Frame, ids: list[WorkloadId]) -> Iterator[tuple[int, Holder]]:
     """Yields the number of each holder in the rows, and the holder with the masks of all its devices and hours."""
     devices, _ = rows.only(("number", "node", "gpu", "slice_profile", "read_until")).aggregate(
@@ -208,7 +216,7 @@ def _join_rows(rows: Frame, ids: list[WorkloadId]) -> Iterator[tuple[int, Holder
         total_us, *so_far = joined.get(own, (0, 0, 0, 0, 0))
         joined[own] = [total_us + time_us, *(mask | bits << offset for mask, bits in zip(so_far, of_hour, strict=True))]
     holders = {
-        own: Holder(ids[own], Minutes(held, held & ~short, not_idle), time_us / held.bit_count() / _MINUTE_US, still)
+        own: Holder(ids[own], Minutes(held, held & ~short, not_idle), _count_gpus(time_us, held), still)
         for own, (time_us, held, short, not_idle, still) in joined.items()
     }
     columns = ("number", "node", "gpu", "slice_profile", "read_until")

@@ -29,7 +29,7 @@ from gpuledger.model.settings.schema import Settings
 from gpuledger.pipeline.derive.metered_reading import MeteredReader
 from gpuledger.setup.load import LoadedSettings
 from gpuledger.setup.matches import RuleUsage, all_hours
-from gpuledger.setup.policy_matches import PolicyCondition, find_unmatched_conditions
+from gpuledger.setup.policy_matches import PolicyCondition, find_unmatched_budgets, find_unmatched_conditions
 
 SECTIONS = ("rate", "pool", "asset", "cloud_node", "team", "cost_centre", "reservation", "budget")
 # Each hint costs a search through all names.
@@ -107,6 +107,10 @@ class _Review:
             if months := self._usage.empty_pool_months.get((section, position)):
                 about = self._about(section, position, f"has no usage to be divided over in {some_of(months)}.")
                 yield Finding("pool_without_usage", "warning", *about, "Check its dates and conditions.")
+        for position, glob in find_unmatched_budgets(self._settings):
+            about = self._about("policy", position, f"is for the budget {glob!r}, which fits none that can hold work.")
+            remedy = "Check its spelling. A budget of the whole fleet or of a whole cluster holds nothing."
+            yield Finding("rule_matches_nothing", "warning", *about, remedy)
         yield from find_double_costs(self._usage.supplies)
         yield from self._find_unknown_spread_teams()
         yield from self._find_uncovered_usage()
