@@ -11,7 +11,7 @@ from gpuledger.actions.protocols import LeverError, Spared
 from gpuledger.actions.registry import open_levers
 from gpuledger.core.times import FOREVER_MS
 from gpuledger.model.cases import Member, Subject
-from tests.actions.levers.lab import SOURCE, Lab, case_for, define, owned_by
+from tests.actions.levers.lab import SOURCE, STAND_IN_KINDS, Lab, case_for, define, owned_by, stand_in_definition
 from tests.pipeline.stand_in import Response, stand_in
 from tests.scenario import Books, Recording
 from tests.sources.kubernetes.kueue import pod_set
@@ -43,6 +43,8 @@ def granted(tmp_path_factory):
         books.ledger.ingest("kubernetes")
     yield lab, books
     lab.remove()
+    # Other tests of this cluster count on these kinds not being installed.
+    lab.cluster.kubectl("delete", "crd", *(stand_in_definition(kind)["metadata"]["name"] for kind in STAND_IN_KINDS))
 
 
 @pytest.fixture

@@ -64,8 +64,8 @@ def test_on_the_real_server(site, books, kueue_installed):
     site.add_node("n1", 2)
     name, zero = site.namespace, round(START.timestamp())
     workload = Workload(0, pod_set(count=3, labels={"project": "llm"}), namespace=name)
-    # No PyTorchJob exists, and a Workload whose owner is of an unknown kind is left alone.
-    workload.now["metadata"]["ownerReferences"][0]["apiVersion"] = "kubeflow.org/v1"
+    # No PyTorchJob exists. The Workload is left alone only if its owner is of a group that no test ever installs.
+    workload.now["metadata"]["ownerReferences"][0]["apiVersion"] = "example.org/v1"
     site.cluster.create(*queue_objects(name, name), workload.now)
     created = seconds_in(site.cluster.get("workloads.kueue.x-k8s.io", name)[0]["metadata"]["creationTimestamp"])
 
