@@ -133,6 +133,7 @@ def test_a_failing_lever_is_recorded_told_once_and_tried_three_times(books, call
     assert [site.round(hour * HOUR)["Job/a"] for hour in range(1, 6)] == ["fail"] * 3 + ["held_back"] * 2
     assert [(one.finding.code, one.team) for one in site.inbox.notices[1:]] == [("lever_failed", None)]
     assert [step.detail for step in site.cases[0].steps if step.step == "fail"] == [f"To {call} is forbidden."] * 3
+    assert site.findings == ["lever_failed"]
 
 
 def test_an_action_whose_answer_was_lost_is_not_repeated_and_can_be_undone(books, use_lever):
@@ -151,8 +152,9 @@ def test_a_hold_is_placed_at_once_and_lifted_when_it_is_over(books):
     site.kind.due.clear()
     site.lever.failing.add("undo")
     assert [site.round(hour * HOUR)["Job/a"] for hour in range(2, 7)] == ["fail"] * 3 + ["held_back"] * 2
+    assert site.findings == ["lever_failed"] and "still in force" in site.result.findings[0].remedy
     site.lever.failing.clear()
-    assert site.round(2 * DAY) == {"Job/a": "lift"} and site.lever.off == {}
+    assert site.round(2 * DAY) == {"Job/a": "lift"} and site.lever.off == {} and site.findings == []
     assert site.inbox.codes == ["action_warning", "action_taken", "lever_failed", "action_undone"]
 
 

@@ -16,7 +16,7 @@ from gpuledger.schedule.addresses import address_of_user
 from gpuledger.simulator import Series
 from tests.actions.stand_ins import POLICY, Switches, idle
 from tests.scenario import H100, HOUR, MINUTE, START, Recording, stop_clock, unix
-from tests.schedule.helpers import one_round, running, stored_bytes, until, webhook
+from tests.schedule.helpers import by_name, one_round, running, stored_bytes, until, webhook
 from tests.schedule.test_statement_mail import mailbox  # noqa: F401 - a fixture
 from tests.testbed import prometheus
 
@@ -94,7 +94,8 @@ def test_the_team_is_warned_if_the_user_cannot_be(books, mailbox, hook, use_leve
     idle_for_half_an_hour(books, mailbox, use_lever)
     mailbox.refusing.add("ann@example.org")
     hook.status = 500
-    assert one_round(books)["actions"].state == "failing"
+    task = one_round(books)["actions"]
+    assert task.state == "failing" and "slack for l*" in task.last_error
     assert {case.stage for case in books.ledger.action_log().actions} == {"noticed"}
     hook.status = 200
     with running(books.ledger):
@@ -102,6 +103,27 @@ def test_the_team_is_warned_if_the_user_cannot_be(books, mailbox, hook, use_leve
         with pytest.raises(gpuledger.InputError, match="Another process"):
             books.ledger.act(apply=True)
     assert len(hook.taken) == 3
+
+
+@pytest.mark.parametrize("mistake", ["a file with an error", "another file"])
+def test_nothing_is_done_after_an_edit_that_missed_the_service(books, mailbox, hook, use_lever, tmp_path, mistake):  # noqa: F811
+    lever = idle_for_half_an_hour(books, mailbox, use_lever)
+    one_round(books)
+    stop_clock(unix(50 * MINUTE))
+    books.ingest(notebooks(0, 50 * MINUTE))
+    service, good = books.ledger, books.config.read_text()
+    service.apply()
+    service._apply_settings_once()
+    if mistake == "another file":
+        (other := tmp_path / "other.toml").write_text(good.replace("enforce = true", "enforce = false"))
+        gpuledger.Ledger(books.path, config=other).apply()
+    else:
+        books.configure(good.replace("enforce = true", "enforce = False"))
+    with running(service) as run:
+        until(lambda: "settings are in doubt" in (by_name(run.status())["actions"].last_error or ""))
+    assert lever.applied == []
+    one_round(books.configure(good))
+    assert sorted(lever.applied) == ["back", "bare", "nb"]
 
 
 def test_the_commands(books, mailbox, hook, use_lever):  # noqa: F811

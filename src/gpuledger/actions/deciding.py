@@ -138,6 +138,8 @@ def _find_obstacle(due: Due, now_ms: int) -> str | None:
 
 def _go_on_with_lever(case: Case, limits: Actions, now_ms: int) -> Move:
     if case.stage == "acting":
+        if case.steps[-1].name == "fail":
+            return Move("wait", "Its lever failed. A later round checks that nothing changed, and decides again.", case)
         return Move("wait", "It is not known yet whether the action took effect.", case)
     if _has_given_up(case, limits, now_ms):
         return Move("held_back", f"Undoing has failed {counted(case.attempts, 'time')}.", case)

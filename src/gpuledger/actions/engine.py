@@ -54,6 +54,8 @@ class Surroundings:
     """Reads the sources up to the present, and returns a finding for each that failed."""
     require_lead: Callable[[], None]
     """Raises if this process is stopping, or if another has taken over. It is called before each outward step."""
+    doubt_settings: Callable[[], str | None] = lambda: None
+    """Says why the round's policies may no longer be what the admin wants, or returns None."""
 
 
 class _Delivered(NamedTuple):
@@ -85,6 +87,7 @@ class Round:
         ready |= self._find_ready(warnings, _MOST_WARNINGS_A_ROUND)
         if ready:
             self._check_again({key[0] for key in ready})
+        if ready and self._confirm_settings(ready.keys()):
             # Actions go first, since their readings must be the freshest.
             acted = self._act_on_all(ready.keys())
             self._warn_all([move for move in self._decide() if move.name == "warn" and move.key in ready], ready)
@@ -113,6 +116,19 @@ class Round:
         self._survey(whens)
         self._keep_records(lifts=False)
 
+    def _confirm_settings(self, keys: Collection[tuple[str, ...]]) -> bool:
+        """Returns whether the policies still stand, and holds back the moves with these keys if they may not.
+
+        The edit that did not reach this process may be the one that was meant to stop it.
+        """
+        if not (doubt := self._around.doubt_settings()):
+            return True
+        self._findings.append(notices.describe_doubted_settings(doubt))
+        for move in self._decide():
+            if move.key in keys and move.name in ("warn", "act"):
+                self._note(move, move.case, "held_back", f"{move.detail} The settings are in doubt.", applied=False)
+        return False
+
     @contextmanager
     def _attempting(self, move: Move) -> Iterator[None]:
         """Keeps the failure of one move from stopping the others."""
@@ -123,7 +139,7 @@ class Round:
             pass
         except LeverError as error:
             self._note(move, move.case, "fail", str(error), applied=False)
-            message = f"The policy {move.policy_name!r} failed on {move.subject.title}: {error}"
+            message = notices.say_failure(move.policy_name, move.subject, str(error))
             self._findings.append(Finding("lever_failed", "error", move.subject.title, message, ""))
 
     def _note(self, move: Move, case: Case | None, step: ActionStep, detail: str, applied: bool = True) -> None:
@@ -158,9 +174,9 @@ class Round:
         cancelled = with_step(move.case, self._clock(), "cancel", reason, stage="cancelled", is_over=True)
         self._note(move, swap(self._store, move.case, cancelled), "cancel", reason)
 
-    def _find_ready(self, moves: Sequence[Move], most: int | None) -> dict[tuple[str, ...], Change | None]:
-        """Returns the change for each move that its live object allows. Only those are worth a last check."""
-        ready: dict[tuple[str, ...], Change | None] = {}
+    def _find_ready(self, moves: Sequence[Move], most: int | None) -> dict[tuple[str, ...], Sighting | Spared]:
+        """Returns what was seen for each move that its live object allows. Only those are worth a last check."""
+        ready: dict[tuple[str, ...], Sighting | Spared] = {}
         for move in moves:
             if len(ready) == most:
                 break
@@ -173,7 +189,7 @@ class Round:
                 continue
             with self._attempting(move):
                 if seen := self._look(move):
-                    ready[move.key] = seen.change if isinstance(seen, Sighting) else None
+                    ready[move.key] = seen
         return ready
 
     def _look(self, move: Move) -> Sighting | Spared | None:
@@ -181,7 +197,7 @@ class Round:
         assert move.due
         case, lever, now_ms = move.case, self._levers.find(move.subject), self._clock()
         try:
-            seen = lever.look(move.subject) if lever else Spared("No lever can stop it.", may_warn=True)
+            seen = lever.look(move.subject) if lever else Spared("gpuledger has no safe way to stop it.", may_warn=True)
         except GpuLedgerError as error:
             tried = case or new_case(move.due, now_ms)
             self._levers.record_failure(case, replace(tried, attempts=tried.attempts + 1, attempted_ms=now_ms), error)
@@ -204,7 +220,7 @@ class Round:
                 return None
         return seen
 
-    def _warn_all(self, moves: Sequence[Move], changes: Mapping[tuple[str, ...], Change | None]) -> None:
+    def _warn_all(self, moves: Sequence[Move], seen: Mapping[tuple[str, ...], Sighting | Spared]) -> None:
         """Delivers warnings in batches, since a transaction can take far longer than a delivery."""
         for first in range(0, len(moves), _WARNINGS_A_BATCH):
             delivered: list[_Delivered] = []
@@ -212,7 +228,7 @@ class Round:
             try:
                 for move, case, key in self._store_links(moves[first : first + _WARNINGS_A_BATCH]):
                     self._around.require_lead()
-                    if warned := self._warn(move, case, key, changes[move.key]):
+                    if warned := self._warn(move, case, key, seen[move.key]):
                         delivered.append(_Delivered(move, case, warned))
                     # A warning can be snoozed only once it is recorded, so slow deliveries are not batched.
                     if self._clock() - recorded_ms >= _LONGEST_UNRECORDED_MS:
@@ -238,13 +254,17 @@ class Round:
                     stored.append((move, swap_in(transaction, move.case, case), key))
         return stored
 
-    def _warn(self, move: Move, case: Case, key: str, change: Change | None) -> Case | None:
+    def _warn(self, move: Move, case: Case, key: str, seen: Sighting | Spared) -> Case | None:
         """Delivers a warning and returns the case with its countdown, which is yet to be stored. None is a failure."""
         assert move.due
         policy = move.due.policy
         link = notices.snooze_link(self._settings, key) if policy.max_snooze_ms else None
+        if isinstance(seen, Spared):
+            change, warning = None, notices.write_plea(case, seen.reason)
+        else:
+            due_ms = self._clock() + policy.grace_ms if policy.grace_ms else None
+            change, warning = seen.change, notices.write_warning(case, seen.change, due_ms, link, self._settings)
         try:
-            warning = notices.write_warning(case, change, self._clock() + policy.grace_ms, link, self._settings)
             told = self._around.messenger.deliver(warning)
         except GpuLedgerError as error:
             self._note(move, case, "fail", f"The warning was not delivered. {error}", applied=False)
@@ -252,8 +272,9 @@ class Round:
             return None
         now_ms = self._clock()
         deadline_ms = now_ms + policy.grace_ms
+        detail = f"Warned {told}. {seen.reason}" if isinstance(seen, Spared) else f"Warned {told}."
         return replace(
-            with_step(case, now_ms, "warn", f"Warned {told}."),
+            with_step(case, now_ms, "warn", detail),
             stage="warned",
             seen_ms=move.due.seen_ms,
             change=change,

@@ -62,12 +62,14 @@ class Surveyor:
         self, snapshot: Snapshot, surveys: Mapping[str, Survey], actions: list[Action], findings: Sequence[Finding] = ()
     ) -> ActionRound:
         breaker = cases.load_breaker(snapshot)
+        standing = self._find_standing_troubles(breaker, cases.open_cases(snapshot))
+        # A lever that failed in this round is among the standing troubles too.
+        troubles = {(one.code, one.message): one for one in (*findings, *standing)}
         return ActionRound(
             actions=sorted(actions, key=lambda one: (one.policy, -one.gpus, one.subject)),
             breaker_tripped_at=None if breaker.tripped_ms is None else to_datetime(breaker.tripped_ms),
             findings=[
-                *self._find_standing_troubles(breaker, cases.open_cases(snapshot)),
-                *findings,
+                *sorted(troubles.values(), key=lambda one: one.code != "breaker_tripped"),
                 *(finding for survey in surveys.values() for finding in survey.findings),
             ],
         )
@@ -81,6 +83,9 @@ class Surveyor:
             yield notices.describe_trip(breaker)
         enforced = {policy.name for policy in self.settings.policy if policy.enforce}
         for case in open_cases:
+            # Between its attempts, and after the last, a lever is no less broken.
+            if (last := case.steps[-1]).name == "fail":
+                yield notices.describe_failure(case, last.detail)
             if case.stage == "applied" and case.when in self._lifting and case.policy not in enforced:
                 message = f"{case.subject.title} is still held by {case.policy!r}, which is not enforced any more."
                 yield Finding("hold_left", "warning", case.id, message, f"Lift it with `gpuledger act undo {case.id}`.")

@@ -49,6 +49,7 @@ class PeriodicRun:
             progress,
             stop_signal,
             lease,
+            lambda: ledger._reopen()._settings,
         )
         return Runner(context, self._step_down)
 

@@ -158,7 +158,8 @@ def _print_case(console: "Console", case: "CaseRecord", zone: str) -> None:
     console.print(printable(f"{case.id}: {case.subject}, by the policy {case.policy!r}: {case.stage}"), style="bold")
     lines = [case.reason]
     for name, value in case.evidence.items():
-        lines.append(f"  {name}: {', '.join(map(str, value)) if isinstance(value, list) else value}")
+        parts = [f"{key} {own}" for key, own in value.items()] if isinstance(value, dict) else value
+        lines.append(f"  {name}: {', '.join(map(str, parts)) if isinstance(parts, list) else parts}")
     lines.append("")
     for step in case.steps:
         lines.append(f"{moment(step.at, zone)}  {step.step:<11}  {step.detail}{f' ({step.by})' if step.by else ''}")

@@ -5,7 +5,7 @@ from functools import partial
 
 from gpuledger.actions import registry
 from gpuledger.actions.engine import Round, Surroundings
-from gpuledger.core.errors import GpuLedgerError, LedgerError
+from gpuledger.core.errors import GpuLedgerError, InputError, LedgerError
 from gpuledger.core.findings import Finding
 from gpuledger.core.formatting import listed
 from gpuledger.core.times import parse_duration_ms
@@ -57,6 +57,7 @@ class ActionTask(Task):
                 open_metered=lambda intervals: MeteredReader().read(store, settings, intervals, context.progress),
                 read_newest=lambda: list(self._read_newest()),
                 require_lead=self._require_lead,
+                doubt_settings=self._doubt_settings,
             )
             return Round(around).run()
 
@@ -68,6 +69,21 @@ class ActionTask(Task):
             except GpuLedgerError as error:
                 remedy = "Nothing is warned or stopped on older readings."
                 yield Finding("newest_unread", "warning", source.name, str(error), remedy)
+
+    def _doubt_settings(self) -> str | None:
+        """A service keeps its last good settings, and its own file, whatever an admin has since tried to change."""
+        context = self.context
+        try:
+            in_file = context.reread_settings()
+        except InputError as error:
+            return f"The settings file cannot be used. {error}"
+        context.save_settings()
+        with context.store.read() as snapshot:
+            stored = snapshot.records.current_settings()
+        for where, other in (("The settings file", in_file), ("The ledger", stored)):
+            if (other.policy, other.actions) != (context.settings.policy, context.settings.actions):
+                return f"{where} now has other policies than this process runs."
+        return None
 
     def _require_lead(self) -> None:
         self.context.stop_signal.check()
@@ -100,7 +116,11 @@ class _Messenger:
         receivers = self._receivers_of(notice.team)
         if told := [one.name for one in receivers if self._send(one.identity, one.deliver, message, errors)]:
             return listed(told)
-        raise DeliveryError(str(errors[0]) if errors else "The settings name nobody to tell.")
+        if not errors:
+            raise DeliveryError("The settings name nobody to tell.")
+        # Every user has the same name here, so that a mail server that is down is one finding.
+        tried = [*(["a user by mail"] if address else []), *(one.name for one in receivers)]
+        raise DeliveryError(f"A message did not reach {listed(tried)}. {errors[0]}")
 
     def _receivers_of(self, team: str | None) -> list[Receiver]:
         message = _as_notification(Notice(key="", team=team, finding=Finding("", "info", "", "", "")))

@@ -107,6 +107,8 @@ class TaskContext:
     stop_signal: StopSignal
     lease: Lease
     """The lock whose holder runs the schedule."""
+    reread_settings: Callable[[], Settings]
+    """Returns the settings as their file has them now, or raises an InputError."""
 
     def path(self, name: str) -> Path:
         return path_in(self.folder, name)

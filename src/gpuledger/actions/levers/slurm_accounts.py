@@ -53,7 +53,7 @@ class AccountLever:
         change = Change(
             lever=self.name,
             action="keep its new GPU jobs waiting, with a GrpTRES of 0",
-            undo=f"set its GrpTRES back to {_spell(before)}",
+            undo=f"set its GrpTRES back to {_describe(before)}",
             target=association,
             data={"before": before},
         )
@@ -83,7 +83,7 @@ class AccountLever:
         self._write(case.subject, restored)
         if "0" in self._read_own_limits(case).values():
             raise LeverError(f"sacctmgr did not lift the limit of {title}. Check this user's AdminLevel in Slurm.")
-        return f"The GrpTRES of {title} was set back to {_spell(restored)}."
+        return f"The GrpTRES of {title} was set back to {_describe(restored)}."
 
     def _read(self, subject: Subject) -> tuple[str, dict[str, str]] | None:
         """Returns the id of the account's own association, and its GrpTRES."""
@@ -104,6 +104,10 @@ class AccountLever:
     def _write(self, subject: Subject, limits: Mapping[str, str]) -> None:
         where = "where", f"Names={subject.name}", f"Clusters={self._slurm.name}"
         self._slurm.run("sacctmgr", "--immediate", "modify", "account", *where, "set", f"GrpTRES={_spell(limits)}")
+
+
+def _describe(limits: Mapping[str, str]) -> str:
+    return _spell(limits) + (f" ({_NO_LIMIT} is no limit)" if _NO_LIMIT in limits.values() else "")
 
 
 def _spell(limits: Mapping[str, str]) -> str:
