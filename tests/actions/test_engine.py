@@ -172,6 +172,7 @@ def test_the_breaker_stops_a_whole_batch_until_it_is_reset(books):
     for at in (HOUR, 3 * HOUR):
         assert set(site.round(at).values()) == {"held_back"} and site.findings == ["breaker_tripped"]
     assert site.inbox.codes.count("breaker_tripped") == 1 and site.lever.applied == []
+    assert f"After a reset, the policy would {site.cases[0].action}." in site.result.actions[0].detail
     assert books.ledger.reset_breaker(reason="They are idle") and not books.ledger.reset_breaker(reason="Again")
     assert set(site.round(4 * HOUR).values()) == {"act"}
 

@@ -117,7 +117,10 @@ def _count_down(due: Due, case: Case | None, settings: Settings, breaker: Breake
     if obstacle := _find_obstacle(due, now_ms):
         return Move("held_back", f"{due.reason} {obstacle}", case, due)
     if breaker.tripped_ms is not None:
-        return Move("held_back", f"{due.reason} The breaker has tripped.", case, due)
+        # Whoever resets the breaker must be able to tell what that will stop.
+        step = case.change.action if case and case.change and is_warned else "warn its owner"
+        detail = f"{due.reason} The breaker has tripped. After a reset, the policy would {step}."
+        return Move("held_back", detail, case, due)
     if case and _has_given_up(case, settings.actions, now_ms):
         return Move("held_back", f"{due.reason} Its lever has failed {counted(case.attempts, 'time')}.", case, due)
     return Move("act" if is_warned else "warn", due.reason, case, due)
