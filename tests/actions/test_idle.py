@@ -110,6 +110,12 @@ def test_a_fresh_minute_needs_a_fresh_sample(books, now, step):
     assert play(books, recording, WARNED, now)[1] == [{"lab/nb": "warn"}, {"lab/nb": step}]
 
 
+def test_after_an_outage_that_is_bridged_the_action_waits_for_as_long_again(books):
+    recording = idle(Recording().pod("lab/nb", 0, HOUR), 0, 0, 45 * MINUTE, "lab/nb")
+    _, steps = play(books, idle(recording, 0, 49 * MINUTE, HOUR, "lab/nb"), WARNED, DUE, 55 * MINUTE)
+    assert [one["lab/nb"] for one in steps] == ["warn", "held_back", "act"]
+
+
 def test_an_idle_slice_is_stopped_beside_a_busy_one(books):
     recording = Recording()
     for number, (name, engine) in enumerate({"lab/nb": 0, "lab/train": 0.9}.items(), 1):

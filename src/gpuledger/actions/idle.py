@@ -1,7 +1,9 @@
 """The policy for whole jobs whose GPUs are all idle. It believes only readings that were taken, and are recent."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -78,6 +80,20 @@ def _doubt_still_readings(idle: _Idle) -> str | None:
     if last_minutes and any(holder.still & last_minutes == last_minutes for holder in idle.holders):
         return "Its newest readings do not change, so its exporter may be frozen."
     return None
+
+
+@dataclass
+class _Samples:
+    """When a device's activity was lately sampled, and the time of the last sample that shows work, or 0."""
+
+    times_ms: set[int] = field(default_factory=set)
+    last_work_ms: int = 0
+
+    def last_gap_end_ms(self, least_ms: int) -> int:
+        """Returns the end of the last gap over that length, or 0. A slow scrape that misses nothing has no gaps."""
+        steps = {end_ms: end_ms - start_ms for start_ms, end_ms in pairwise(sorted(self.times_ms))}
+        least_ms = max(least_ms, 2 * min(steps.values(), default=0))
+        return max((end_ms for end_ms, length_ms in steps.items() if length_ms > least_ms), default=0)
 
 
 class _IdleSurvey:
@@ -204,28 +220,32 @@ class _IdleSurvey:
         if frozen := _doubt_still_readings(idle):
             return frozen
         devices = [(holder.id[0], *device) for holder in idle.holders for device in holder.devices]
+        samples = [self._newest_samples.get(device, _Samples()) for device in devices]
         # A reading lasts until the next one is due, so a recent idle minute can rest on an old sample.
-        if any(device not in self._last_work_ms for device in devices):
+        if any(max(own.times_ms, default=0) < self._now_ms - self._fresh_ms for own in samples):
             return "Its newest readings are too old."
-        if any(self._last_work_ms[device] >= until_ms for device in devices):
+        if any(own.last_work_ms >= until_ms for own in samples):
             return "Its newest readings show work."
+        # Usage bridges a gap of up to max_gap with the reading before it, and the subject may have worked in it.
+        lately_ms = self._now_ms - self._settings.telemetry.max_gap_ms
+        if any(own.last_gap_end_ms(self._fresh_ms) > lately_ms for own in samples):
+            return "Its readings have only just come back after a gap."
         return None
 
     @cached_property
-    def _last_work_ms(self) -> dict[tuple[int, str, str], int]:
-        """For each of the candidates' devices with fresh samples, the time of the last that shows work, or 0.
-
-        Usage has only whole minutes, and work may just have begun.
-        """
-        snapshot, found = self._biller.snapshot, dict[tuple[int, str, str], int]()
-        during = self._now_ms - self._fresh_ms, times.FOREVER_MS
+    def _newest_samples(self) -> dict[tuple[int, str, str], _Samples]:
+        """The recent samples of the candidates' devices. Usage has only whole minutes, and work may just have begun."""
+        snapshot, found = self._biller.snapshot, dict[tuple[int, str, str], _Samples]()
+        during = self._now_ms - max(self._fresh_ms, 2 * self._settings.telemetry.max_gap_ms), times.FOREVER_MS
         threshold = round(self._settings.waste.idle_below * RATIO.steps)
         cards = sorted({card for idle in self._candidates for holder in idle.holders for card, _ in holder.devices})
         for entry in snapshot.catalog.files(FileKind.READINGS, during):
             for series, times_ms, values in readings_from_bytes(snapshot.content(entry), cards).between(*during):
                 if series.signal in _SIGNS_OF_WORK:
                     device = entry.cluster_id, series.origin.card, series.origin.slice_profile
-                    found[device] = int(times_ms[values >= threshold].max(initial=found.get(device, 0)))
+                    own = found.setdefault(device, _Samples())
+                    own.times_ms.update(times_ms.tolist())
+                    own.last_work_ms = int(times_ms[values >= threshold].max(initial=own.last_work_ms))
         return found
 
     def _check_age_of_data(self) -> Iterator[Finding]:
