@@ -116,6 +116,13 @@ def test_after_an_outage_that_is_bridged_the_action_waits_for_as_long_again(book
     assert [one["lab/nb"] for one in steps] == ["warn", "held_back", "act"]
 
 
+@pytest.mark.parametrize(("read_until", "step"), [(WARNED, "held_back"), (HOUR, "act")])
+def test_a_short_grace_needs_readings_from_after_the_warning(books, read_until, step):
+    recording = idle(Recording().pod("lab/nb", 0, HOUR), 0, 0, read_until, "lab/nb")
+    _, steps = play(books, recording, WARNED, WARNED + 2 * MINUTE, settings=POLICY.replace("40m", "22m"))
+    assert [one["lab/nb"] for one in steps] == ["warn", step]
+
+
 def test_an_idle_slice_is_stopped_beside_a_busy_one(books):
     recording = Recording()
     for number, (name, engine) in enumerate({"lab/nb": 0, "lab/train": 0.9}.items(), 1):

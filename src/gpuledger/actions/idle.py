@@ -222,7 +222,11 @@ class _IdleSurvey:
         devices = [(holder.id[0], *device) for holder in idle.holders for device in holder.devices]
         samples = [self._newest_samples.get(device, _Samples()) for device in devices]
         # A reading lasts until the next one is due, so a recent idle minute can rest on an old sample.
-        if any(max(own.times_ms, default=0) < self._now_ms - self._fresh_ms for own in samples):
+        oldest_ms, case = self._now_ms - self._fresh_ms, self._cases.get(idle.subject.key)
+        if case and case.warned_ms and case.deadline_ms and case.deadline_ms <= self._now_ms:
+            # With a short grace, even a sample from before the warning would be fresh.
+            oldest_ms = max(oldest_ms, (case.warned_ms + case.deadline_ms) // 2)
+        if any(max(own.times_ms, default=0) < oldest_ms for own in samples):
             return "Its newest readings are too old."
         if any(own.last_work_ms >= until_ms for own in samples):
             return "Its newest readings show work."
