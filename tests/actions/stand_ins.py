@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from gpuledger.actions.engine import Round, Surroundings
 from gpuledger.actions.idle import IdlePolicies
-from gpuledger.actions.protocols import Due, LeverError, Sighting, Spared, Survey
+from gpuledger.actions.protocols import Actionable, Due, LeverError, Spared, Survey
 from gpuledger.core.clock import DEFAULT_CLOCK
 from gpuledger.core.errors import GpuLedgerError
 from gpuledger.model.cases import Change, Subject
@@ -55,7 +55,7 @@ class Switches:
         if subject.name in self.spared or subject.name in self.off:
             return self.spared.get(subject.name) or Spared("It is off already.")
         change = Change(lever=self.name, action="stop it", undo="start it", target=self.uids.get(subject.name, "1"))
-        return Sighting(change, self.snoozed.get(subject.name))
+        return Actionable(change, self.snoozed.get(subject.name))
 
     def apply(self, case):
         self._call("apply")

@@ -18,7 +18,7 @@ def test_all_mistakes_are_listed_at_once(books):
         "3: billing.floor",
         "3: billing.model",
         "4: rate[1].per_gpu_hour",
-        "4: rate[2].per_gpu_hour",
+        "4: rate[2] has no `per_gpu_hour` or `per_service_unit`.",
     ]
     assert len(lines) == len(places)
     assert all(line.startswith(f"  {books.config}, line {place} ") for line, place in zip(lines, places, strict=True))

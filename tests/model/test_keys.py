@@ -48,6 +48,6 @@ def test_rollups_with_other_columns_have_another_version():
     always = "cluster_id status on_card shared gpu_model scheduler"
     holder = f"{always} has_billing slice_profile namespace account table_team partition qos"
     assert (rollups.VERSION, [(" ".join(grain.keys), len(grain.sums)) for grain in rollups.GRAINS]) == (
-        3,
-        [(holder, 30), (f"{holder} user workload uid", 22), (f"{always} node", 5)],
+        6,
+        [(holder, 32), (f"{always} node", 5), (f"{holder} node user workload uid", 24)],
     )

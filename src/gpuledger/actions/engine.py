@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpuledger.actions import notices
 from gpuledger.actions.deciding import Move, action_ms, recent_pulls, why_trip
 from gpuledger.actions.notices import Messenger
-from gpuledger.actions.protocols import Lever, LeverError, PolicyKind, Sighting, Spared, Survey
+from gpuledger.actions.protocols import Actionable, Lever, LeverError, PolicyKind, Spared, Survey
 from gpuledger.actions.pulling import Levers
 from gpuledger.actions.records import Overtaken, new_case, swap, swap_in, with_step
 from gpuledger.actions.requests import with_snooze
@@ -174,9 +174,9 @@ class Round:
         cancelled = with_step(move.case, self._clock(), "cancel", reason, stage="cancelled", is_over=True)
         self._note(move, swap(self._store, move.case, cancelled), "cancel", reason)
 
-    def _find_ready(self, moves: Sequence[Move], most: int | None) -> dict[tuple[str, ...], Sighting | Spared]:
+    def _find_ready(self, moves: Sequence[Move], most: int | None) -> dict[tuple[str, ...], Actionable | Spared]:
         """Returns what was seen for each move that its live object allows. Only those are worth a last check."""
-        ready: dict[tuple[str, ...], Sighting | Spared] = {}
+        ready: dict[tuple[str, ...], Actionable | Spared] = {}
         for move in moves:
             if len(ready) == most:
                 break
@@ -192,7 +192,7 @@ class Round:
                     ready[move.key] = seen
         return ready
 
-    def _look(self, move: Move) -> Sighting | Spared | None:
+    def _look(self, move: Move) -> Actionable | Spared | None:
         """Returns what the lever sees of the live object, or records why the move must not be made and returns None."""
         assert move.due
         case, lever, now_ms = move.case, self._levers.find(move.subject), self._clock()
@@ -220,7 +220,7 @@ class Round:
                 return None
         return seen
 
-    def _warn_all(self, moves: Sequence[Move], seen: Mapping[tuple[str, ...], Sighting | Spared]) -> None:
+    def _warn_all(self, moves: Sequence[Move], seen: Mapping[tuple[str, ...], Actionable | Spared]) -> None:
         """Delivers warnings in batches, since a transaction can take far longer than a delivery."""
         for first in range(0, len(moves), _WARNINGS_A_BATCH):
             delivered: list[_Delivered] = []
@@ -254,7 +254,7 @@ class Round:
                     stored.append((move, swap_in(transaction, move.case, case), key))
         return stored
 
-    def _warn(self, move: Move, case: Case, key: str, seen: Sighting | Spared) -> Case | None:
+    def _warn(self, move: Move, case: Case, key: str, seen: Actionable | Spared) -> Case | None:
         """Delivers a warning and returns the case with its countdown, which is yet to be stored. None is a failure."""
         assert move.due
         policy = move.due.policy
@@ -305,7 +305,7 @@ class Round:
         for move in moves if may_act else ():
             with self._attempting(move):
                 seen = self._look(move)
-                if isinstance(seen, Sighting) and (case := self._intend(move, seen.change, fleet_gpus)):
+                if isinstance(seen, Actionable) and (case := self._intend(move, seen.change, fleet_gpus)):
                     done = self._levers.apply(case)
                     self._note(move, done, "act", f"{move.detail} {done.steps[-1].detail}")
         return {move.key for move in moves}

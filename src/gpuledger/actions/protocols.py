@@ -69,7 +69,7 @@ class LeverError(GpuLedgerError):
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Actionable:
     """A live object that a lever can act on."""
 
     change: Change
@@ -96,7 +96,7 @@ class Lever(Protocol):
     def handles(self, subject: Subject) -> bool:
         """Tells, without a request, whether the subject is of this lever's kind and cluster."""
 
-    def look(self, subject: Subject) -> Sighting | Spared:
+    def look(self, subject: Subject) -> Actionable | Spared:
         """Reads the live object, and changes nothing. It is called before the warning, and just before the action.
 
         It checks the uid, that the members are the object's own and are all of its GPU holders, and any exemption.

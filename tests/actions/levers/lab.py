@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from gpuledger.actions.protocols import Sighting
+from gpuledger.actions.protocols import Actionable
 from gpuledger.model.cases import Case, Change, Member, Subject
 from tests.deploy.test_chart import CHART, values_file
 from tests.sources.kubernetes.site import Site
@@ -67,7 +67,7 @@ def case_for(lever, subject):
     """Returns the case that the engine would store before it pulls the lever."""
     assert lever.handles(subject)
     seen = lever.look(subject)
-    assert isinstance(seen, Sighting), seen
+    assert isinstance(seen, Actionable), seen
     return Case(
         id=secrets.token_hex(4),
         policy="lab",

@@ -14,7 +14,7 @@ from gpuledger.actions.levers import objects
 from gpuledger.actions.levers.annotations import annotations_of, find_snooze
 from gpuledger.actions.levers.failures import as_lever_error
 from gpuledger.actions.levers.owners import check_exemption
-from gpuledger.actions.protocols import LeverError, Sighting, Spared
+from gpuledger.actions.protocols import Actionable, LeverError, Spared
 from gpuledger.model.cases import POD, Case, Change, Subject
 from gpuledger.model.evidence import DEFAULT_CLUSTER
 from gpuledger.model.settings.schema import Settings
@@ -52,7 +52,7 @@ class JupyterHubLever:
     def handles(self, subject: Subject) -> bool:
         return subject.kind == POD and subject.cluster in self._clusters and self._hub_of(subject) is not None
 
-    def look(self, subject: Subject) -> Sighting | Spared:
+    def look(self, subject: Subject) -> Actionable | Spared:
         title, live = subject.title, self._clusters[subject.cluster]
         if not (uid := subject.uid or next((member.uid for member in subject.members), "")):
             return Spared(f"The uid of {title} is not known, so it cannot be stopped safely.", may_warn=True)
@@ -72,7 +72,7 @@ class JupyterHubLever:
             return Spared(f"The Hub is starting or stopping {title}.")
         data = {"user": user, "server": name, "started": server.started.isoformat()}
         change = Change(lever=self.name, action="stop its JupyterHub server", undo=None, target=uid, data=data)
-        return Sighting(change, find_snooze([annotations], self._settings.zone))
+        return Actionable(change, find_snooze([annotations], self._settings.zone))
 
     def apply(self, case: Case) -> Change:
         assert case.change

@@ -7,7 +7,7 @@ from gpuledger.actions.levers.objects import ObjectKind, value_at
 from gpuledger.actions.levers.owners import check_exemption
 from gpuledger.actions.levers.switches import Switch, SwitchLever
 from gpuledger.actions.places import LOCAL_QUEUE
-from gpuledger.actions.protocols import Sighting, Spared
+from gpuledger.actions.protocols import Actionable, Spared
 from gpuledger.model.cases import Subject
 from gpuledger.sources.kubernetes.kueue_queues import GROUP, VERSIONS
 
@@ -21,7 +21,7 @@ class LocalQueueLever(SwitchLever):
     def handles(self, subject: Subject) -> bool:
         return subject.kind == LOCAL_QUEUE and subject.cluster in self._clusters
 
-    def look(self, subject: Subject) -> Sighting | Spared:
+    def look(self, subject: Subject) -> Actionable | Spared:
         objects = self._clusters[subject.cluster]
         queue = objects.read(QUEUE, subject.namespace, subject.name)
         # A queue of the same name that feeds another ClusterQueue may be another team's.
@@ -30,4 +30,4 @@ class LocalQueueLever(SwitchLever):
         if value_at(queue, _HOLD.path) not in (None, "None"):
             return Spared(f"Somebody else already holds {subject.title}.")
         change = _HOLD.plan(self.name, queue, queue["metadata"]["uid"])
-        return check_exemption(objects, subject, []) or Sighting(change)
+        return check_exemption(objects, subject, []) or Actionable(change)

@@ -9,7 +9,7 @@ from msgspec import field
 
 from gpuledger.actions.levers.annotations import annotations_of, is_exempt, is_marked, mark_of
 from gpuledger.actions.levers.objects import NAMESPACE, Clusters, LiveObjects, Manifest, ObjectKind, retry_on_conflict
-from gpuledger.actions.protocols import LeverError, Sighting, Spared
+from gpuledger.actions.protocols import Actionable, LeverError, Spared
 from gpuledger.model.cases import Case, Change, Subject
 from gpuledger.model.fractions import DIALECTS
 from gpuledger.model.settings.schema import Settings
@@ -62,7 +62,7 @@ class QuotaLever:
     def handles(self, subject: Subject) -> bool:
         return subject.kind == NAMESPACE.name and subject.cluster in self._clusters
 
-    def look(self, subject: Subject) -> Sighting | Spared:
+    def look(self, subject: Subject) -> Actionable | Spared:
         objects = self._clusters[subject.cluster]
         namespace = objects.read(NAMESPACE, "", subject.name)
         if not namespace or "deletionTimestamp" in namespace["metadata"]:
@@ -80,7 +80,7 @@ class QuotaLever:
             target=namespace["metadata"]["uid"],
             data={"limits": self._limits[subject.cluster]},
         )
-        return Sighting(change)
+        return Actionable(change)
 
     def apply(self, case: Case) -> Change:
         assert case.change

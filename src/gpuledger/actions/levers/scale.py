@@ -6,7 +6,7 @@ namespace. That leaves no mark, so the object's generation, which each change of
 
 from gpuledger.actions.levers.objects import Clusters, Manifest, retry_on_conflict, value_at
 from gpuledger.actions.levers.owners import OWNER_KINDS, find_owner
-from gpuledger.actions.protocols import LeverError, Sighting, Spared
+from gpuledger.actions.protocols import Actionable, LeverError, Spared
 from gpuledger.core.findings import counted
 from gpuledger.model.cases import Case, Change, Subject
 from gpuledger.model.settings.schema import Settings
@@ -25,7 +25,7 @@ class ScaleLever:
     def handles(self, subject: Subject) -> bool:
         return subject.kind in SCALED_KINDS and subject.cluster in self._clusters
 
-    def look(self, subject: Subject) -> Sighting | Spared:
+    def look(self, subject: Subject) -> Actionable | Spared:
         if isinstance(owner := find_owner(self._clusters[subject.cluster], subject, self._settings), Spared):
             return owner
         if not (replicas := _replicas_of(owner.manifest)):
@@ -39,7 +39,7 @@ class ScaleLever:
             target=owner.uid,
             data={"replicas": replicas, "generation": owner.manifest["metadata"]["generation"]},
         )
-        return Sighting(change, owner.snoozed_until_ms)
+        return Actionable(change, owner.snoozed_until_ms)
 
     def apply(self, case: Case) -> Change:
         def write() -> str:

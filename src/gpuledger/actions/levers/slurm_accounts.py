@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from gpuledger.actions.levers.local_slurm import LocalSlurm
 from gpuledger.actions.places import ACCOUNT, accounts_under
-from gpuledger.actions.protocols import LeverError, Sighting, Spared
+from gpuledger.actions.protocols import Actionable, LeverError, Spared
 from gpuledger.core.findings import some_of
 from gpuledger.model.cases import Case, Change, Subject
 
@@ -27,7 +27,7 @@ class AccountLever:
     def handles(self, subject: Subject) -> bool:
         return subject.kind == ACCOUNT and self._slurm.may_be(subject.cluster)
 
-    def look(self, subject: Subject) -> Sighting | Spared:
+    def look(self, subject: Subject) -> Actionable | Spared:
         slurm, title = self._slurm, subject.title
         if not slurm.is_named(subject.cluster) or not _PLAIN_NAME.fullmatch(subject.name):
             return Spared(f"{title} cannot be named to the Slurm of this host.", may_warn=True)
@@ -57,7 +57,7 @@ class AccountLever:
             target=association,
             data={"before": before},
         )
-        return Sighting(change)
+        return Actionable(change)
 
     def apply(self, case: Case) -> Change:
         assert case.change

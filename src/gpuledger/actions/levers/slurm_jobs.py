@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpuledger.actions.levers.local_slurm import LocalSlurm
-from gpuledger.actions.protocols import LeverError, Sighting, Spared
+from gpuledger.actions.protocols import Actionable, LeverError, Spared
 from gpuledger.core.formatting import printable
 from gpuledger.model.cases import SLURM_JOB, Case, Change, Subject
 
@@ -35,7 +35,7 @@ class CancelLever:
     def handles(self, subject: Subject) -> bool:
         return subject.kind == SLURM_JOB and self._slurm.may_be(subject.cluster)
 
-    def look(self, subject: Subject) -> Sighting | Spared:
+    def look(self, subject: Subject) -> Actionable | Spared:
         raw_id, _, started = subject.uid.partition("@")
         if not (raw_id.isdecimal() and started and self._slurm.is_named(subject.cluster)):
             return Spared(f"The Slurm of this host has no record of {subject.title}.", may_warn=True)
@@ -44,7 +44,7 @@ class CancelLever:
             return Spared(f"The run of {subject.title} that was idle is no longer running.")
         if "+" in job.id:
             return Spared(f"Cancelling {subject.title} could end the other parts of its job too.", may_warn=True)
-        return Sighting(Change(lever=self.name, action="cancel it", undo=None, target=job.identity))
+        return Actionable(Change(lever=self.name, action="cancel it", undo=None, target=job.identity))
 
     def apply(self, case: Case) -> Change:
         assert case.change

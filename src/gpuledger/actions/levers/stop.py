@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from gpuledger.actions.levers.objects import Clusters, ObjectKind, value_at
 from gpuledger.actions.levers.owners import OWNER_KINDS, Owner, find_owner
 from gpuledger.actions.levers.switches import Switch, SwitchLever
-from gpuledger.actions.protocols import Sighting, Spared
+from gpuledger.actions.protocols import Actionable, Spared
 from gpuledger.model.cases import Subject
 from gpuledger.model.settings.schema import Settings
 from gpuledger.sources.kubernetes import kueue_queues
@@ -38,7 +38,7 @@ class StopLever(_OwnerSwitchLever):
     def handles(self, subject: Subject) -> bool:
         return subject.kind in _STOP_ANNOTATIONS and subject.cluster in self._clusters
 
-    def look(self, subject: Subject) -> Sighting | Spared:
+    def look(self, subject: Subject) -> Actionable | Spared:
         if isinstance(owner := self._find_owner(subject), Spared):
             return owner
         path = "metadata", "annotations", _STOP_ANNOTATIONS[subject.kind]
@@ -51,7 +51,7 @@ class StopLever(_OwnerSwitchLever):
         if is_stopped:
             return Spared(f"{subject.title} has already been stopped.")
         switch = Switch(OWNER_KINDS[subject.kind].kind, path, value, "stop it", "start it again")
-        return Sighting(switch.plan(self.name, owner.manifest, owner.uid), owner.snoozed_until_ms)
+        return Actionable(switch.plan(self.name, owner.manifest, owner.uid), owner.snoozed_until_ms)
 
 
 class SuspendLever(_OwnerSwitchLever):
@@ -62,7 +62,7 @@ class SuspendLever(_OwnerSwitchLever):
     def handles(self, subject: Subject) -> bool:
         return subject.kind in SUSPEND_FIELDS and subject.cluster in self._clusters
 
-    def look(self, subject: Subject) -> Sighting | Spared:
+    def look(self, subject: Subject) -> Actionable | Spared:
         if isinstance(owner := self._find_owner(subject), Spared):
             return owner
         objects, job, title = self._clusters[subject.cluster], owner.manifest, subject.title
@@ -79,8 +79,8 @@ class SuspendLever(_OwnerSwitchLever):
             workload = objects.read_same(WORKLOAD, subject.namespace, workloads[0].name, workloads[0].uid)
             if not workload or value_at(workload, _DEACTIVATE.path) is False:
                 return Spared(f"The Workload of {title} is no longer active.")
-            return Sighting(_DEACTIVATE.plan(self.name, workload, owner.uid), owner.snoozed_until_ms)
+            return Actionable(_DEACTIVATE.plan(self.name, workload, owner.uid), owner.snoozed_until_ms)
         if subject.kind == "RayJob" and not value_at(job, ("spec", "shutdownAfterJobFinishes")):
             return Spared(f"KubeRay cannot suspend {title}, which lacks shutdownAfterJobFinishes.", may_warn=True)
         switch = Switch(OWNER_KINDS[subject.kind].kind, SUSPEND_FIELDS[subject.kind], True, "suspend it", "resume it")
-        return Sighting(switch.plan(self.name, job, owner.uid), owner.snoozed_until_ms)
+        return Actionable(switch.plan(self.name, job, owner.uid), owner.snoozed_until_ms)
