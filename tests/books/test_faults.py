@@ -58,6 +58,14 @@ def test_a_failed_node_with_no_telemetry_stays_unavailable_in_days_ingested_late
     assert books.ledger.verify(deep=True).ok
 
 
+def test_a_certification_is_not_offered_as_a_source_to_ingest_from(books):
+    certify(books.ingest(Recording().gpu(0, 0, HOUR, node="n1")), HOUR, 2 * HOUR, "passed")
+    findings = {one.code: one for one in books.ledger.report(gpuledger.Period(month="2026-11")).findings}
+    assert (
+        findings["period_not_ingested"].remedy == "If the fleet ran then, ingest its records or samples for that time."
+    )
+
+
 def test_the_tests_themselves_are_on_no_bill(books):
     pods = Recording().pod("cert/burn-1-0-x7k2p", 0, HOUR, 8, node="k1").pod("a/burn-1-0-x7k2p", 0, HOUR, node="k2")
     books.ingest(Sacct().run(7, 0, HOUR, 8, account="root").run(8, HOUR, 2 * HOUR, account="b"), pods)

@@ -19,6 +19,12 @@ def is_kubernetes(source: str) -> bool:
     return source == KUBERNETES or source.startswith(_IN_CONTEXT)
 
 
+def has_history(source: str) -> bool:
+    """Tells whether a source can be asked for any past period, as a server or sacct can."""
+    # The API server cannot, although the name of its context may be a URL.
+    return source.lower().startswith(("http://", "https://", "sacct"))
+
+
 def ingest_command(source: str, given_cluster: str) -> list[str]:
     """Returns the words of the command, without a period and without credentials, which are never stored."""
     return ["gpuledger", "ingest", *_words_for(source), *_option("--cluster", given_cluster)]

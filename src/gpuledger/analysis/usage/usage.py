@@ -26,7 +26,7 @@ from gpuledger.core import times
 from gpuledger.core.errors import InputError, did_you_mean
 from gpuledger.core.findings import Finding, some_of
 from gpuledger.core.money import minor_digits
-from gpuledger.core.source_names import FIRST_INGEST, ingest_command
+from gpuledger.core.source_names import FIRST_INGEST, has_history, ingest_command
 from gpuledger.core.times import HOUR_MS, Interval, rfc3339
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.keys import ANNOTATION_PREFIX, TIME_KEYS
@@ -35,7 +35,6 @@ from gpuledger.model.object_metadata import is_stored, metadata_names
 from gpuledger.model.results.rows import ReportRow, ReportTotals
 from gpuledger.model.results.usage import Report
 from gpuledger.model.settings.schema import Settings
-from gpuledger.model.settings.sections.schedule import SCRAPED
 from gpuledger.model.usage import Status
 
 
@@ -213,7 +212,7 @@ def not_ingested(snapshot: Snapshot, pricing: Pricing, period: Interval) -> Iter
 def _suggest_ingest(snapshot: Snapshot, start: str, end: str) -> str:
     """Names the source that the site read last, so that a Slurm site is not told to read a server."""
     entries = (entry for entry in reversed(snapshot.catalog.ingests()) if not entry.retracted_ms)
-    source = next((entry.source for entry in entries if not entry.source.startswith(("/", SCRAPED))), None)
+    source = next((entry.source for entry in entries if has_history(entry.source)), None)
     if source is None:
         return "ingest its records or samples for that time."
     command = shlex.join(ingest_command(source, snapshot.catalog.given_cluster(source)))

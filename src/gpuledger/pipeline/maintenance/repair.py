@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from gpuledger.core.errors import LedgerError
 from gpuledger.core.findings import Finding, some_of
-from gpuledger.core.source_names import ingest_command, is_kubernetes
+from gpuledger.core.source_names import has_history, ingest_command
 from gpuledger.core.times import SECOND_MS, rfc3339, within
 from gpuledger.ledger.catalog.damaged import DAMAGED, awaiting_repair, hours_needing
 from gpuledger.ledger.catalog.files import FileEntry, FileKind
@@ -40,13 +40,8 @@ def commands_for(snapshot: Snapshot, entry: FileEntry) -> list[str]:
         overlapping = catalog.files(FileKind.RUNS, entry.interval, entry.cluster_id)
         ingests = sorted({one for other in overlapping for one in catalog.ingests_of(other) if one >= min(ingests)})
     sources = list(dict.fromkeys(map(catalog.source_of, ingests[::-1])))[::-1]
-    can_be_read = all("://" in source or source.startswith(("/", "sacct")) for source, _ in sources)
-    # The API server has no history, although the name of its context may be a URL.
-    if (
-        not can_be_read
-        or any(is_kubernetes(source) for source, _ in sources)
-        or replacement.is_beyond_ingests(snapshot, entry)
-    ):
+    can_be_read = all(source.startswith("/") or has_history(source) for source, _ in sources)
+    if not can_be_read or replacement.is_beyond_ingests(snapshot, entry):
         return []
     start_ms, end_ms = entry.start_ms - entry.start_ms % SECOND_MS, entry.end_ms + -entry.end_ms % SECOND_MS
     commands = []
