@@ -77,10 +77,11 @@ class Site:
 
     def remove(self):
         """Leaves no GPUs for the pods of other tests to be placed on."""
-        self.kubectl("delete", "deployments,pods", "--all", "--force", "--grace-period=0", "--wait=false")
+        # The nodes go first, since a ReplicaSet can still replace a deleted pod, which must then find no GPUs.
         self.kubectl(
             "delete", "--ignore-not-found", f"resourceslice/{self.namespace}", *(f"node/{n}" for n in self.nodes)
         )
+        self.kubectl("delete", "deployments,replicasets,pods", "--all", "--force", "--grace-period=0", "--wait=false")
 
     def pod_spec(self, node, gpus, **more):
         container = {
