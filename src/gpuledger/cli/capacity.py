@@ -9,7 +9,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import View, console, progress_bar, show
-from gpuledger.core.formatting import printable
+from gpuledger.core.formatting import printable, time_range
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -66,13 +66,12 @@ def capacity(
 
 
 def _print(terminal: "Console", result: "CapacityReport", details: bool) -> None:
-    from gpuledger.core.formatting import moment
 
     if not result.rows:
         terminal.print("Nothing to report.", style="bold")
         return
     zone = result.timezone
-    terminal.print(f"GPU capacity, {moment(result.start, zone)} to {moment(result.end, zone)} {zone}\n", style="bold")
+    terminal.print(f"GPU capacity, {time_range(result.start, result.end, zone)}\n", style="bold")
     terminal.print(printable(result.verdict.headline), style=_ACTION_STYLES.get(result.verdict.action, "bold"))
     for reason in result.verdict.reasons:
         terminal.print(f"  {reason}")

@@ -66,7 +66,7 @@ def _print(console: "Console", result: "gpuledger.Comparison", zone: str) -> Non
     totals: Row = result.totals
     others = [model for model in BILLING_MODELS if model != result.model and totals[model]]
     measure = "billed_gpu_hours" if totals[result.model]["cost"] is None else "cost"
-    period = f"{formatting.moment(result.start, zone)} to {formatting.moment(result.end, zone)} {zone}"
+    period = formatting.time_range(result.start, result.end, zone)
     console.print(f"{'Bills' if measure == 'cost' else 'Billed hours'} by billing model, {period}\n", style="bold")
     columns = [text_column("team"), column(f"{result.model} (now)", result.model, measure)]
     for model in others:

@@ -53,8 +53,7 @@ def departments(
         if not rows:
             console.print("Nothing to report.", style="bold")
             return
-        start, end = (formatting.moment(edge, books.timezone) for edge in (tree.start, tree.end))
-        console.print(f"Departments, {start} to {end} {books.timezone}", style="bold")
+        console.print(f"Departments, {formatting.time_range(tree.start, tree.end, books.timezone)}", style="bold")
         console.print(f"{_BASES[tree.basis]}\n", style="dim")
         columns = [
             tables.Column("department or team", _indented_name, numeric=False),

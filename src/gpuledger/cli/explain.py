@@ -78,9 +78,7 @@ def _print(console: "Console", result: "gpuledger.Explanation", zone: str, most:
     amount = Decimal(result.line["amount"]) if result.line else result.totals["cost"]
     what = f"{result.line['team']}: {result.line['description']}" if result.line else result.subject
     console.print(printable(f"{what}, {formatting.money(amount, result.currency)}"), style="bold")
-    console.print(
-        f"{formatting.moment(result.start, zone)} to {formatting.moment(result.end, zone)} {zone}\n", style="dim"
-    )
+    console.print(f"{formatting.time_range(result.start, result.end, zone)}\n", style="dim")
     for step in result.steps:
         console.print(printable(step), soft_wrap=True)
     hours = number_column("billed", "billed_gpu_hours", decimals=2)

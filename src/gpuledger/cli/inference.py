@@ -58,7 +58,7 @@ def _print(console: "Console", result: "gpuledger.InferenceReport", zone: str) -
         console.print("Nothing to report.", style="bold")
         return
     totals: Row = result.totals
-    period = f"{formatting.moment(result.start, zone)} to {formatting.moment(result.end, zone)} {zone}"
+    period = formatting.time_range(result.start, result.end, zone)
     console.print(f"Tokens and their cost, {period}\n", style="bold")
     keys = [text_column(key) for key in result.by]
     columns = [

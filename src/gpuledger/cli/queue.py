@@ -51,7 +51,7 @@ def queue(
 
 def _print(console: "Console", result: "gpuledger.QueueReport", zone: str) -> None:
     from gpuledger.cli.tables import Column, number_column, print_table, text_column
-    from gpuledger.core.formatting import duration, moment, percent
+    from gpuledger.core.formatting import duration, percent, time_range
 
     def duration_column(title: str, key: str, drop_rank: int = 0) -> Column:
         return Column(title, lambda row: duration(row[key]), drop_rank=drop_rank)
@@ -59,7 +59,7 @@ def _print(console: "Console", result: "gpuledger.QueueReport", zone: str) -> No
     if not result.rows:
         console.print("Nothing to report.", style="bold")
         return
-    console.print(f"Waits for GPUs, {moment(result.start, zone)} to {moment(result.end, zone)} {zone}\n", style="bold")
+    console.print(f"Waits for GPUs, {time_range(result.start, result.end, zone)}\n", style="bold")
     columns = [
         *map(text_column, result.by),
         number_column("started", "started", decimals=0),

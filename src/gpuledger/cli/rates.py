@@ -59,7 +59,7 @@ def _print(console: "Console", result: "gpuledger.BreakEvenRates", zone: str) ->
         console.print("Nothing to report.", style="bold")
         return
     totals: Row = result.totals
-    period = f"{formatting.moment(result.start, zone)} to {formatting.moment(result.end, zone)} {zone}"
+    period = formatting.time_range(result.start, result.end, zone)
     console.print(f"Cost and break-even rates, {period}{', so far' if result.provisional else ''}\n", style="bold")
     keys = [text_column(key) for key in result.by]
     rate_columns = [

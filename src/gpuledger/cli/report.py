@@ -83,7 +83,7 @@ def _print_report(console: "Console", result: "gpuledger.Report", zone: str, tit
     if result.service_unit_rates:
         bases.append(f"service units{at_prices(result.service_unit_rates, 'each')}")
     console.print(
-        f"{title}, {formatting.moment(result.start, zone)} to {formatting.moment(result.end, zone)} {zone}",
+        f"{title}, {formatting.time_range(result.start, result.end, zone)}",
         style="bold",
     )
     console.print(f"In GPU-hours. Billed by {', and by '.join(bases)}.\n", style="dim")

@@ -40,9 +40,9 @@ def saved(
 
 def _print(console: "Console", result: "Savings", zone: str) -> None:
     from gpuledger.cli.tables import money_column, number_column, print_table, text_column
-    from gpuledger.core.formatting import moment
+    from gpuledger.core.formatting import time_range
 
-    period = f"{moment(result.start, zone)} to {moment(result.end, zone)} {zone}"
+    period = time_range(result.start, result.end, zone)
     console.print(f"Estimated savings, {period}", style="bold")
     counts = [number_column(name, name, drop_rank=2, decimals=0) for name in ("warnings", "actions", "undone")]
     columns = [

@@ -10,7 +10,7 @@ from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import Row, View, progress_bar, show
 from gpuledger.core.errors import InputError
-from gpuledger.core.formatting import printable
+from gpuledger.core.formatting import printable, time_range
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -114,10 +114,10 @@ def _view_report(result: "WasteReport", output: Format, zone: str) -> View:
 
 def _print(console: "Console", result: "WasteReport", found: Sequence["WasteFinding"], zone: str) -> None:
     from gpuledger.cli.tables import Column, bar, number_column, print_table, text_column
-    from gpuledger.core.formatting import moment, money, number, percent
+    from gpuledger.core.formatting import money, number, percent
 
     totals: Row = result.totals
-    console.print(f"Waste, {moment(result.start, zone)} to {moment(result.end, zone)} {zone}", style="bold")
+    console.print(f"Waste, {time_range(result.start, result.end, zone)}", style="bold")
     if not found:
         console.print("Nothing could be judged." if totals["gpu_hours"] is None else "No waste found.")
         return

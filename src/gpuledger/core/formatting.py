@@ -67,6 +67,11 @@ def moment(value: datetime | str | None, zone: str) -> str:
     return f"{instant.astimezone(ZoneInfo(zone)):%Y-%m-%d %H:%M}"
 
 
+def time_range(start: datetime, end: datetime, zone: str) -> str:
+    """Returns a period as a heading gives it, with the name of its zone."""
+    return f"{moment(start, zone)} to {moment(end, zone)} {zone}"
+
+
 def listed(items: Sequence[str]) -> str:
     """Joins some items as a sentence does: "a, b and c"."""
     return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
