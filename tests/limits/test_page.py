@@ -69,7 +69,7 @@ CONSTANTS = {
         "web.limits.FIRST_REQUEST_SECONDS",
         "STALLED_SECONDS",
     ],
-    "The wait for a body": ["web.middleware._BODY_SECONDS"],
+    "The wait for a body": ["web.auth.middleware._BODY_SECONDS"],
     "A period": ["web.limits.PERIOD_DAYS"],
     "Rows in an answer": ["web.limits.PAGE_ROWS"],
     "Groups that `by` and `where` cut usage into": ["analysis.usage.team_scope.MOST_GROUPS"],

@@ -15,7 +15,7 @@ from gpuledger import Period
 from gpuledger.api.queries.books import StatementQuery
 from gpuledger.api.served_ledger import ServedLedger
 from gpuledger.web import limits
-from gpuledger.web.access import Caller
+from gpuledger.web.auth.access import Caller
 from gpuledger.web.redaction import redact_result, redact_waste
 from gpuledger.web.state import AppState
 from gpuledger.web.views import Views

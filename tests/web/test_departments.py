@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from gpuledger import InputError
 from gpuledger.books.exports.html.statement_page import statement_html
 from gpuledger.model.settings.sections.service import Proxy
-from gpuledger.web.access import caller_from_proxy
+from gpuledger.web.auth.access import caller_from_proxy
 from tests.books.months import jobs
 from tests.scenario import Books, stop_clock, unix
 from tests.web.conftest import Served, serving

@@ -14,10 +14,11 @@ from starlette.responses import FileResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from gpuledger.core.errors import GpuLedgerError
-from gpuledger.web import actions, openapi, pages, routes, sign_in
+from gpuledger.web import actions, openapi, pages, routes
+from gpuledger.web.auth import sign_in
+from gpuledger.web.auth.middleware import AccessMiddleware
 from gpuledger.web.background import BackgroundTasks
 from gpuledger.web.dependencies import Scoped
-from gpuledger.web.middleware import AccessMiddleware
 from gpuledger.web.responses import as_json, respond_to_error
 from gpuledger.web.state import AppState
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from gpuledger.core.errors import GpuLedgerError
 from gpuledger.web import limits, memory
-from gpuledger.web.access import Caller
+from gpuledger.web.auth.access import Caller
 from gpuledger.web.pages.rendering import compile_templates
 from gpuledger.web.state import AppState
 from gpuledger.web.views import Views

@@ -24,7 +24,7 @@ from gpuledger.model.results.usage import BudgetReport, Comparison, Explanation,
 from gpuledger.model.results.waste import WasteAcceptance, WasteReport
 from gpuledger.model.settings.schema import BillingModel
 from gpuledger.web import limits
-from gpuledger.web.access import Via
+from gpuledger.web.auth.access import Via
 from gpuledger.web.dependencies import ChosenPeriod, Scoped, require_csrf
 from gpuledger.web.openapi import describe_responses
 from gpuledger.web.responses import as_json

@@ -19,8 +19,8 @@ from gpuledger.core.times import Interval
 from gpuledger.model.results.rows import BudgetRow
 from gpuledger.model.results.service import NotFound
 from gpuledger.model.results.usage import BudgetReport
-from gpuledger.web.access import Caller
 from gpuledger.web.answers import Answers
+from gpuledger.web.auth.access import Caller
 from gpuledger.web.errors import Forbidden
 
 

@@ -13,7 +13,7 @@ from gpuledger.api.sessions import Sessions
 from gpuledger.core.errors import InputError
 from gpuledger.ledger.tokens import digest
 from gpuledger.web import limits
-from gpuledger.web.access import FailedSignIns
+from gpuledger.web.auth.access import FailedSignIns
 from gpuledger.web.cache import Cache
 
 ADMIN_TOKEN_VARIABLE = "GPULEDGER_ADMIN_TOKEN"

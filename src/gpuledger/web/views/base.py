@@ -18,8 +18,8 @@ from gpuledger.core.result_cache import CachedResult
 from gpuledger.core.times import Interval
 from gpuledger.model.results.service import MonthStatus
 from gpuledger.web import limits
-from gpuledger.web.access import Caller
 from gpuledger.web.answers import Answers
+from gpuledger.web.auth.access import Caller
 from gpuledger.web.errors import Forbidden
 from gpuledger.web.scope import Scope
 from gpuledger.web.state import AppState

@@ -9,7 +9,7 @@ from starlette.responses import RedirectResponse, Response
 
 from gpuledger.ledger.tokens import digest
 from gpuledger.web import limits, pages
-from gpuledger.web.access import SESSION_COOKIE
+from gpuledger.web.auth.access import SESSION_COOKIE
 from gpuledger.web.dependencies import require_csrf
 from gpuledger.web.state import AppState
 

@@ -22,7 +22,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gpuledger.core.errors import GpuLedgerError
 from gpuledger.ledger.tokens import digest
 from gpuledger.web import limits
-from gpuledger.web.access import ANYONE, SESSION_COOKIE, VISITOR_COOKIE, Caller, Via, caller_from_proxy, caller_of_token
+from gpuledger.web.auth.access import (
+    ANYONE,
+    SESSION_COOKIE,
+    VISITOR_COOKIE,
+    Caller,
+    Via,
+    caller_from_proxy,
+    caller_of_token,
+)
 from gpuledger.web.responses import error_response, is_for_scripts, respond_to_error
 from gpuledger.web.state import AppState
 from gpuledger.web.views import Views

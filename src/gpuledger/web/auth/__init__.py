@@ -1,0 +1,1 @@
+"""Tells who each request is from, and signs browsers in and out."""
