@@ -56,6 +56,16 @@ def test_an_admin_token_can_come_from_the_environment(books, monkeypatch):
         assert httpx.get(f"{url}/api/v1/me", headers={"Authorization": f"Bearer {secret}"}).json()["role"] == "admin"
 
 
+def test_the_metrics_token_reads_nothing_else(books, monkeypatch):
+    monkeypatch.setenv("GPULEDGER_ADMIN_TOKEN", "a" * 32)
+    monkeypatch.setenv("GPULEDGER_METRICS_TOKEN", secret := "m" * 32)
+    with serving(books.ledger) as url, httpx.Client(base_url=url) as client:
+        assert client.get("/metrics").status_code == 401
+        client.headers["Authorization"] = f"Bearer {secret}"
+        assert "gpuledger_schedule_running" in client.get("/metrics").text
+        assert [client.get(path).status_code for path in ("/api/v1/me", "/api/v1/report", "/")] == [401] * 3
+
+
 def test_bad_options_are_refused_with_the_remedy(site, tmp_path):
     for options, said in (
         ({"listen": "8080"}, "HOST:PORT"),

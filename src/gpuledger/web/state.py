@@ -17,7 +17,8 @@ from gpuledger.web.auth.access import FailedSignIns
 from gpuledger.web.cache import Cache
 
 ADMIN_TOKEN_VARIABLE = "GPULEDGER_ADMIN_TOKEN"
-_SHORTEST_ADMIN_TOKEN = 32
+METRICS_TOKEN_VARIABLE = "GPULEDGER_METRICS_TOKEN"
+_SHORTEST_TOKEN = 32
 _log = logging.getLogger("gpuledger.service")
 
 
@@ -28,7 +29,8 @@ class AppState:
         self.cache, self.failed_sign_ins = Cache(), FailedSignIns()
         self.sessions = Sessions(ledger, limits.SESSION_SECONDS, limits.SESSIONS_A_TOKEN)
         self.settings_error: str | None = None
-        self.hashed_admin_token = _hashed_admin_token()
+        self.hashed_admin_token = _hash_token_in(ADMIN_TOKEN_VARIABLE)
+        self.hashed_metrics_token = _hash_token_in(METRICS_TOKEN_VARIABLE)
         self._is_loopback = is_loopback
         self._reading_ended = threading.Condition()
         self._reading_deadline: float | None = None
@@ -117,10 +119,8 @@ class AppState:
         return status.st_ino, status.st_mtime_ns, status.st_size
 
 
-def _hashed_admin_token() -> str | None:
-    secret = os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip()
-    if secret and len(secret) < _SHORTEST_ADMIN_TOKEN:
-        raise InputError(
-            f"${ADMIN_TOKEN_VARIABLE} has under {_SHORTEST_ADMIN_TOKEN} characters. Make one with: openssl rand -hex 32"
-        )
+def _hash_token_in(variable: str) -> str | None:
+    secret = os.environ.get(variable, "").strip()
+    if secret and len(secret) < _SHORTEST_TOKEN:
+        raise InputError(f"${variable} has under {_SHORTEST_TOKEN} characters. Make one with: openssl rand -hex 32")
     return digest(secret) if secret else None

@@ -156,6 +156,9 @@ class AccessMiddleware:
             for hashed, token, via in zip(hashes, request_state.tokens, _WAYS, strict=True)
         )
         caller = by_token
+        # On any other path, Prometheus' token is as good as a wrong one.
+        if state.path == "/metrics" and hashes[0] == app_state.hashed_metrics_token:
+            caller = Caller("metrics (token from the environment)", "finance", (), "token")
         # A proxy may pass on a bearer token of its own.
         if not caller and state.from_proxy:
             caller = caller_from_proxy(app_state.served.settings.service.proxy, request.headers)
