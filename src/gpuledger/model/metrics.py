@@ -154,6 +154,8 @@ class Scope(StrEnum):
     DEVICE = "device"
     HOLDER = "holder"
     """The labels of the device and of its holder. As with dcgm-exporter, a shared device has a copy for each holder."""
+    FAULT = "fault"
+    """The labels of the host, and those that tell one of its health faults from another."""
 
 
 @dataclass(frozen=True)
@@ -232,6 +234,15 @@ AGENT_XID_EVENTS = "gpuledger_agent_xid_events"
 XID_METRICS = ("DCGM_FI_DEV_XID_ERRORS", "DCGM_FI_DEV_XID_ERROR", AGENT_XID_EVENTS)
 # These read one holder's processes, and never the device.
 PER_HOLDER_METRICS = frozenset(series.name for series in _AGENT_PER_HOLDER)
+# A record of the kind "health" gives the first three, and one of the kind "health_fault" the last two. Their samples
+# have the time at which the checks ran, and their times are in Unix seconds.
+HEALTH_STATUS = AgentSeries("health_status", "0 ok, 1 warning, 2 critical, 3 unknown", Scope.HOST, by="check")
+BOOT_TIME = AgentSeries("boot_time_seconds", "When the node booted", Scope.HOST)
+REPAIR_TIME = AgentSeries("repair_time_seconds", "When the last repair that the node knows of was made", Scope.HOST)
+FAULT_START = AgentSeries("health_fault_start_seconds", "When a standing fault began", Scope.FAULT)
+FAULT_LAST = AgentSeries("health_fault_last_seconds", "When a standing fault was last seen", Scope.FAULT)
+HEALTH_SERIES = (HEALTH_STATUS, BOOT_TIME, REPAIR_TIME, FAULT_START, FAULT_LAST)
+HEALTH_RECORD_SCOPES = {"health": Scope.HOST, "health_fault": Scope.FAULT}
 # This series is always 1, with a holder's labels. It alone has no timestamp, so it goes stale when the holder leaves.
 AGENT_INFO = "gpuledger_agent_info"
 AGENT_PORT = 9410
@@ -254,7 +265,13 @@ _HOLDER_LABELS = {"job_id": "hpc_job", "replica": "vgpu"} | {
         *("namespace", "pod", "container", "pod_uid"),
     )
 }
-AGENT_LABELS = {Scope.HOST: _HOST_LABELS, Scope.DEVICE: _DEVICE_LABELS, Scope.HOLDER: _DEVICE_LABELS | _HOLDER_LABELS}
+_FAULT_LABELS = {"gpu_uuid": "UUID"} | {name: name for name in ("check", "status", "cause", "action", "part")}
+AGENT_LABELS = {
+    Scope.HOST: _HOST_LABELS,
+    Scope.DEVICE: _DEVICE_LABELS,
+    Scope.HOLDER: _DEVICE_LABELS | _HOLDER_LABELS,
+    Scope.FAULT: _HOST_LABELS | _FAULT_LABELS,
+}
 # GCM's `job_id` for a GPU that has no job.
 NO_JOB = -1
 

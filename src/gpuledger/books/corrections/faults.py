@@ -11,7 +11,8 @@ from gpuledger.metering.nodes.certification import time_failed
 from gpuledger.metering.nodes.fleet import Fleet, build_fleet
 from gpuledger.metering.spans import value_at
 from gpuledger.model.evidence import Kind, Span, Subject
-from gpuledger.model.results.faults import FATAL_XIDS, NodeEvent
+from gpuledger.model.results.faults import NodeEvent
+from gpuledger.model.xids import FATAL_XIDS, describe_xid
 
 # DCGM shows an XID until there is another, so the data does not say when the card recovered.
 _LONGEST_XID_MS = DAY_MS
@@ -40,7 +41,7 @@ def find_faults(snapshot: Snapshot, max_gap_ms: int) -> Iterator[Fault]:
                 end_ms = min(at_ms + _LONGEST_XID_MS, min(later, default=FOREVER_MS))
                 for during in times.without([(at_ms, end_ms)], [*taken.get(own_node or "", ()), *taken.get(gpu, ())]):
                     taken.setdefault(gpu, []).append(during)
-                    yield Fault(cluster_id, own_node, gpu, _xid_text(code), during)
+                    yield Fault(cluster_id, own_node, gpu, describe_xid(code), during)
 
 
 def node_history(snapshot: Snapshot, node: str | None, cluster: str | None, max_gap_ms: int) -> list[NodeEvent]:
@@ -62,7 +63,7 @@ def node_history(snapshot: Snapshot, node: str | None, cluster: str | None, max_
             ]
             events += [
                 NodeEvent(
-                    at=times.to_datetime(at_ms), kind="xid", cluster=name, node=own, gpu=gpu, detail=_xid_text(code)
+                    at=times.to_datetime(at_ms), kind="xid", cluster=name, node=own, gpu=gpu, detail=describe_xid(code)
                 )
                 for at_ms, own, gpu, code in _xids(snapshot, cluster_id, max_gap_ms)
             ]
@@ -73,10 +74,6 @@ def node_history(snapshot: Snapshot, node: str | None, cluster: str | None, max_
 def _by_time_and_card(xid: tuple[int, str | None, str, int]) -> tuple[int, str]:
     at_ms, _, gpu, _ = xid
     return at_ms, gpu
-
-
-def _xid_text(code: int) -> str:
-    return f"XID {code}" + (f" ({FATAL_XIDS[code]})" if code in FATAL_XIDS else "")
 
 
 def _verdicts(snapshot: Snapshot, cluster_id: int) -> dict[str, list[Span]]:

@@ -9,27 +9,6 @@ from msgspec import Struct, field
 from gpuledger.core.findings import Finding
 from gpuledger.model.results.base import Result
 
-# The errors for which NVIDIA's Xid catalog resets the card or restarts the machine, and 48 and 74, which have their
-# own procedures. 109 is left out, since NVIDIA's device plugin takes it for an application's fault.
-FATAL_XIDS = {
-    46: "stopped processing",
-    48: "double-bit ECC error",
-    62: "micro-controller halt",
-    64: "failure to retire or remap memory",
-    74: "NVLink error",
-    79: "fallen off the bus",
-    95: "uncontained ECC error",
-    110: "security fault",
-    119: "GSP time-out",
-    120: "GSP error",
-    136: "link training failure",
-    140: "unrecovered ECC error",
-    143: "initialization error",
-    155: "software-defined NVLink error",
-    156: "resource retirement",
-    158: "fatal time-out",
-}
-
 
 class NodeEvent(Result, frozen=True, kw_only=True):
     """A certification's verdict on a node, or an XID error of one of its cards."""

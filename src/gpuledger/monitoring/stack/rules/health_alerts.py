@@ -1,14 +1,13 @@
 """Alerts on the hardware, and on the path by which its readings reach the ledger."""
 
+from gpuledger.model.xids import XidClass, xids_of
 from gpuledger.monitoring.stack.options import Options
 from gpuledger.monitoring.stack.rules.dialects import CARD, NODE, Dialects
 from gpuledger.monitoring.stack.rules.promql import Alert, by, first_of, literal, number, on, quoted
 from gpuledger.monitoring.stack.rules.readings import agent_name
 from gpuledger.monitoring.stack.rules.usage_alerts import ON_A_CARD, minutes
 
-# NVIDIA's Xid catalog or its device plugin blames these on the program. 109 is left out, since the catalog advises a
-# reset.
-_APPLICATION_XIDS = "11|13|25|31|32|37|43|45|68|69|80"
+_APPLICATION_XIDS = "|".join(map(str, xids_of(XidClass.APPLICATION)))
 _PORT = (*NODE, "device", "port")
 _PORT_ACTIVE = 4
 _PORT_ERRORS_ALLOWED = 30
