@@ -70,9 +70,13 @@ def undo(store: Store, levers: Levers, case_id: str, reason: str) -> Case:
             raise InputError(f"Nothing has been done to {case.subject.title}, so there is nothing to undo.")
         if case.change.undo is None:
             raise InputError(f"The action on {case.subject.title} was to {case.change.action}, which cannot be undone.")
-        return levers.undo(case, reason, user_name())
+        case = levers.undo(case, reason, user_name())
     except Overtaken:
         raise InputError(f"The case of {case.subject.title} changed meanwhile. Look at it, and try again.") from None
+    with store.write() as transaction:
+        detail = f"case {case.id} of the policy {case.policy!r}: {reason}"
+        transaction.records.add_to_log(case.steps[-1].at_ms, user_name(), "undo", case.subject.title, detail)
+    return case
 
 
 def reset_breaker(store: Store, reason: str, now_ms: int) -> bool:

@@ -59,6 +59,7 @@ def create(
     )
     with store.write() as transaction:
         transaction.state.put(_KIND, digest(secret), stored)
+        _log(transaction, stored, "made", now_ms)
     return _token(stored, now_ms), secret
 
 
@@ -91,6 +92,8 @@ def revoke(store: Store, given: str, now_ms: int) -> Token:
     revoked = replace(known[found[0]], revoked_ms=known[found[0]].revoked_ms or now_ms)
     with store.write() as transaction:
         transaction.state.put(_KIND, found[0], revoked)
+        if not known[found[0]].revoked_ms:
+            _log(transaction, revoked, "revoked", now_ms)
     return _token(revoked, now_ms)
 
 
@@ -98,6 +101,12 @@ def revoke_all(transaction: Transaction, now_ms: int) -> None:
     for key, stored in transaction.state.all(_KIND, _Stored).items():
         if not stored.revoked_ms:
             transaction.state.put(_KIND, key, replace(stored, revoked_ms=now_ms))
+
+
+def _log(transaction: Transaction, stored: _Stored, what: str, now_ms: int) -> None:
+    named = f" {stored.name!r}" if stored.name else ""
+    detail = f"{what} the token{named} for {_token(stored, now_ms).holder}"
+    transaction.records.add_to_log(now_ms, user_name(), "token", stored.id, detail)
 
 
 def _token(stored: _Stored, now_ms: int) -> Token:

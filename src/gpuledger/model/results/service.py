@@ -37,6 +37,12 @@ class Token(Result, frozen=True, kw_only=True):
     expires_at: datetime | None
     revoked_at: datetime | None
 
+    @property
+    def holder(self) -> str:
+        """Whom the token is for, such as "finance" or "team vision"."""
+        named = [*(f"team {one}" for one in self.teams), *(f"department {one}" for one in self.departments)]
+        return ", ".join(named) or self.role
+
 
 class MonthStatus(Struct, frozen=True):
     month: str

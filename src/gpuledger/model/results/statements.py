@@ -193,6 +193,10 @@ class LogEntry(Result, frozen=True, kw_only=True):
         "discard",
         "restore",
         "move",
+        "token",
+        "undo",
+        "trip",
+        "reset",
     ]
     subject: str
     detail: str
