@@ -78,7 +78,7 @@ def test_the_table_of_dcgm_4(read):
         ("", "GPU1: Fail"),
         ("Warning: GPU1", "Persistence Mode: off"),
     ]
-    reading = read(dcgm_table("Deployment", *software, "Hardware", ("memory", "Pass"), ("", "GPU0: Pass")))
+    reading = read(dcgm_table("Deployment", *software, "Hardware", *results_by_gpu("memory", "Pass", "Pass")))
     assert [(test.name, test.status, test.devices) for test in reading.tests] == [
         ("software", "fail", ["GPU1"]),
         ("memory", "pass", []),
@@ -88,3 +88,32 @@ def test_the_table_of_dcgm_4(read):
 
 def test_a_script_that_runs_two_kinds_must_pass_both(read):
     assert codes(read(dcgm_json(memory="Fail") + nccl())) == ["diag_failed"]
+
+
+def results_by_gpu(name, *statuses):
+    return [(name, "Pass"), *(("", f"GPU{gpu}: {status}") for gpu, status in enumerate(statuses))]
+
+
+@pytest.mark.parametrize(
+    ("rows", "untested"),
+    [
+        ([*results_by_gpu("memory", "Pass", "Skip"), *results_by_gpu("pcie", "Pass", "Skip")], True),
+        (results_by_gpu("memory", "Pass"), True),
+        ([("GPU Memory", "Pass - GPUs: 0"), ("", "Skip - GPU: 1")], True),
+        ([*results_by_gpu("memory", "Pass", "Skip"), *results_by_gpu("pcie", "Pass", "Pass")], False),
+        ([*results_by_gpu("memory", "Pass", "Skip"), ("PCIe", "Pass - All")], False),
+        ([*results_by_gpu("memory", "Pass", "Pass"), ("", "CPU0: Skip")], False),
+    ],
+)
+def test_each_gpu_needs_a_test_of_its_hardware(read, rows, untested):
+    reading = read(dcgm_table("Deployment", *results_by_gpu("software", "Pass", "Pass"), "Hardware", *rows))
+    said = ["DCGM ran no test of the hardware on GPU1."] if untested else []
+    assert [reason.message for reason in reading.reasons] == said
+
+
+def test_a_gpu_that_the_json_skips_is_untested_on_its_own_node(read):
+    report = json.loads("".join(dcgm_json()))
+    report["DCGM Diagnostic"]["test_categories"][1]["tests"][0]["results"][1]["status"] = "Skip"
+    skipped = json.dumps(report, indent="\t").splitlines()
+    reading = read([f"a1: {line}" for line in dcgm_json()] + [f"a2: {line}" for line in skipped])
+    assert reading.verdict == "inconclusive" and "GPU1 of a2" in reading.reasons[0].message

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -161,3 +162,57 @@ def test_json_and_not_its_environment(read, style):
 def test_json_that_does_not_pass(read, text, outcome):
     reading = read([text])
     assert ([run.outcome for run in reading.runs], reading.verdict != "passed") == ([outcome], True)
+
+
+SLOW = {size: busbw / 10 for size, busbw in CURVE.items()}
+
+
+def in_groups(lines, group_of):
+    """Returns the log as it is when NCCL_TESTS_SPLIT gives each rank a group."""
+    return [re.sub(r"Rank +(\d+) Group  0", lambda m: f"Rank {m[1]} Group {group_of(int(m[1]))}", one) for one in lines]
+
+
+def without_ranks(lines, ranks):
+    return [line for line in lines if not any(f"Rank {rank:2} " in line for rank in ranks)]
+
+
+def test_sockets_are_not_used_within_one_nvlink_domain(read):
+    socket, two = INFO + "Using network Socket", nccl(hosts=("a1", "a2"))
+    whole, half = (f"{INFO}MNNVL 1 cliqueId 7ffe cliqueSize {size} cliqueRank 0" for size in (16, 8))
+    by_nvlink, by_socket = (f"{INFO}Channel 00/0 : 7[7] -> 8[0] via {way}" for way in ("P2P/MNNVL", "NET/Socket/0"))
+    for said in ([whole], [by_nvlink], [whole, by_nvlink]):
+        assert codes(read([socket, *said, *two])) == []
+    for said in ([half], [half, by_nvlink], [by_nvlink, by_socket], [whole.replace("MNNVL 1", "MNNVL 0")]):
+        assert codes(read([socket, *said, *two])) == ["tcp_fallback"]
+    assert codes(read([socket, *in_groups(two, lambda rank: rank // 8)])) == []
+
+
+@pytest.mark.parametrize("given", [{"nodes": 2}, {"gpus": 16}, {"nodes": 2, "gpus": 16}])
+def test_nodes_that_ran_apart_say_nothing_of_the_test_that_was_meant(read, given):
+    apart = nccl(hosts=("a1",)) + nccl(hosts=("a2",))
+    assert read(apart).verdict == read(nccl(hosts=("a1", "a2")), **given).verdict == "passed"
+    reading = read(apart, **given)
+    assert (reading.verdict, set(codes(reading))) == ("inconclusive", {"setup_error"})
+
+
+def test_containers_that_share_a_host_name_are_believed_if_all_ranks_ran(read):
+    assert read(nccl(gpus=16), nodes=2, gpus=16).verdict == "passed"
+
+
+@pytest.mark.parametrize("missing", [range(31), range(24), range(1, 31), range(8, 24)])
+def test_a_list_of_devices_with_gaps_goes_by_its_highest_rank(read, missing):
+    hosts = "a1", "a2", "a3", "a4"
+    between = {size: busbw / 2 for size, busbw in CURVE.items()}
+    reading = read(without_ranks(nccl(between, hosts=hosts), missing))
+    assert (reading.verdict, reading.runs[0].ranks) == ("passed", 32), "The default of one node does not apply."
+    assert "--nodes" in next(one.remedy for one in reading.findings if one.code == "no_threshold")
+    assert codes(read(without_ranks(nccl(SLOW, hosts=hosts), missing), nodes=4, gpus=32)) == ["below_threshold"]
+
+
+def test_split_groups_have_no_default_and_are_no_peers_of_whole_runs(read):
+    whole = nccl(SLOW, hosts=("a1", "a2"))
+    rails = in_groups(whole, lambda rank: rank % 8)
+    assert codes(read(whole)) == codes(read(rails, thresholds={"min_busbw_gbs": 48})) == ["below_threshold"]
+    assert (read(rails).verdict, read(rails).runs[0].groups) == ("passed", 8)
+    assert codes(read(nccl(hosts=("a1", "a2")) * 3 + rails)) == []
+    assert codes(read(in_groups(whole, lambda rank: rank))) == ["setup_error"]

@@ -5,12 +5,19 @@ from pathlib import Path
 import pytest
 
 from gpuledger import InputError, Ledger
+from gpuledger.api.certification_logs import read_log
+from gpuledger.certification.job_layout import Layout
 from gpuledger.certification.launchers.protocol import Node
-from gpuledger.certification.plan import Target
+from gpuledger.certification.plan import Category, Plan, Target
 from gpuledger.certification.plan_file import read_plan
+from gpuledger.certification.record import record_of
 from gpuledger.certification.selection import select
+from gpuledger.certification.state import NodeVerdict, Workflow, new_run
+from gpuledger.certification.verdicts.judging import judge
+from gpuledger.model.results.measurements import Measurements
 from gpuledger.model.settings.inventory import Inventory
 from gpuledger.model.settings.schema import Settings
+from tests.certification.sample_logs import nccl, write
 
 TRUE = {"use": "command", "command": ["true"]}
 EIGHT = {"gpus_per_node": 8}
@@ -154,3 +161,40 @@ def test_one_error_hides_no_other(tmp_path, text, said):
     with pytest.raises(InputError) as raised:
         read_plan(path)
     assert [words for words in said if words not in str(raised.value)] == []
+
+
+@pytest.mark.parametrize(
+    ("target", "missed"),
+    [
+        (Target(nodes="a[1-5]"), ["a3", "a4", "a5"]),
+        (Target(nodes="a[1-5]", gpu_model="H100"), ["a3", "a4", "a5"]),
+        (Target(racks={"a": "a[1-5]"}), ["a3", "a4", "a5"]),
+        (Target(nodes="a[1-3]", max_nodes=3), ["a3"]),
+        (Target(nodes="a[1-5]", max_nodes=1), []),
+        (Target(nodes="a[1-2]"), []),
+        (Target(), []),
+    ],
+)
+def test_a_run_cannot_pass_without_a_node_that_its_plan_names(target, missed):
+    fleet = [Node(name=f"a{number}", gpu_model="H100", gpus=8) for number in (1, 2)]
+    fleet += [Node(name="a3", gpu_model="H100", gpus=8, problems=["down"]), Node(name="a4", gpu_model="H100", gpus=7)]
+    selection = select(target, [*fleet, Node(name="a5", gpus=0)], Inventory(Settings(), "default", None))
+    run = new_run("id", Plan(name="p", categories=[Category(use="u", name="n", command=["true"])]), selection, 1)
+    run.ended_ms = 2
+    verdicts = {node.name: NodeVerdict("passed") for node in selection.nodes}
+    run.workflows = [Workflow(status="passed", ended_ms=2, verdicts=verdicts)]
+    record = record_of(run, 2)
+    assert (sorted(selection.missed), record.status) == (missed, "inconclusive" if missed else "passed")
+    assert ("nodes_not_tested" in [finding.code for finding in record.findings]) == bool(missed)
+    assert {node.verdict for node in record.nodes} == {"passed"}
+
+
+@pytest.mark.parametrize(("ranks", "passing"), [("gpu", [(2, 8)]), ("node", [(2, 8), (2, 1)]), ("once", None)])
+def test_a_run_must_be_as_large_as_its_job(tmp_path, ranks, passing):
+    category = Category(use="u", name="n", command=["true"], ranks=ranks, log="nccl")
+    layout = Layout(Plan(name="p"), category, [Node(name=name, gpus=8) for name in ("a1", "a2")])
+    subject, shapes = layout.subject(layout.iteration(1)[0]), [(2, 8), (2, 1), (1, 8)]
+    for hosts, gpus in shapes:
+        [run] = read_log(write(tmp_path / "log", nccl(hosts=("a1", "a2")[:hosts], gpus=gpus))).runs
+        verdict = "passed" if (hosts, gpus) in (passing or shapes) else "inconclusive"
+        assert judge(subject, Measurements(bandwidth=run), {}).verdict == verdict

@@ -1,7 +1,10 @@
+import json
 import os
 import subprocess
 
-from gpuledger.certification.launchers import manifests
+import pytest
+
+from gpuledger.certification.launchers import kubernetes, manifests
 from gpuledger.certification.launchers.kubernetes import Kubernetes
 from gpuledger.certification.launchers.protocol import Launch, Workload
 from gpuledger.certification.plan import Launching
@@ -29,3 +32,20 @@ def test_a_lone_pod_is_its_own_leader_without_dns(tmp_path):
 def test_pods_wait_until_the_leader_has_a_name(tmp_path):
     assert run_first_pod(tmp_path, ["n1", "n2"]) == "job-0.job:29500\n"
     assert (tmp_path / "asked").read_text().split() == ["job-0.job", "job-0.job"]
+
+
+@pytest.mark.parametrize(("ranks", "state"), [("once", "exited"), ("node", "lost")])
+def test_a_failure_before_the_other_pods_start_counts_unless_the_test_needed_them(tmp_path, monkeypatch, ranks, state):
+    launch, settings = Launch("job", tmp_path, ["n1", "n2"]), Launching(kind="kubernetes")
+    job = manifests.objects(launch, Workload(["false"], ranks, 8, {}, "image", 60), settings, False)[-1]
+    job["metadata"]["namespace"] = "burn-in"
+    queued = {"kind": "Pod", "metadata": job["metadata"], "spec": job["spec"]["template"]["spec"]}
+    ended = {"exitCode": 3, "startedAt": "2026-03-01T12:00:00Z", "finishedAt": "2026-03-01T12:00:01Z"}
+    failed = queued | {"status": {"containerStatuses": [{"name": "test", "state": {"terminated": ended}}]}}
+    listed = json.dumps({"items": [job, failed, queued]}).encode()
+    monkeypatch.setattr(kubernetes, "run_client", lambda command, _: listed if "get" in command else b"")
+
+    [seen] = Kubernetes(settings, (), False).observe([launch])
+
+    assert (seen.state, seen.exit_code) == (state, 3 if state == "exited" else None)
+    assert launch.known_as.read_text() == "burn-in/job", "A start that was cut short still tells the ledger its Job."

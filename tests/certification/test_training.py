@@ -236,3 +236,24 @@ def test_a_profile_is_known_and_for_training():
         check_profile("training", "megatorn")
     with pytest.raises(InputError, match="describes a training log"):
         check_profile("diag", "nemo")
+
+
+@pytest.mark.parametrize(
+    ("steps", "ending", "verdict"),
+    [
+        (range(12, 81), "grad norm: nan | number of skipped iterations:   0 |", "failed"),
+        ([80], "grad norm: inf |", "failed"),
+        ([80], "number of skipped iterations:   0 | number of nan iterations:   1 |", "failed"),
+        (range(12, 81), "grad norm: inf | number of skipped iterations:   1 |", "failed"),
+        ([*range(1, 18), 80], "grad norm: inf | number of skipped iterations:   1 |", "passed"),
+        ([40], "grad norm: nan | number of skipped iterations:   0 |", "passed"),
+        (
+            range(1, 81),
+            "grad norm: 1.1 | number of skipped iterations:   0 | number of nan iterations:   0 |",
+            "passed",
+        ),
+    ],
+)
+def test_a_run_that_ends_with_no_finite_gradient_fails_although_it_prints_no_loss(read, steps, ending, verdict):
+    lines = enumerate(megatron_steps(1, 80, 0), 1)
+    assert read([line.partition("lm loss")[0] + ending if n in steps else line for n, line in lines]).verdict == verdict

@@ -75,7 +75,13 @@ class Layout:
         assert self.category.log
         racks = {self.racks[node] for node in job.nodes}
         spanned = None if None in racks else len(racks)
-        return Subject(self.category.log, self.category.nccl_test, job.gpu_model, len(job.nodes), job.gpus, spanned)
+        category, count = self.category, len(job.nodes)
+        # A command that is started once may run whatever it likes, and one that is started on each node any GPUs.
+        least_hosts = 0 if category.ranks == "once" else count
+        least_ranks = (job.gpus or 0) if category.ranks == "gpu" else 0
+        return Subject(
+            self.category.log, category.nccl_test, job.gpu_model, count, job.gpus, spanned, least_hosts, least_ranks
+        )
 
     def _job(self, name: str, nodes: Group, stage: Stage, number: int) -> JobRecord:
         gpus = self._gpus_per_node and self._gpus_per_node * len(nodes)

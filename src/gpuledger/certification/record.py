@@ -19,7 +19,7 @@ def record_of(run: Run, now_ms: int) -> Certification:
     key = (plan.target.topology_key or "rack") if has_racks else None
     ended = [workflow for workflow in run.workflows if workflow.ended_ms]
     statuses = {workflow.status for workflow in run.workflows}
-    status: Status = "passed" if statuses == {"passed"} else "inconclusive"
+    status: Status = "passed" if statuses == {"passed"} and not run.selection.missed else "inconclusive"
     if "failed" in statuses:
         status = "failed"
     return Certification(
@@ -47,6 +47,10 @@ def exclusions(selection: Selection, subject: str) -> Iterator[Finding]:
     for why, nodes in by_cause.items():
         message = f"Left out {counted(len(nodes), 'node')} ({some_of(nodes)}): {why}."
         yield Finding("nodes_excluded", "warning", subject, message, "This run says nothing of them.")
+    if missed := selection.missed:
+        message = f"The run cannot pass, since it does not test {some_of(missed)}, which the plan names."
+        remedy = "Bring them into service and run the plan again, or take them out of its [target]."
+        yield Finding("nodes_not_tested", "warning", subject, message, remedy)
 
 
 def _stop_findings(run: Run) -> Iterator[Finding]:

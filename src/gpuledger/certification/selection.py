@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from gpuledger.certification.launchers.protocol import Node
 from gpuledger.certification.plan import Target
@@ -21,14 +21,17 @@ class Selection(Struct, frozen=True):
 
     nodes: list[Node]
     excluded: dict[str, str]
+    missed: list[str] = field(default_factory=list)
+    """The excluded nodes that the plan asks for by name. The run cannot pass without them."""
 
 
 def select(target: Target, fleet: Sequence[Node] | None, inventory: Inventory) -> Selection:
     """Chooses the nodes for a target. `fleet` is what the scheduler lists, or None for plain hosts."""
     racks = {node: rack for rack, nodes in target.racks.items() for node in names_of(nodes)}
+    by_name = set(racks if target.nodes is None else names_of(target.nodes))
     named = sorted(_candidates(target, fleet, inventory, racks), key=lambda node: node.name)
     described = (_complete_node(node, target, inventory, racks) for node in named)
-    matching = [node for node in described if _matches(node, target)]
+    matching = [node for node in described if _matches(node, target, node.name in by_name)]
     if not matching:
         raise InputError(
             f"No node matches the plan's [target], of {counted(len(named), 'node')} that it could. "
@@ -45,6 +48,9 @@ def select(target: Target, fleet: Sequence[Node] | None, inventory: Inventory) -
                     f"it has {_describe_gpus(node.gpu_model, node.gpus)}, and most have {_describe_gpus(model, gpus)}"
                 )
     chosen = [node for node in matching if node.name not in excluded]
+    # A plan that asks for only so many nodes misses none if it gets them.
+    is_full = target.max_nodes is not None and len(chosen) >= target.max_nodes
+    missed = [] if is_full else [name for name in excluded if name in by_name]
     if target.max_nodes:
         excluded |= {node.name: f"over max_nodes = {target.max_nodes}" for node in chosen[target.max_nodes :]}
         del chosen[target.max_nodes :]
@@ -53,7 +59,7 @@ def select(target: Target, fleet: Sequence[Node] | None, inventory: Inventory) -
         raise InputError(f"Every node that matches the plan's [target] is left out, such as {name}: {why}.")
     if len(chosen) > MOST_NODES:
         raise InputError(f"The plan has {len(chosen):,} nodes, and the limit is {MOST_NODES:,}. Set target.max_nodes.")
-    return Selection([structs.replace(node, labels={}) for node in chosen], excluded)
+    return Selection([structs.replace(node, labels={}) for node in chosen], excluded, missed)
 
 
 def _candidates(
@@ -67,7 +73,9 @@ def _candidates(
         return [Node(name=name) for name in names]
     if names and (unknown := names - {node.name for node in fleet}):
         raise InputError(f"target.nodes has {some_of(unknown)}, which the scheduler does not list. Check the names.")
-    return [node for node in fleet if (node.gpus or node.gpu_model if names is None else node.name in names)]
+    if names is None:
+        return [node for node in fleet if node.gpus or node.gpu_model or node.name in racks]
+    return [node for node in fleet if node.name in names]
 
 
 def _complete_node(node: Node, target: Target, inventory: Inventory, racks: dict[str, str]) -> Node:
@@ -84,8 +92,10 @@ def _complete_node(node: Node, target: Target, inventory: Inventory, racks: dict
     return structs.replace(node, gpus=gpus, gpu_model=model, rack=rack)
 
 
-def _matches(node: Node, target: Target) -> bool:
-    if target.gpu_model and not fnmatchcase((node.gpu_model or "").lower(), target.gpu_model.lower()):
+def _matches(node: Node, target: Target, is_named: bool) -> bool:
+    # A node whose GPUs are dead shows no model. If the plan names it, it must be listed as left out.
+    is_dead = is_named and node.gpus == 0 and not node.gpu_model
+    if target.gpu_model and not is_dead and not fnmatchcase((node.gpu_model or "").lower(), target.gpu_model.lower()):
         return False
     return all(key in node.labels and fnmatchcase(node.labels[key], glob) for key, glob in target.labels.items())
 

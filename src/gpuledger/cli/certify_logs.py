@@ -36,11 +36,11 @@ def read(
         Text, Option(metavar="NAME", help="Name the NCCL test that was run, such as all_reduce or loopback.")
     ] = None,
     nodes: Annotated[
-        int | None, Option(metavar="N", min=1, help="Give the number of nodes, if the log lists no devices.")
+        int | None, Option(metavar="N", min=1, help="Give the number of nodes that the test was to span.")
     ] = None,
     gpus: Annotated[
         int | None,
-        Option(metavar="N", min=1, help="Give the number of GPUs on all nodes together, if the log lists no devices."),
+        Option(metavar="N", min=1, help="Give the number of GPUs that it was to have on all nodes together."),
     ] = None,
     racks: Annotated[
         int | None, Option(metavar="N", min=1, help="Give the number of racks that the nodes are in.")

@@ -77,6 +77,9 @@ class Kubernetes:
         def observe_with_logs(launch: Launch) -> Observation:
             jobs, pods = (found.get((kind, launch.token), []) for kind in ("Job", "Pod"))
             seen = _observe_launch(launch, jobs, pods)
+            if jobs and not launch.known_as.exists():
+                # The process that made the Job was killed before it could note this.
+                launch.known_as.write_text(f"{jobs[0]['metadata']['namespace']}/{launch.token}")
             try:
                 self._read_logs(launch, pods)
             except LauncherError as error:
@@ -173,7 +176,10 @@ def _observe_launch(launch: Launch, jobs: list[Object], pods: list[Object]) -> O
     if cause := _interference(pods) if jobs else "Its Job was deleted.":
         return Observation("lost", started_ms, ended_ms, cause=cause)
     if failures := [one for one in ended if one["exitCode"]]:
-        if started_ms is None:
+        if started_ms is None and manifests.runs_in_first_pod_only(pods[0]):
+            # The test did not fail for want of the other pods, so its result stands.
+            started_ms = _ms(min(starts)) if starts else ended_ms
+        elif started_ms is None:
             return Observation("lost", cause="A pod gave up before the others had left the queue.")
         first = min(failures, key=lambda one: one.get("finishedAt") or "")
         return Observation("exited", started_ms, ended_ms, first["exitCode"])

@@ -33,6 +33,12 @@ for host in $hosts; do ssh $flags "$host" touch /tmp/test-ended; done
 exit $status"""
 # torchrun asks once whether it is the leader, and a pod's name resolves a while after it starts. 2 is "no such name".
 _AWAIT_LEADER = 'while getent hosts "$1" >/dev/null 2>&1; [ $? = 2 ]; do sleep 1; done; shift; exec "$@"'
+_IN_FIRST_POD = '[ "$JOB_COMPLETION_INDEX" != 0 ] || exec "$@"'
+
+
+def runs_in_first_pod_only(pod: dict[str, Any]) -> bool:
+    """Returns whether a pod belongs to a test that does not need the other pods of its Job to be running."""
+    return any(_literal(_IN_FIRST_POD) in one.get("command", ()) for one in pod.get("spec", {}).get("containers", ()))
 
 
 def hosts(launch: Launch) -> list[str]:
@@ -83,7 +89,7 @@ def _pod(launch: Launch, workload: Workload, settings: Launching, on_cordoned: b
         volumes.append({"name": "keys", "secret": {"secretName": launch.token}})
         mounts.append({"name": "keys", "mountPath": _KEYS, "readOnly": True})
     elif workload.ranks == "once" and len(launch.nodes) > 1:
-        command = ["sh", "-c", '[ "$JOB_COMPLETION_INDEX" != 0 ] || exec "$@"', "sh", *command]
+        command = ["sh", "-c", _IN_FIRST_POD, "sh", *command]
     elif len(launch.nodes) > 1 and any(hosts(launch)[0] in argument for argument in command):
         command = ["sh", "-c", _AWAIT_LEADER, "sh", hosts(launch)[0], *command]
     container = {

@@ -88,6 +88,10 @@ class Slurm:
 
     def observe(self, launches: Sequence[Launch]) -> list[Observation]:
         states = self._states()
+        for launch in launches:
+            if launch.token in states and not launch.known_as.exists():
+                # The process that submitted the job was killed before it could note this.
+                launch.known_as.write_text(states[launch.token].id)
         return [
             self._observe_launch(launch, states[launch.token].state if launch.token in states else "")
             for launch in launches

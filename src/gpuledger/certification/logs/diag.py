@@ -40,10 +40,15 @@ class _Test:
     devices: dict[str, None] = field(default_factory=dict)
     messages: list[str] = field(default_factory=list)
     has_other_than_settings: bool = False
+    ran_on: dict[str, bool] = field(default_factory=dict)
+    """For each GPU that the test's results name, whether the test ran on it."""
 
     def add_result(self, word: str, devices: list[str]) -> None:
         status = _STATUSES.get(word.lower().replace("_", " "), "not_run")
         self.status = max(self.status or status, status, key=_ORDER.index)
+        for gpu in (device for device in devices[:_MOST_DEVICES] if device.startswith("GPU")):
+            if len(self.ran_on) < _MOST_DEVICES:
+                self.ran_on[gpu] = self.ran_on.get(gpu, False) or status != "skip"
         if status in ("warn", "fail") and len(self.devices) < _MOST_DEVICES:
             self.devices |= dict.fromkeys(map(quoted, devices[:_MOST_DEVICES]))
 
@@ -97,6 +102,7 @@ class DiagReader:
             outcome="error" if self._error else outcome,
             failed_tests=list(dict.fromkeys(test.name for test in tests if test.status == "fail")),
             tests=tests,
+            untested_gpus=_find_untested_gpus(self._tests),
             error=self._error,
         )
 
@@ -160,6 +166,17 @@ class DiagReader:
             raise TooMuchError(f"more than {MOST_TESTS:,} results of DCGM's tests")
         self._tests.append(_Test(quoted(name), quoted(category) if category else None, quoted(stream) or None))
         return self._tests[-1]
+
+
+def _find_untested_gpus(tests: list[_Test]) -> list[str]:
+    """Returns the GPUs on which no test of the hardware ran. DCGM calls a test passed if it ran on any GPU."""
+    of_hardware = [test for test in tests if test.category != "Deployment"] or tests
+    # A result that names no GPU is for all of them.
+    wholly_tested = {test.host for test in of_hardware if not test.ran_on and test.status != "skip"}
+    tested = {(test.host, gpu) for test in of_hardware for gpu, has_run in test.ran_on.items() if has_run}
+    listed = dict.fromkeys((test.host, gpu) for test in tests for gpu in test.ran_on if test.host not in wholly_tested)
+    untested = [quoted(f"{gpu} of {host}" if host else gpu) for host, gpu in listed if (host, gpu) not in tested]
+    return untested[:_MOST_DEVICES]
 
 
 def _reports(document: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -113,6 +113,7 @@ class Timeline:
         self.total_steps: int | None = None
         self.step_lines = 0
         self.is_loss_finite = True
+        self.is_gradient_finite = True
         self._distinct, self._forgotten_step = 0, -1
         self._seen: set[int] = set()
         self._seen_in_order: deque[int] = deque()
@@ -327,7 +328,7 @@ class Timeline:
 
     def _outcome(self) -> Outcome:
         current = self.attempt
-        if not self.is_loss_finite:
+        if not (self.is_loss_finite and self.is_gradient_finite):
             return "wrong_values"
         if current.error:
             return "error"

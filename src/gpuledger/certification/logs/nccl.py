@@ -19,15 +19,20 @@ LINE_FILTER = [
     r"Test (?:\w+ failure|failure|timeout)",
     "Using network ",
     "via NET/Socket",
+    "via P2P/MNNVL",
+    "MNNVL 1 cliqueId",
 ]
 MOST_RUNS = 5000
+_MOST_GROUPS = 1024
 _MOST_SIZES, _MOST_SIZES_IN_ALL, _MOST_HOSTS_IN_ALL = 512, 200_000, 100_000
 
 _ROW = re.compile(rf"(?<![\w.])(\d{{1,19}})\s+\d{{1,19}}\s+{_TYPES}(?:\s+(?:sum|prod|max|min|avg|mulsum|none))?")
 _FIGURE = re.compile(r"N/A|-?(?:\d{1,19}(?:\.\d{0,19})?(?:e[+-]?\d{1,2})?|nan|inf)")
 _INTERLEAVED_MESSAGE = re.compile(r":\d{1,9}:\d{1,9} \[\d{1,4}\] |NCCL version|: Test ")
 _SWEEP = re.compile(r"maxBytes (\d{1,19}) step: (\d{1,19})\((factor|bytes)\)")
-_RANK = re.compile(r"Rank +(\d{1,9}) (?:Group +\d+ )?Pid +\d+ on +(\S+) device +\d+ \[[^\]]*\] (.*)")
+_RANK = re.compile(r"Rank +(\d{1,9}) (?:Group +(\d{1,9}) )?Pid +\d+ on +(\S+) device +\d+ \[[^\]]*\] (.*)")
+_NETWORK = re.compile("Using network |via NET/Socket|via P2P/MNNVL|MNNVL 1 cliqueId")
+_CLIQUE = re.compile(r"MNNVL 1 cliqueId \w+ cliqueSize (\d{1,9})")
 _BOUNDS = re.compile(r"Out of bounds values *: *(\d{1,19}) *(OK|FAILED)")
 _AVERAGE = re.compile(r"Avg bus bandwidth *: *(\S+) *(FAILED)?")
 _FAILURE = re.compile(r"Test (?:(?:NCCL|CUDA|HIP) failure|failure|timeout)")
@@ -47,7 +52,11 @@ class _Run:
 
     test: str | None = None
     ranks: int = 0
+    listed_ranks: int = 0
     hosts: dict[str, None] = field(default_factory=dict)
+    first_host_of_group: dict[int, str] = field(default_factory=dict)
+    crosses_hosts: bool = False
+    """Whether any one group has ranks on several hosts."""
     gpu_model: str | None = None
     largest_due_bytes: int | None = None
     step: tuple[int, int] = (1, 0)
@@ -67,7 +76,19 @@ class _Run:
     printed_mean_gbs: float | None = None
     networks: set[str] = field(default_factory=set)
     sent_by_socket: bool = False
+    sent_by_mnnvl: bool = False
+    clique_ranks: int | None = None
+    """How many ranks share one NVLink domain that spans nodes."""
     error: LogError | None = None
+
+    def add_device(self, rank: int, group: int, host: str, gpu_model: str) -> None:
+        self.listed_ranks += 1
+        self.ranks = max(self.ranks, self.listed_ranks, rank + 1)
+        self.hosts[host] = None
+        self.gpu_model = self.gpu_model or gpu_model or None
+        if len(self.first_host_of_group) < _MOST_GROUPS:
+            self.first_host_of_group.setdefault(group, host)
+        self.crosses_hosts |= self.first_host_of_group.get(group) != host
 
     def add_row(self, size_bytes: int, out_of_place: _Half | None, in_place: _Half | None) -> None:
         halves = [half for half in (out_of_place, in_place) if half]
@@ -115,7 +136,9 @@ class _Run:
         stops_short = (
             self.largest_due_bytes is not None and next_bytes * (1.01 if added else 1) <= self.largest_due_bytes
         )
-        crossed_by_socket = "Socket" in self.networks and len(self.hosts) > 1
+        # NCCL always names a network, even where NVLink reaches every rank and nothing is sent over that network.
+        stays_on_nvlink = self.clique_ranks >= self.ranks if self.clique_ranks else self.sent_by_mnnvl
+        crossed_by_socket = "Socket" in self.networks and self.crosses_hosts and not stays_on_nvlink
         return Bandwidth(
             outcome=self._outcome(),
             sizes=[
@@ -125,6 +148,8 @@ class _Run:
             test=self.test,
             ranks=self.ranks or None,
             hosts=list(self.hosts),
+            lacks_devices=self.listed_ranks < self.ranks,
+            groups=len(self.first_host_of_group) or 1,
             gpu_model=self.gpu_model,
             rows=self.rows,
             peak_busbw_gbs=self.peak[0] if self.peak else None,
@@ -165,7 +190,7 @@ class NcclReader:
     def read(self, line: Line) -> bool:
         """Reads one line, and returns whether the line shows that a test is under way."""
         text = line.text
-        if "Using network " in text or "via NET/Socket" in text:
+        if _NETWORK.search(text):
             self._note_network(line)
         if (row := _ROW.search(text)) and (figures := self._figures_of_row(line, text[row.end() :])) is not None:
             run = self._open_run(line.stream)
@@ -219,9 +244,7 @@ class NcclReader:
         elif rank := _RANK.match(text):
             run = self._open_run(stream)
             known = len(run.hosts)
-            run.ranks += 1
-            run.hosts[quoted(rank[2])] = None
-            run.gpu_model = run.gpu_model or quoted(rank[3])
+            run.add_device(int(rank[1]), int(rank[2] or 0), quoted(rank[3]), quoted(rank[4]))
             self._count(hosts=len(run.hosts) - known)
         elif text.startswith("size") and text.split().count("algbw") == 2:
             run = self._new_run(stream) if run and run.columns else self._open_run(stream)
@@ -244,6 +267,9 @@ class NcclReader:
         if run is None or run.out_of_bounds is not None:
             run = self._before_any
         run.sent_by_socket |= "via NET/Socket" in line.text
+        run.sent_by_mnnvl |= "via P2P/MNNVL" in line.text
+        if clique := _CLIQUE.search(line.text):
+            run.clique_ranks = int(clique[1])
         name = line.text.partition("Using network ")[2].strip()
         if name and len(run.networks) < 8:
             run.networks.add(quoted(name))
@@ -312,9 +338,8 @@ def _add_json_results(run: _Run, document: dict[str, Any]) -> None:
     if (arguments := document.get("args")) and (test := re.search(r"\w{1,40}_perf\w{0,10}$", arguments[0][-200:])):
         run.test = test[0]
     for device in (document.get("config") or {}).get("devices") or document.get("devices") or ():
-        run.ranks += 1
-        run.hosts[quoted(device["hostname"])] = None
-        run.gpu_model = run.gpu_model or quoted(device.get("device_info", "")) or None
+        host, gpu_model = quoted(device["hostname"]), quoted(device.get("device_info", ""))
+        run.add_device(run.listed_ranks, int(device.get("group", 0)), host, gpu_model)
     for row in document.get("results") or ():
         out_of_place, in_place = _half_from_json(row.get("out_of_place")), _half_from_json(row.get("in_place"))
         if out_of_place or in_place:

@@ -34,6 +34,11 @@ _ZONE_STEP_SECONDS, _WIDEST_ZONE_SECONDS, _CLOCK_SKEW_SECONDS = 900, 15 * 3600, 
 _LINES_SEARCHED_FOR_A_TIME, _BYTES_SEARCHED_FOR_A_TIME = 200, 1 << 16
 _ANY_TIME = re2.compile(rb"\d{4}-\d\d-\d\d[ T]\d\d:")
 _LARGEST_FIGURE = 1e15
+# Megatron-LM leaves a loss that is NaN out of its line, so these are then the only signs.
+_NOT_FINITE = re.compile(r"""grad[ _]norm["']?: *-?(?i:nan|inf)|number of nan iterations: +[1-9]""")
+_SKIPPED = re.compile(r"number of skipped iterations: +[1-9]")
+# In 16 bits, a step that overflows is skipped and the loss scale halved. It can be halved only some 32 times.
+_MOST_OVERFLOWS_IN_A_ROW = 40
 
 
 class TrainingReader:
@@ -49,6 +54,7 @@ class TrainingReader:
         self._awaits_start_time = False
         self._saving_stream: str | None = None
         self._next_tflops: float | None = None
+        self._overflows_in_a_row = 0
 
     @property
     def line_filter(self) -> list[str] | None:
@@ -103,7 +109,7 @@ class TrainingReader:
         seen_before = self._latest_time
         at = self._time_of(line, groups.get("timestamp"), profile.timestamp_format)
         if pattern.role == "step":
-            self._record_step(profile, pattern, groups, at, seen_before)
+            self._record_step(line, profile, pattern, groups, at, seen_before)
         elif pattern.role.startswith("checkpoint"):
             self._record_checkpoint(line, pattern, groups, at)
         else:
@@ -158,7 +164,13 @@ class TrainingReader:
         return at
 
     def _record_step(
-        self, profile: Profile, pattern: Pattern, groups: dict[str, str], at: float | None, seen_before: float | None
+        self,
+        line: Line,
+        profile: Profile,
+        pattern: Pattern,
+        groups: dict[str, str],
+        at: float | None,
+        seen_before: float | None,
     ) -> None:
         timeline, number, duration = self._timeline, _figure(groups.get("step")), _figure(groups.get("duration"))
         tflops, self._next_tflops = self._next_tflops, None
@@ -177,9 +189,17 @@ class TrainingReader:
             self._restart(seen_before, None)
         if (loss := number_in(groups.get("loss"))) is not None:
             timeline.is_loss_finite = math.isfinite(loss)
+        self._check_gradient(line.text)
         seconds = None if duration is None else pattern.seconds(duration)
         timeline.step(int(number), at, self._latest_time or 0.0, seconds, tflops)
         self._awaits_start_time = False
+
+    def _check_gradient(self, text: str) -> None:
+        """Notes whether a step's gradient is sound. An overflow that the program skipped is, unless it persists."""
+        self._overflows_in_a_row = self._overflows_in_a_row + 1 if _NOT_FINITE.search(text) else 0
+        self._timeline.is_gradient_finite = not self._overflows_in_a_row or (
+            self._overflows_in_a_row <= _MOST_OVERFLOWS_IN_A_ROW and bool(_SKIPPED.search(text))
+        )
 
     def _record_checkpoint(self, line: Line, pattern: Pattern, groups: dict[str, str], at: float | None) -> None:
         number, duration = _figure(groups.get("step")), _figure(groups.get("duration"))

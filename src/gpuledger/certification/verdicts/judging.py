@@ -44,6 +44,9 @@ class Subject(NamedTuple):
     gpus: int | None
     racks: int | None
     """How many racks the nodes are in, if that is known."""
+    least_hosts: int = 0
+    """How many hosts each run of nccl-tests was meant to span, or 0 if a run may be of any size."""
+    least_ranks: int = 0
 
 
 class BandwidthThreshold(NamedTuple):
@@ -97,9 +100,17 @@ def least_busbw(subject: Subject, run: Bandwidth, limits: Limits) -> BandwidthTh
     test = (subject.nccl_test or run.test or "").replace("_", "").replace("-", "").partition("perf")[0]
     if test != "allreduce" or not run.sizes or run.sizes[-1].size_bytes < LEAST_JUDGED_BYTES:
         return None
+    # The published figures are for one collective over all ranks.
+    if run.groups > 1:
+        return None
     model, gpus = run.gpu_model or subject.gpu_model, run.ranks or subject.gpus
-    default = default_for(model, len(run.hosts) or subject.nodes, gpus, subject.racks)
+    default = default_for(model, count_hosts(run) or subject.nodes, gpus, subject.racks)
     return default and BandwidthThreshold(default.busbw_gbs, f"the default for {default.model}, from {default.source}")
+
+
+def count_hosts(run: Bandwidth) -> int:
+    """Returns how many hosts a run had, or 0 if its log does not list them all."""
+    return 0 if run.lacks_devices else len(run.hosts)
 
 
 def find_outliers(jobs: Sequence[tuple[Subject, Measurements]], thresholds: Mapping[str, object]) -> dict[int, Reason]:
@@ -125,10 +136,10 @@ def _has_result(measurements: Measurements) -> bool:
     return bool(measurements.bandwidth or measurements.goodput or measurements.diagnostics)
 
 
-def _speed(measurements: Measurements) -> tuple[float, str, int | None] | None:
-    """Returns a figure of which more is better, its unit, and the size of the largest message, if there is one."""
+def _speed(measurements: Measurements) -> tuple[float, str, Hashable] | None:
+    """Returns a figure of which more is better, its unit, and what else a test must share to be compared with it."""
     if (run := measurements.bandwidth) and run.sizes:
-        return max(size.busbw_gbs for size in run.sizes), "GB/s", run.sizes[-1].size_bytes
+        return max(size.busbw_gbs for size in run.sizes), "GB/s", (run.sizes[-1].size_bytes, run.groups)
     if (goodput := measurements.goodput) and goodput.avg_step_time_seconds:
         return 1 / goodput.avg_step_time_seconds, "steps a second", None
     if goodput and goodput.avg_tflops_per_gpu is not None:
@@ -148,11 +159,9 @@ def _check_run(subject: Subject, run: Bandwidth, limits: Limits) -> Iterator[Rea
         yield Reason("wrong_values", f"The test found wrong values, {where}.")
     elif run.outcome == "error":
         yield _reason_for_error(run.error)
-    elif run.ranks == 1:
-        message = (
-            "The test ran with one rank, so no data left the GPU. If more were started, they did not find each other"
-        )
-        yield Reason("setup_error", f"{message}: build nccl-tests with MPI=1, and give srun its --mpi option.")
+    elif too_small := _why_too_small(subject, run):
+        remedy = "If more were started, they did not find each other: build nccl-tests with MPI=1, and give srun its"
+        yield Reason("setup_error", f"{too_small} {remedy} --mpi option.")
     elif run.outcome == "truncated":
         yield Reason("truncated", f"The log stops after {counted(run.rows, 'row')}, with no footer.")
     elif not any(size.algbw_gbs or size.busbw_gbs for size in run.sizes):
@@ -163,6 +172,22 @@ def _check_run(subject: Subject, run: Bandwidth, limits: Limits) -> Iterator[Rea
         yield from _check_sweep(subject, run, limits)
     if run.used_tcp and not limits.allow_tcp:
         yield Reason("tcp_fallback", "NCCL sent its data over TCP sockets. If that is the fabric, set allow_tcp.")
+
+
+def _why_too_small(subject: Subject, run: Bandwidth) -> str | None:
+    """Says how a run falls short of the test that was meant. Its figures then say nothing of the links it left out."""
+    if not run.ranks:
+        return None
+    if run.ranks == run.groups and not run.lacks_devices:
+        each = " in each group" if run.groups > 1 else ""
+        return f"The test ran with one rank{each}, so no data left the GPU."
+    if run.ranks < subject.least_ranks and not run.lacks_devices:
+        return f"The test ran with {counted(run.ranks, 'rank')}, and was meant to have {subject.least_ranks:,}."
+    # Containers on several nodes can have one host name, so a run that has all of its ranks is believed.
+    has_all_ranks = subject.gpus is not None and run.ranks >= subject.gpus
+    if 0 < count_hosts(run) < subject.least_hosts and not has_all_ranks:
+        return f"The test ran on {counted(count_hosts(run), 'node')}, and was meant to span {subject.least_hosts:,}."
+    return None
 
 
 def _check_sweep(subject: Subject, run: Bandwidth, limits: Limits) -> Iterator[Reason]:
@@ -180,7 +205,7 @@ def _check_sweep(subject: Subject, run: Bandwidth, limits: Limits) -> Iterator[R
 
 def _check_training(goodput: Goodput, limits: Limits) -> Iterator[Reason]:
     if goodput.outcome == "wrong_values":
-        yield Reason("wrong_values", "The last loss is not a finite number.")
+        yield Reason("wrong_values", "The last loss or gradient is not a finite number.")
     elif goodput.outcome == "error":
         yield _reason_for_error(goodput.error)
     elif goodput.ratio is None and goodput.avg_step_time_seconds is None:
@@ -219,6 +244,8 @@ def _check_diagnostics(diagnostics: Diagnostics, limits: Limits) -> Iterator[Rea
         yield Reason("no_measurement", f"DCGM did not run {some_of(not_run)}.")
     elif all(test.status == "skip" for test in [test for test in tests if test.category != "Deployment"] or tests):
         yield Reason("no_measurement", "DCGM skipped every test of the hardware, or reports none.")
+    elif diagnostics.untested_gpus:
+        yield Reason("no_measurement", f"DCGM ran no test of the hardware on {some_of(diagnostics.untested_gpus, 8)}.")
 
 
 def describe_test(test: DiagTest) -> str:

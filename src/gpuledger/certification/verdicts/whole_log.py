@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gpuledger.certification.verdicts.judging import (
     Subject,
+    count_hosts,
     describe_test,
     find_outliers,
     judge,
@@ -38,7 +39,7 @@ def judge_log(kind: LogKind | None, found: Measurements, given: Given, threshold
     kinds = [own for own, part in parts.items() if part]
     check_keys(tuple(dict.fromkeys(key for own in kinds or KEYS for key in KEYS[own])), thresholds)
     subject = Subject(kind or "nccl", given.test, given.gpu_model, given.nodes or 1, given.gpus, given.racks)
-    reasons, findings = _judge_runs(found.runs, subject, thresholds)
+    reasons, findings = _judge_runs(found.runs, given, thresholds)
     for own in kinds or [subject.kind]:
         if own != "nccl" or not found.runs:
             reasons += judge(subject._replace(kind=own), found, thresholds).reasons
@@ -64,15 +65,15 @@ def judge_log(kind: LogKind | None, found: Measurements, given: Given, threshold
 
 
 def _judge_runs(
-    runs: list[Bandwidth], given: Subject, thresholds: Mapping[str, object]
+    runs: list[Bandwidth], given: Given, thresholds: Mapping[str, object]
 ) -> tuple[list[Reason], list[Finding]]:
     """Judges each run of nccl-tests by itself, and then compares the runs that passed with each other."""
     reasons: dict[int, list[Reason]] = {}
     findings: list[Finding] = []
     passed: dict[int, tuple[Subject, Measurements]] = {}
     for index, run in enumerate(runs):
-        model, nodes = given.gpu_model or run.gpu_model, len(run.hosts) or given.nodes
-        subject = Subject("nccl", given.nccl_test or run.test, model, nodes, run.ranks or given.gpus, given.racks)
+        subject = _subject_of(run, given)
+        model, nodes = subject.gpu_model, subject.nodes
         alone = Measurements(bandwidth=replace(run, gpu_model=model))
         verdict, reasons[index] = judge(subject, alone, thresholds)
         if verdict == "passed":
@@ -91,6 +92,16 @@ def _judge_runs(
     return named, findings
 
 
+def _subject_of(run: Bandwidth, given: Given) -> Subject:
+    """Returns what one run tested. The size that the user gives is what each run was meant to have."""
+    # With gaps in the list of devices the number of nodes is unknown, and 0 fits no default.
+    nodes = count_hosts(run) or given.nodes or (0 if run.lacks_devices else 1)
+    is_only_nodes_given = given.nodes and not given.gpus and count_hosts(run) < given.nodes
+    gpus = None if is_only_nodes_given else run.ranks or given.gpus
+    test, model = given.test or run.test, given.gpu_model or run.gpu_model
+    return Subject("nccl", test, model, nodes, gpus, given.racks, given.nodes or 0, given.gpus or 0)
+
+
 def _run_name(index: int, run: Bandwidth) -> str:
     test = f", {run.test}" if run.test else ""
     hosts = f", on {some_of(run.hosts)}" if run.hosts else ""
@@ -104,8 +115,10 @@ def _findings_of_run(subject: Subject, run: Bandwidth, limits: Limits) -> Iterat
         yield Finding("threshold_met", "info", name, message, "")
     elif limits.min_algbw_gbs is None:
         lacking = [flag for flag, fact in (("--test", subject.nccl_test), ("--gpu-model", run.gpu_model)) if not fact]
-        if subject.gpus is None:
+        if not (run.ranks or subject.gpus):
             lacking += ["--nodes", "--gpus"]
+        elif not subject.nodes:
+            lacking.append("--nodes")
         remedy = "Give --threshold min_busbw_gbs=N" + (f", or try {', '.join(lacking)}" if lacking else "")
         message = f"The speed of {name} was not judged: no default fits this test, GPU model, scale and sweep."
         yield Finding("no_threshold", "warning", name, message, remedy + ".")

@@ -34,6 +34,10 @@ class Bandwidth(Struct, frozen=True, kw_only=True):
     test: str | None = None
     ranks: int | None = None
     hosts: list[str] = field(default_factory=list)
+    lacks_devices: bool = False
+    """Whether the list of devices has gaps. `ranks` then goes by the highest rank, and `hosts` may lack some."""
+    groups: int = 1
+    """Into how many groups NCCL_TESTS_SPLIT divided the ranks. Each runs the collective by itself."""
     gpu_model: str | None = None
     rows: int = 0
     peak_busbw_gbs: float | None = None
@@ -83,7 +87,7 @@ class Goodput(Struct, frozen=True, kw_only=True):
     checkpoint_step: int | None = None
     """The step of the last checkpoint that any attempt finished saving."""
     outcome: Outcome = "complete"
-    """This is `truncated` if the log stops short of the steps it announces, and `wrong_values` for a NaN loss."""
+    """This is `truncated` if the log stops short of the steps it announces, and `wrong_values` if it ends in NaN."""
     profile: str | None = None
     steps: int = 0
     """How many distinct step numbers the log has."""
@@ -121,6 +125,8 @@ class Diagnostics(Struct, frozen=True, kw_only=True):
     failed_tests: list[str] = field(default_factory=list)
     outcome: Outcome = "complete"
     tests: list[DiagTest] = field(default_factory=list)
+    untested_gpus: list[str] = field(default_factory=list)
+    """The GPUs that the report lists, and on which no test of the hardware ran."""
     error: LogError | None = None
 
 
