@@ -97,12 +97,12 @@ def test_finance_finds_the_command_lines_figures_on_every_page(browser, site):
         press(page, "link", "resnet", within="#workloads")
         shows_usage(page, command(site, "job", "vision/resnet")["totals"])
         press(page, "link", "n1", within="#cards")
-        node = command(site, "report", "--month", OPEN, "--where", "node=n1")["totals"]
+        node = command(site, "report", *month, "--where", "node=n1")["totals"]
         assert page.inner_text("#held") == f"{node['held_gpu_hours']:.1f}"
         press(page, "link", "Last month")
 
         press(page, "link", "Usage")
-        assert last_cells(page, "#rows") == costs
+        assert last_cells(page, "#usage-table") == costs
         press(page, "link", "Capacity")
         plan = command(site, "capacity", *month)
         assert page.inner_text("h1") == plan["verdict"]["headline"]
@@ -163,8 +163,8 @@ def test_dates_and_filters_work_without_script(browser, site):
         page.get_by_role("combobox", name="GPU model").select_option(index=1)
         press(page, "button", "Apply", drawn=False)
         page.get_by_text("Dates", exact=True).click()
-        page.get_by_label("From", exact=True).fill(f"{CLOSED}-01")
-        page.get_by_label("Up to").fill(f"{OPEN}-02")
+        page.get_by_label("First day").fill(f"{CLOSED}-01")
+        page.get_by_label("Last day").fill(f"{OPEN}-01")
         press(page, "button", "Show dates", drawn=False)
         dates = "--from", f"{CLOSED}-01", "--to", f"{OPEN}-02"
         shows_usage(page, command(site, "report", *dates, "--where", "gpu_model=*A100*")["totals"])

@@ -23,7 +23,7 @@ def text_of(html, element_id=None):
 
 
 def links_in(html):
-    return [unescape(address) for address in re.findall(r'(?:href|src|action)="([^"#]+)"', html)]
+    return [unescape(address) for address in re.findall(r'(?:href|src)="([^"#]+)"', html)]
 
 
 def series_in(html):
@@ -57,14 +57,14 @@ def test_200_teams_are_the_largest_and_the_others_and_still_add_up(crowd):
 
 
 def test_paging_reaches_every_row_once_and_keeps_the_order(crowd):
-    path, seen = f"/usage?{NOVEMBER}&by=workload&sort=held", []
+    path, seen = f"/usage?{NOVEMBER}&by=workload&usage.sort=-held_gpu_hours", []
     while path:
         html = page(crowd, path)
         seen += re.findall(r">job(\d+)</a>", html)
-        path = next(map(unescape, re.findall(r'href="([^"]+)">Next<', html)), None)
+        path = next(map(unescape, re.findall(r'href="([^"#]+)#usage-table">Next<', html)), None)
     assert seen == [str(n) for n in range(199, 0, -1)]
     assert "151 to 200 of 200" in text_of(html)
-    assert "The list ends before this page" in page(crowd, f"/usage?{NOVEMBER}&page=9")
+    assert "The list ends before this page" in page(crowd, f"/usage?{NOVEMBER}&usage.page=9")
 
 
 def test_odd_names_survive_in_links(crowd):
@@ -149,8 +149,9 @@ def test_a_period_with_no_data_shows_no_figure(crowd, path):
     [
         ("/?month=soon", 400, "2026-11"),
         ("/statements?month=13", 400, "2026-11"),
-        ("/usage?page=0", 400, "page"),
-        ("/usage?sort=<i>", 400, "sort"),
+        ("/usage?usage.page=<i>", 400, "page"),
+        ("/usage?by=<i>", 400, "namespace"),
+        ("/usage?where.<i>=a", 400, "namespace"),
         ("/waste?check=<i>", 400, "held_idle"),
         ("/explain?line=<i>", 400, "line"),
         ("/workload", 400, "name"),

@@ -28,6 +28,10 @@ async def _period(
     month: Annotated[str | None, Query(description="A calendar month, such as 2026-11.")] = None,
     last: Annotated[str | None, Query(description="A length such as 7d, to the end of the hour now running.")] = None,
 ) -> Period | None:
+    return read_period(start, end, month, last)
+
+
+def read_period(start: str | None, end: str | None, month: str | None, last: str | None) -> Period | None:
     # A "+" that was not escaped arrives as a space.
     start, end = (text[:11] + text[11:].strip().replace(" ", "+") if text else None for text in (start, end))
     return (

@@ -33,6 +33,13 @@ def describe_responses(
     }
 
 
+def describe_list(shape: type) -> dict[int | str, Any]:
+    """Describes the responses of a route that also takes `format=csv`."""
+    responses = describe_responses(shape)
+    responses[200]["content"]["text/csv"] = {}
+    return responses
+
+
 def build_document(app: FastAPI, prefix: str) -> dict[str, Any]:
     description = "Money is a decimal string, hours are numbers, and unknown is null."
     found = get_openapi(title="gpuledger", version=__version__, description=description, routes=app.routes)

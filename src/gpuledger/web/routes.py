@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Path, Query, Request
 from msgspec import Struct
-from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
@@ -26,9 +25,11 @@ from gpuledger.model.settings.schema import BillingModel
 from gpuledger.web import limits
 from gpuledger.web.auth.access import Via
 from gpuledger.web.dependencies import ChosenPeriod, Scoped, require_csrf
-from gpuledger.web.openapi import describe_responses
+from gpuledger.web.openapi import describe_list, describe_responses
 from gpuledger.web.responses import as_json
-from gpuledger.web.views.base import take_page
+from gpuledger.web.tables.files import as_attachment
+from gpuledger.web.tables.lists import Listed, Paged
+from gpuledger.web.views.base import ALL_ROWS
 from gpuledger.web.views.books import DOWNLOADS
 
 router = APIRouter(prefix="/api/v1", generate_unique_id_function=lambda route: route.name)
@@ -137,68 +138,66 @@ def me(request: Request, views: Scoped) -> Response:
     return as_json(Me(caller.name, caller.role, caller.teams, caller.via, request.state.csrf_token, caller.departments))
 
 
-@router.get("/teams", responses=describe_responses(TeamList))
-def teams(views: Scoped) -> Response:
+@router.get("/teams", responses=describe_list(TeamList))
+def teams(views: Scoped, listed: Listed) -> Response:
     """Your teams; or for the fleet's readers, those with usage in the newest two months."""
-    return as_json(TeamList(views.teams()))
+    return listed.respond(TeamList(views.teams()), "teams")
 
 
-@router.get("/report", responses=describe_responses(Report))
+@router.get("/report", responses=describe_list(Report))
 def report(
-    request: Request,
     views: Scoped,
+    paged: Paged,
     period: ChosenPeriod,
     by: By = None,
     where: Where = None,
     model: BillingModel | Literal[""] = "",
     sort: Annotated[Texts, Query()] = None,
     team: Team = None,
-    limit: Limit = limits.PAGE_ROWS,
-    offset: Offset = 0,
 ) -> Response:
     """Usage and cost. With no period, of all that was ingested."""
     chosen: dict[str, Any] = {"by": by or "team", "where": where or (), "sort": sort or (), "model": model or None}
-    result = views.report(period or views.whole_period, **chosen, limit=limit, offset=offset, team=team)
-    return respond_with_page(request, result, result.omitted_rows, offset + limit)
+    result = views.report(period or views.whole_period, **chosen, limit=paged.limit, offset=paged.offset, team=team)
+    return paged.respond_with_page(result, "rows", result.omitted_rows)
 
 
-@router.get("/departments", responses=describe_responses(DepartmentTree))
+@router.get("/departments", responses=describe_list(DepartmentTree))
 def departments(
     views: Scoped,
+    listed: Listed,
     period: ChosenPeriod,
     where: Where = None,
     statement: Annotated[bool, Query(description="Add up the statement of `month`, in place of its usage.")] = False,
 ) -> Response:
     """The tree of departments and teams, with subtotals. A tenant's subtotals have only what it may see."""
-    return as_json(views.departments(period or views.whole_period, where=where or (), statement=statement))
+    return listed.respond(
+        views.departments(period or views.whole_period, where=where or (), statement=statement), "rows"
+    )
 
 
-@router.get("/reconcile", responses=describe_responses(Reconciliation))
+@router.get("/reconcile", responses=describe_list(Reconciliation))
 def reconcile(
-    request: Request,
     views: Scoped,
+    paged: Paged,
     period: ChosenPeriod,
     where: Where = None,
     team: Team = None,
-    limit: Limit = limits.PAGE_ROWS,
-    offset: Offset = 0,
 ) -> Response:
     """Where the sources disagree, and what is at stake. A tenant sees the breaks that touch its own bill."""
     result = views.reconcile(period or views.whole_period, where=where or (), team=team)
-    breaks, omitted = take_page(result.breaks, limit, offset)
-    return respond_with_page(request, replace(result, breaks=breaks), omitted, offset + limit)
+    return paged.respond_with_cut(result, "breaks")
 
 
-@router.get("/compare", responses=describe_responses(Comparison))
-def compare(views: Scoped, period: ChosenPeriod, where: Where = None, team: Team = None) -> Response:
+@router.get("/compare", responses=describe_list(Comparison))
+def compare(views: Scoped, listed: Listed, period: ChosenPeriod, where: Where = None, team: Team = None) -> Response:
     """Each team's bill under the four billing models."""
-    return as_json(views.compare(period or views.whole_period, where=where or (), team=team))
+    return listed.respond(views.compare(period or views.whole_period, where=where or (), team=team), "rows")
 
 
-@router.get("/budget", responses=describe_responses(BudgetReport))
-def budget(views: Scoped, month: str | None = None, team: Team = None) -> Response:
+@router.get("/budget", responses=describe_list(BudgetReport))
+def budget(views: Scoped, listed: Listed, month: str | None = None, team: Team = None) -> Response:
     """Spending against the budgets in force in a month, by default this one."""
-    return as_json(views.budget(month, team=team))
+    return listed.respond(views.budget(month, team=team), "rows")
 
 
 @router.get("/month-to-date", responses=describe_responses(MonthToDate))
@@ -209,50 +208,54 @@ def month_to_date(
     return as_json(views.month_to_date(team, month))
 
 
-@router.get("/queue", responses=describe_responses(QueueReport))
+@router.get("/queue", responses=describe_list(QueueReport))
 def queue(
-    request: Request,
     views: Scoped,
+    paged: Paged,
     period: ChosenPeriod,
     by: By = None,
     where: Where = None,
     team: Team = None,
-    limit: Limit = limits.PAGE_ROWS,
-    offset: Offset = 0,
 ) -> Response:
     """Waits for GPUs."""
     result = views.queue(period or views.whole_period, by=by or "team", where=where or (), team=team)
-    rows, omitted = take_page(result.rows, limit, offset)
-    return respond_with_page(request, replace(result, rows=rows), omitted, offset + limit)
+    return paged.respond_with_cut(result, "rows")
 
 
-@router.get("/capacity", responses=describe_responses(CapacityReport))
+@router.get("/capacity", responses=describe_list(CapacityReport))
 def capacity(
     views: Scoped,
+    listed: Listed,
     period: ChosenPeriod,
     by: Annotated[Texts, Query(description="cluster, gpu_model or both.")] = None,
     where: Where = None,
     headroom: float | None = None,
 ) -> Response:
     """Supply, demand and a forecast, by default of the ledger's last 90 days. Not for tenants."""
-    return as_json(views.capacity(period or views.last_days(90), by=by or (), where=where or (), headroom=headroom))
+    return listed.respond(
+        views.capacity(period or views.last_days(90), by=by or (), where=where or (), headroom=headroom), "rows"
+    )
 
 
-@router.get("/rates", responses=describe_responses(BreakEvenRates))
+@router.get("/rates", responses=describe_list(BreakEvenRates))
 def rates(
     views: Scoped,
+    listed: Listed,
     period: ChosenPeriod,
     by: Annotated[Texts, Query(description="Any of gpu_model, cluster and supply.")] = None,
     where: Where = None,
     occupancy: float = USUAL_OCCUPANCY,
 ) -> Response:
     """What each GPU model cost, and the rate at which it breaks even. Not for tenants."""
-    return as_json(views.rates(period or views.whole_period, by=by or (), where=where or (), occupancy=occupancy))
+    return listed.respond(
+        views.rates(period or views.whole_period, by=by or (), where=where or (), occupancy=occupancy), "rows"
+    )
 
 
-@router.get("/inference", responses=describe_responses(InferenceReport))
+@router.get("/inference", responses=describe_list(InferenceReport))
 def inference(
     views: Scoped,
+    listed: Listed,
     period: ChosenPeriod,
     by: Annotated[Texts, Query(description="Keys to group by, such as model,caller.")] = None,
     where: Where = None,
@@ -261,36 +264,40 @@ def inference(
 ) -> Response:
     """The tokens that models served, and their cost. A tenant sees its own models and its own calls."""
     period = period or views.whole_period
-    return as_json(views.inference(period, by=by or (), where=where or (), api_price=api_price, team=team))
+    return listed.respond(
+        views.inference(period, by=by or (), where=where or (), api_price=api_price, team=team), "rows"
+    )
 
 
-@router.get("/waste", responses=describe_responses(WasteReport))
+@router.get("/waste", responses=describe_list(WasteReport))
 def waste(
-    request: Request,
     views: Scoped,
+    paged: Paged,
     period: ChosenPeriod,
     where: Where = None,
     check: Annotated[Texts, Query(description="Only findings with these codes.")] = None,
     team: Team = None,
-    limit: Limit = limits.PAGE_ROWS,
-    offset: Offset = 0,
 ) -> Response:
     """What was wasted, costliest first."""
     period = period or views.whole_period
-    result = views.waste(period, where=where or (), checks=check or (), limit=limit, offset=offset, team=team)
-    return respond_with_page(request, result, result.omitted_findings, offset + limit)
+    result = views.waste(
+        period, where=where or (), checks=check or (), limit=paged.limit, offset=paged.offset, team=team
+    )
+    return paged.respond_with_page(result, "findings", result.omitted_findings)
 
 
-@router.get("/statements", responses=describe_responses(MonthList))
-def statements(views: Scoped) -> Response:
+@router.get("/statements", responses=describe_list(MonthList))
+def statements(views: Scoped, listed: Listed) -> Response:
     """The months that have a statement."""
-    return as_json(MonthList(views.months()))
+    return listed.respond(MonthList(views.months()), "months")
 
 
-@router.get("/statements/{month}", responses=describe_responses(Statement))
-def statement(views: Scoped, month: Month, team: Team = None, department: Department = None) -> Response:
+@router.get("/statements/{month}", responses=describe_list(Statement))
+def statement(
+    views: Scoped, listed: Listed, month: Month, team: Team = None, department: Department = None
+) -> Response:
     """A closed month's never changes. An open month's is what closing it now would give."""
-    return as_json(views.statement(month, team=team, department=department))
+    return listed.respond(views.statement(month, team=team, department=department), "lines")
 
 
 @router.get(
@@ -308,52 +315,60 @@ def download(
 ) -> Response:
     """The statement as a file. The journal is not for tenants."""
     file = views.download(month, kind, team=team, department=department, view=view)
-    return Response(file.content, 200, {"Content-Disposition": f'attachment; filename="{file.name}"'}, file.media_type)
+    return as_attachment(*file)
 
 
-@router.get("/changes", responses=describe_responses(Changes))
-def changes(views: Scoped, month: str | None = None, where: Where = None, team: Team = None) -> Response:
+@router.get("/changes", responses=describe_list(Changes))
+def changes(
+    views: Scoped, listed: Listed, month: str | None = None, where: Where = None, team: Team = None
+) -> Response:
     """Why each team's statement differs from the one before. The month is by default the last that ended."""
-    return as_json(views.changes(month, where=where or (), team=team))
+    return listed.respond(views.changes(month, where=where or (), team=team), "rows")
 
 
-@router.get("/explain", responses=describe_responses(Explanation))
+@router.get("/explain", responses=describe_list(Explanation))
 def explain(
     views: Scoped,
+    listed: Listed,
     period: ChosenPeriod,
     line: Annotated[str | None, Query(description="A statement line's id.")] = None,
     team: Team = None,
     workload: str | None = None,
     cluster: Cluster = None,
-    limit: Limit = limits.PAGE_ROWS,
+    limit: Annotated[int | None, Query(ge=1, le=limits.PAGE_ROWS, description="The most rows in each list.")] = None,
 ) -> Response:
     """A statement line, a workload or a team, down to holdings, cards and hours."""
     period = period or (views.whole_period if line is None and workload is None else None)
-    return as_json(views.explain(line, period, team=team, workload=workload, cluster=cluster, limit=limit))
+    limit = limit or (ALL_ROWS if listed.is_csv else limits.PAGE_ROWS)
+    return listed.respond(
+        views.explain(line, period, team=team, workload=workload, cluster=cluster, limit=limit), "holdings"
+    )
 
 
-@router.get("/job", responses=describe_responses(Job))
-def job(views: Scoped, period: ChosenPeriod, name: Workload, cluster: Cluster = None) -> Response:
+@router.get("/job", responses=describe_list(Job))
+def job(views: Scoped, listed: Listed, period: ChosenPeriod, name: Workload, cluster: Cluster = None) -> Response:
     """One workload. With no period, over its whole life."""
-    return as_json(views.job(name, period, cluster=cluster))
+    return listed.respond(views.job(name, period, cluster=cluster), "runs")
 
 
-@router.get("/timelines/team", responses=describe_responses(Timeline))
-def team_timeline(views: Scoped, period: ChosenPeriod, name: str) -> Response:
+@router.get("/timelines/team", responses=describe_list(Timeline))
+def team_timeline(views: Scoped, listed: Listed, period: ChosenPeriod, name: str) -> Response:
     """A team's GPUs, utilization, memory, temperature and power. With no period, in the newest month."""
-    return as_json(views.team_timeline(name, period))
+    return listed.respond(views.team_timeline(name, period), "points")
 
 
-@router.get("/timelines/workload", responses=describe_responses(Timeline))
-def workload_timeline(views: Scoped, period: ChosenPeriod, name: Workload, cluster: Cluster = None) -> Response:
+@router.get("/timelines/workload", responses=describe_list(Timeline))
+def workload_timeline(
+    views: Scoped, listed: Listed, period: ChosenPeriod, name: Workload, cluster: Cluster = None
+) -> Response:
     """The same of a workload. With no period, over its whole life."""
-    return as_json(views.workload_timeline(name, period, cluster=cluster))
+    return listed.respond(views.workload_timeline(name, period, cluster=cluster), "points")
 
 
-@router.get("/timelines/node", responses=describe_responses(Timeline))
-def node_timeline(views: Scoped, period: ChosenPeriod, name: str, cluster: Cluster = None) -> Response:
+@router.get("/timelines/node", responses=describe_list(Timeline))
+def node_timeline(views: Scoped, listed: Listed, period: ChosenPeriod, name: str, cluster: Cluster = None) -> Response:
     """The same of a node, and who held it. A tenant sees only its own holdings there."""
-    return as_json(views.node_timeline(name, period, cluster=cluster))
+    return listed.respond(views.node_timeline(name, period, cluster=cluster), "points")
 
 
 @router.get("/data-health", responses=describe_responses(DataHealth))
@@ -362,11 +377,10 @@ def data_health(views: Scoped) -> Response:
     return as_json(views.data_health())
 
 
-@router.get("/log", responses=describe_responses(Log))
-def log(request: Request, views: Scoped, limit: Limit = limits.PAGE_ROWS, offset: Offset = 0) -> Response:
+@router.get("/log", responses=describe_list(Log))
+def log(views: Scoped, paged: Paged) -> Response:
     """Who changed the settings, closed a month or gave a credit, oldest first. Not for tenants."""
-    entries, omitted = take_page(views.log(), limit, offset)
-    return respond_with_page(request, Log(entries), omitted, offset + limit)
+    return paged.respond_with_cut(Log(views.log()), "entries")
 
 
 @router.post(

@@ -30,12 +30,15 @@ from gpuledger.core.source_names import FIRST_INGEST, has_history, ingest_comman
 from gpuledger.core.times import HOUR_MS, Interval, rfc3339
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.keys import ANNOTATION_PREFIX, TIME_KEYS
-from gpuledger.model.measures import REPORT_COLUMNS, FleetMeasures
+from gpuledger.model.measures import REPORT_COLUMNS, FleetMeasures, utilization_of_row
 from gpuledger.model.object_metadata import is_stored, metadata_names
 from gpuledger.model.results.rows import ReportRow, ReportTotals
 from gpuledger.model.results.usage import Report
 from gpuledger.model.settings.schema import Settings
 from gpuledger.model.usage import Status
+
+# Rows can be sorted by this, though it is worked out from their columns.
+_UTILIZATION = "utilization"
 
 
 @dataclass(frozen=True)
@@ -171,12 +174,13 @@ def sort_order(by: Sequence[str], sort: Sequence[str]) -> list[tuple[str, bool]]
         name.partition("_")[0]: name for name in REPORT_COLUMNS
     }
     order = []
+    columns[_UTILIZATION] = _UTILIZATION
     for given in sort or [*(key for key in by if key in TIME_KEYS), "cost", "held"]:
         name = given.removeprefix("-").removesuffix(":asc").removesuffix(":desc")
         if name not in columns:
-            choices = [*by, *(measure.partition("_")[0] for measure in REPORT_COLUMNS)]
+            choices = [*by, *(measure.partition("_")[0] for measure in REPORT_COLUMNS), _UTILIZATION]
             raise InputError(f"has no column {name!r}.{did_you_mean(name, choices)} Use {', '.join(choices)}.")
-        descends = given.startswith("-") or given.endswith(":desc") or columns[name] in REPORT_COLUMNS
+        descends = given.startswith("-") or given.endswith(":desc") or columns[name] not in by
         order.append((columns[name], descends and not given.endswith(":asc")))
     return order
 
@@ -184,12 +188,15 @@ def sort_order(by: Sequence[str], sort: Sequence[str]) -> list[tuple[str, bool]]
 def _sort_rows(rows: list[Any], order: Sequence[tuple[str, bool]]) -> list[ReportRow]:
     """Sorts the rows. Rows that lack a value come last, whichever way the column is sorted."""
     for column, descending in reversed(order):
-        present = sorted([row for row in rows if row[column] is not None], key=_sort_key(column), reverse=descending)
-        rows = present + [row for row in rows if row[column] is None] if len(present) < len(rows) else present
+        key = _sort_key(column)
+        present = sorted([row for row in rows if key(row) is not None], key=key, reverse=descending)
+        rows = present + [row for row in rows if key(row) is None] if len(present) < len(rows) else present
     return rows
 
 
 def _sort_key(column: str) -> Callable[[dict[str, Any]], Any]:
+    if column == _UTILIZATION:
+        return utilization_of_row
     # When clocks go back, an hour's text no longer sorts as its time does.
     return (lambda row: datetime.fromisoformat(row[column])) if column == "hour" else itemgetter(column)
 

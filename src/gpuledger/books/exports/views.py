@@ -32,10 +32,11 @@ class TableView:
             shared = {"month": statement.month, "status": statement.status, "currency": statement.currency}
             for own in self.records(statement):
                 record = {**shared, **own}
-                yield [_tidy(record[name]) for name in self.columns]
+                yield [tidy(record[name]) for name in self.columns]
 
 
-def _tidy(value: object) -> object:
+def tidy(value: object) -> object:
+    """Returns a value as every file has it: text that can be printed, and no noise at the end of a float."""
     if isinstance(value, str):
         return printable(value)
     return round(value, HOUR_DECIMALS) if isinstance(value, float) else value

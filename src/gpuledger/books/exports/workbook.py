@@ -1,7 +1,8 @@
 """Writes every view as a sheet of one workbook. Numbers and dates keep their types, and text is never a formula."""
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC
 from typing import Any, BinaryIO
@@ -10,7 +11,7 @@ import xlsxwriter
 
 from gpuledger.books.exports.files import scratch_folder
 from gpuledger.books.exports.selection import PARTIAL_VIEWS, findings_about_workloads
-from gpuledger.books.exports.views import VIEWS, ColumnType, TableView, workloads_view
+from gpuledger.books.exports.views import VIEWS, ColumnType, TableView, tidy, workloads_view
 from gpuledger.core.errors import InputError
 from gpuledger.core.money import minor_digits
 from gpuledger.core.progress import Progress
@@ -40,7 +41,30 @@ def write_workbook(
             f"These months have up to {longest:,} rows, and a sheet holds {MOST_ROWS:,}. "
             "Export fewer months, or use parquet."
         )
-    decimals = max(minor_digits(statement.currency) for statement in statements)
+    packed = io.BytesIO()
+    count = 0
+    with _open_workbook(packed, max(minor_digits(one.currency) for one in statements)) as (book, formats):
+        for name, view, own in _list_sheets(statements, workloads):
+            count += _fill(book.add_worksheet(name), view.columns, _rows_of(name, view, own, progress), formats)
+        _add_notes(book.add_worksheet("Notes"), workloads, formats["heading"])
+        book.get_worksheet_by_name("Teams").activate()
+    file.write(packed.getbuffer())
+    return count
+
+
+def write_single_sheet(columns: Mapping[str, ColumnType], rows: Sequence[Sequence[Any]], currency: str) -> bytes:
+    """Returns a workbook of one table."""
+    if len(rows) > MOST_ROWS:
+        raise InputError(f"The table has {len(rows):,} rows, and a sheet holds {MOST_ROWS:,}. Take it as CSV.")
+    packed = io.BytesIO()
+    with _open_workbook(packed, minor_digits(currency)) as (book, formats):
+        _fill(book.add_worksheet("Rows"), columns, (list(map(tidy, row)) for row in rows), formats)
+    return packed.getvalue()
+
+
+@contextmanager
+def _open_workbook(packed: BinaryIO, decimals: int) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Gives a workbook, with a format for each type of column and for headings. Money has this many decimals."""
     patterns = {
         "text": "@",
         "date": "yyyy-mm-dd",
@@ -51,24 +75,20 @@ def write_workbook(
         "rate": "#,##0.00########",
         "money": f"#,##0.{'0' * decimals}".rstrip("."),
     }
-    packed = io.BytesIO()
-    count = 0
     with scratch_folder() as scratch:
         book = xlsxwriter.Workbook(packed, {"constant_memory": True, "tmpdir": str(scratch)})
         formats = {kind: book.add_format({"num_format": pattern}) for kind, pattern in patterns.items()}
-        heading = book.add_format({"bold": True, "bottom": 1, "bg_color": "#EEF2F5"})
-        for name, view, own in _list_sheets(statements, workloads):
-            sheet = book.add_worksheet(name)
-            sheet.write_row(0, 0, list(view.columns), heading)
-            count += _fill(sheet, view, own, formats, progress)
-        _add_notes(book.add_worksheet("Notes"), workloads, heading)
-        book.get_worksheet_by_name("Teams").activate()
+        yield book, formats | {"heading": book.add_format({"bold": True, "bottom": 1, "bg_color": "#EEF2F5"})}
         try:
             book.close()
         except xlsxwriter.exceptions.FileCreateError as error:
             raise error.args[0] from None
-    file.write(packed.getbuffer())
-    return count
+
+
+def _rows_of(name: str, view: TableView, statements: Sequence[Statement], progress: Progress) -> Iterator[list[Any]]:
+    for done, statement in enumerate(statements):
+        progress(f"Writing the sheet {name}", done / len(statements))
+        yield from view.rows([statement])
 
 
 def _list_sheets(
@@ -106,22 +126,21 @@ def _add_notes(sheet: Any, workloads: Sequence[WorkloadCosts], heading: Any) -> 
 
 
 def _fill(
-    sheet: Any, view: TableView, statements: Sequence[Statement], formats: Mapping[str, Any], progress: Progress
+    sheet: Any, columns: Mapping[str, ColumnType], rows: Iterable[Sequence[Any]], formats: Mapping[str, Any]
 ) -> int:
-    kinds = list(view.columns.values())
+    kinds = list(columns.values())
+    for column, name in enumerate(columns):
+        _write_cell(sheet, (0, column), "text", name, formats["heading"])
     # The filter's button covers the end of a heading.
-    widths = [max(len(name) + 3, _WIDTHS.get(kind, 0)) for name, kind in view.columns.items()]
+    widths = [max(len(name) + 3, _WIDTHS.get(kind, 0)) for name, kind in columns.items()]
     count, filled = 0, set[int]()
-    for done, statement in enumerate(statements):
-        progress(f"Writing the sheet {sheet.name}", done / len(statements))
-        for row in view.rows([statement]):
-            count += 1
-            for column, (kind, value) in enumerate(zip(kinds, row, strict=True)):
-                if value is not None:
-                    filled.add(column)
-                    _write_cell(sheet, (count, column), kind, value, formats[kind])
-                    if kind == "text":
-                        widths[column] = max(widths[column], len(value) + 2)
+    for count, row in enumerate(rows, 1):
+        for column, (kind, value) in enumerate(zip(kinds, row, strict=True)):
+            if value is not None:
+                filled.add(column)
+                _write_cell(sheet, (count, column), kind, str(value) if kind == "text" else value, formats[kind])
+                if kind == "text":
+                    widths[column] = max(widths[column], len(str(value)) + 2)
     for column, width in enumerate(widths):
         # An empty column is hidden and not left out, so that formulas and programs find the others in their places.
         sheet.set_column(column, column, min(width, _WIDEST_TEXT), None, {"hidden": count > 0 and column not in filled})

@@ -1,6 +1,6 @@
 """The pages, one in each module. They are filled from the caller's `Views` and from nothing else."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Depends
 
 from gpuledger.web.pages import (
     capacity,
@@ -15,10 +15,11 @@ from gpuledger.web.pages import (
     waste,
     workload,
 )
+from gpuledger.web.pages.scope import read_dates
 from gpuledger.web.pages.sign_in import error_page, sign_in_page
 
 __all__ = ["error_page", "router", "sign_in_page"]
 
-router = APIRouter(include_in_schema=False)
+router = APIRouter(include_in_schema=False, dependencies=[Depends(read_dates)])
 for _page in (fleet, team, usage, workload, node, capacity, waste, statements, explain, reconciliation, health):
     router.include_router(_page.router)

@@ -25,6 +25,14 @@ def day_name(day: date) -> str:
     return f"{day.day} {day:%b %Y}"
 
 
+def day_before(day: str) -> str:
+    """Returns the last day of a period that ends at the start of this one, or "" if the text is not a date."""
+    try:
+        return str(date.fromisoformat(day) - timedelta(days=1))
+    except (ValueError, OverflowError):
+        return ""
+
+
 def month_name(month: str) -> str:
     return f"{times.first_day(month):%B %Y}"
 

@@ -1,21 +1,24 @@
 """The parts that all pages have around their content: the period, the filters and paging."""
 
-import glob
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends, Query, Request
-from fastapi.responses import HTMLResponse
-from msgspec.structs import replace
+from fastapi import Depends, Query, Request, Response
 
 from gpuledger.core import times
 from gpuledger.core.period import Period
 from gpuledger.core.times import Interval
+from gpuledger.model.results.service import NotFound
 from gpuledger.model.results.usage import Report
-from gpuledger.web.dependencies import Scoped
+from gpuledger.web.dependencies import Scoped, read_period
+from gpuledger.web.pages.links import Links
 from gpuledger.web.pages.rendering import render
+from gpuledger.web.pages.scope import exactly
+from gpuledger.web.tables import Tables
+from gpuledger.web.tables.files import download_table
 from gpuledger.web.views import Views
+from gpuledger.web.views.base import ALL_ROWS
 
 T = TypeVar("T")
 ROWS_ON_A_PAGE = 50
@@ -44,8 +47,8 @@ class Sections:
     A page that lacks a section asks for itself again, with `wait`.
     """
 
-    def __init__(self, views: Scoped, wait: bool = False) -> None:
-        self._views, self._wait = views, wait
+    def __init__(self, views: Scoped, wait: bool = False, download: str = "") -> None:
+        self._views, self._wait = views, wait or bool(download)
 
     def __call__(self, ask: Callable[[], T]) -> T | None:
         return ask() if self._wait else self._views.if_ready(ask)
@@ -54,12 +57,8 @@ class Sections:
 Soon = Annotated[Sections, Depends()]
 
 
-def exactly(**names: str | None) -> dict[str, str]:
-    """Returns a filter for exactly these names, escaped because a report reads its filter as globs."""
-    return {key: glob.escape(name) for key, name in names.items() if name}
-
-
-def _hardware(cluster: str = "", gpu_model: str = "") -> dict[str, str]:
+def _hardware(request: Request, cluster: str = "", gpu_model: str = "") -> dict[str, str]:
+    request.state.applied_filters = {"team", "cluster", "gpu_model"}
     return exactly(cluster=cluster, gpu_model=gpu_model)
 
 
@@ -67,14 +66,15 @@ Hardware = Annotated[dict[str, str], Depends(_hardware)]
 
 
 def whole_report(
-    views: Views, period: Period | None, by: str, where: dict[str, str], with_checks: bool = False
+    views: Views,
+    period: Period | None,
+    by: str,
+    where: dict[str, str],
+    with_checks: bool = False,
+    team: str | None = None,
 ) -> Report:
-    """Returns a report with all of its rows, which the views give only a page at a time."""
-    report = views.report(period, by=by, where=where, with_checks=with_checks)
-    while report.omitted_rows:
-        more = views.report(period, by=by, where=where, offset=len(report.rows), with_checks=with_checks)
-        report = replace(more, rows=report.rows + more.rows)
-    return report
+    """Returns a report with all of its rows."""
+    return views.report(period, by=by, where=where, team=team, limit=ALL_ROWS, with_checks=with_checks)
 
 
 def hardware_choices(views: Views, period: Period | None) -> dict[str, list[str]]:
@@ -87,21 +87,31 @@ def team_choices(views: Views) -> dict[str, list[str]]:
     return {"team": teams} if len(teams) > 1 else {}
 
 
+def filter_choices(views: Views, period: Period | None) -> dict[str, list[str]]:
+    """Returns the teams, clusters and GPU models that the form for filters offers."""
+    return team_choices(views) | hardware_choices(views, period)
+
+
 def month_of(views: Views, period: Period | None) -> str:
-    """Returns the month whose budgets go with a period."""
-    return (period or views.default_period).month or views.this_month
+    """Returns the month whose statement and budgets go with a period, which is the month that it ends in."""
+    start_ms, end_ms = views.interval(period)
+    # Dates that run on into the future go with the present month.
+    return max(views.month_at(start_ms), min(views.month_at(end_ms - 1), views.this_month))
 
 
-def show_pending(
-    request: Request, views: Views, name: str, interval: Interval | None, **values: object
-) -> HTMLResponse:
+def show_pending(request: Request, views: Views, name: str, interval: Interval | None, **values: Any) -> Response:
     """Renders the placeholder for a page of which nothing is ready."""
     period = interval and dict(zip(("start", "end"), map(times.to_datetime, interval), strict=True))
     return show(request, views, "pending.html", name=name, period=period, **values)
 
 
-def show(request: Request, views: Views, template: str, **values: object) -> HTMLResponse:
-    """Renders a page, with the values that the frame around every page needs."""
+def show(
+    request: Request, views: Views, template: str, *, about: Sequence[str | None] = (), **values: object
+) -> Response:
+    """Renders a page, with the values that the frame around every page needs, or else the table that it is asked for.
+
+    A download is named after its table, the teams and the period. `about` replaces the last two.
+    """
     presets = {
         "This month": {"month": views.this_month},
         "Last month": {"month": times.month_after(views.this_month, -1)},
@@ -116,4 +126,19 @@ def show(request: Request, views: Views, template: str, **values: object) -> HTM
         "choices": {},
         "updating": views.is_stale,
     }
-    return render(request, template, frame | values)
+    tables = Tables(request.query_params)
+    page = render(request, template, frame | values | {"page_tables": tables})
+    if not (asked := request.query_params.get("download")):
+        return page
+    if tables.download is None:
+        raise NotFound("This page has no such table, or the table has no rows in this period.")
+    about = about or _describe_scope(request, views)
+    return download_table(tables.download, asked.rpartition(".")[2], about, views.currency)
+
+
+def _describe_scope(request: Request, views: Views) -> list[str | None]:
+    """Returns the teams, the period and the filters that the page's figures keep to."""
+    links = Links(request)
+    applied = {key: name for key, name in links.filters.items() if key in getattr(request.state, "applied_filters", ())}
+    period = views.name_period(views.interval(read_period(*map(links.period.get, ("from", "to", "month", "last")))))
+    return [views.name_teams(applied.pop("team", None)), period, *applied.values()]

@@ -4,7 +4,8 @@ from fastapi import APIRouter, Request, Response
 
 from gpuledger.web.dependencies import ChosenPeriod, Scoped
 from gpuledger.web.pages import charts
-from gpuledger.web.pages.layout import PageNumber, Paging, Soon, exactly, show
+from gpuledger.web.pages.layout import PageNumber, Paging, Soon, show
+from gpuledger.web.pages.scope import OwnCluster, exactly
 
 router = APIRouter()
 
@@ -18,7 +19,7 @@ def node(
     soon: Soon,
     period: ChosenPeriod,
     name: str,
-    cluster: str = "",
+    cluster: OwnCluster,
     page: PageNumber = 1,
 ) -> Response:
     timeline = views.node_timeline(name, period, cluster=cluster or None)

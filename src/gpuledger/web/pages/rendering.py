@@ -13,7 +13,8 @@ from gpuledger.core.html.templates import FORMAT_FILTERS, create_environment
 from gpuledger.model.measures import utilization_of_row
 from gpuledger.model.results.usage import BUDGET_NOTE
 from gpuledger.web.pages import formatting
-from gpuledger.web.pages.links import PERIOD_KEYS, Links
+from gpuledger.web.pages.links import PERIOD_KEYS, Links, parameter_of
+from gpuledger.web.tables import ROWS_ON_A_PAGE, Column
 
 
 @cache
@@ -23,8 +24,10 @@ def _environment() -> Environment:
         templates.filters[function.__name__] = formatting.or_unknown(function)
     for helper in (formatting.share, formatting.day_name, formatting.month_name, formatting.with_code, counted):
         templates.filters[helper.__name__] = helper
+    templates.filters["day_before"] = formatting.day_before
     templates.filters["utilization"] = utilization_of_row
     templates.globals |= {"period_name": formatting.period_name, "PERIOD_KEYS": PERIOD_KEYS, "budget_note": BUDGET_NOTE}
+    templates.globals |= {"Column": Column, "ROWS_ON_A_PAGE": ROWS_ON_A_PAGE, "parameter_of": parameter_of}
     templates.globals |= {"version": version("gpuledger"), "plotly_version": version("plotly")}
     return templates
 
@@ -39,5 +42,6 @@ def render(request: Request, template: str, values: Mapping[str, object], status
     # An error can come before the request has been looked at. Jinja keeps the name `caller` for itself.
     reader, csrf_token = (getattr(request.state, name, None) for name in ("caller", "csrf_token"))
     frame = {"links": Links(request), "reader": reader, "csrf_token": csrf_token, "updating": False}
+    frame["applied_filters"] = getattr(request.state, "applied_filters", ())
     page = _environment().get_template(template).render({**frame, **values})
     return HTMLResponse(page.encode(errors="replace"), status)

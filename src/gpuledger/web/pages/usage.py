@@ -1,62 +1,54 @@
-"""The Usage page lists every team, workload or node, sorted and a page at a time."""
+"""The Usage page groups usage by any key, and lists all of it."""
 
-from typing import TYPE_CHECKING, Literal
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from gpuledger.model.keys import PAGE_CHOICES
-from gpuledger.web.dependencies import ChosenPeriod, Scoped
-from gpuledger.web.pages.layout import (
-    Hardware,
-    PageNumber,
-    Paging,
-    Soon,
-    hardware_choices,
-    show,
-    show_pending,
-    team_choices,
-)
+from gpuledger.api.arguments import parse_by
+from gpuledger.model.keys import PAGE_CHOICES, PREFIXES, REPORT_KEYS
+from gpuledger.web.dependencies import Scoped
+from gpuledger.web.pages.layout import Soon, filter_choices, show, show_pending
+from gpuledger.web.pages.scope import UsageScope
+from gpuledger.web.tables import Arrangement, Column
+from gpuledger.web.tables.usage_columns import MEASURES, key_column, noun_of
+from gpuledger.web.views.base import ALL_ROWS
 
 router = APIRouter()
 
-# FastAPI checks and documents the choices of a Literal. A type checker cannot read one that is made at run time.
-if TYPE_CHECKING:
-    Grouping = str
-else:
-    Grouping = Literal[*PAGE_CHOICES]
+# A name of one of these keys is unique only together with some others.
+_KEYS_OF_A_ROW = {key: choice.keys for key, choice in PAGE_CHOICES.items()} | {
+    "owner": "cluster,namespace,owner,team",
+    "gpu": "cluster,node,gpu",
+}
 
 
 @router.get("/usage")
-def usage(
-    request: Request,
-    views: Scoped,
-    soon: Soon,
-    period: ChosenPeriod,
-    where: Hardware,
-    by: Grouping | None = None,
-    sort: Literal["cost", "held", "busy", "name"] = "cost",
-    team: str = "",
-    page: PageNumber = 1,
-) -> Response:
-    key, paging = by or ("team" if views.caller.sees_fleet or views.caller.departments else "workload"), Paging(page)
-    order = {"cost": [], "name": [key]}.get(sort, [sort])
-    keys = PAGE_CHOICES[key].keys
-    report = soon(
-        lambda: views.report(
-            period, by=keys, where=where, team=team or None, sort=order, limit=paging.size, offset=paging.offset
-        )
-    )
-    if not report:
-        return show_pending(request, views, "Usage", views.interval(period))
-    choices = team_choices(views) | hardware_choices(views, period)
+def usage(request: Request, views: Scoped, soon: Soon, scope: UsageScope, by: str = "", label: str = "") -> Response:
+    """`by` is as on the command line. The form for labels gives only the prefix there, and the rest in `label`."""
+    by = by + label.strip() if by in PREFIXES else by
+    chosen = parse_by(by or ("team" if views.caller.sees_fleet or views.caller.departments else "workload"))
+    keys = parse_by([_KEYS_OF_A_ROW.get(key, key) for key in chosen])
+    columns = [
+        *map(key_column, chosen),
+        *(key_column(key, spare=True) if key in ("team", "node") else Column(key) for key in keys if key not in chosen),
+        *MEASURES,
+    ]
+    order = Arrangement.read(request.query_params, "usage", columns)
+    sort = [f"{order.column.key}:{'desc' if order.descends else 'asc'}"] if order.column else []
+    limit = ALL_ROWS if order.is_download else order.size
+    ask = partial(views.report, scope.period, by=keys, where=scope.where, team=scope.team, sort=sort)
+    if not (report := soon(lambda: ask(limit=limit, offset=order.offset))):
+        return show_pending(request, views, "Usage", views.interval(scope.period))
     return show(
         request,
         views,
         "usage.html",
         report=report,
-        by=key,
-        sort=sort,
-        groupings=PAGE_CHOICES,
-        paging=paging,
-        choices=choices,
+        by=",".join(chosen),
+        noun=" and ".join(map(noun_of, chosen)),
+        columns=columns,
+        usual_keys={key: noun_of(key) for key in PAGE_CHOICES},
+        all_keys={key: noun_of(key) for key in REPORT_KEYS},
+        prefixes=PREFIXES,
+        choices=filter_choices(views, scope.period),
     )

@@ -7,7 +7,8 @@ from fastapi import APIRouter, Request, Response
 from gpuledger.core.period import Period
 from gpuledger.web.dependencies import ChosenPeriod, Scoped
 from gpuledger.web.pages import charts
-from gpuledger.web.pages.layout import PageNumber, Paging, Soon, exactly, show
+from gpuledger.web.pages.layout import PageNumber, Paging, Soon, show
+from gpuledger.web.pages.scope import OwnCluster, exactly
 
 router = APIRouter()
 
@@ -19,8 +20,8 @@ def workload(
     soon: Soon,
     period: ChosenPeriod,
     name: str,
+    cluster: OwnCluster,
     namespace: str = "",
-    cluster: str = "",
     page: PageNumber = 1,
 ) -> Response:
     called = f"{namespace}/{name}" if namespace else name

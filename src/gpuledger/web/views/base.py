@@ -1,5 +1,6 @@
 """What all views share: the caller, its scope, the cache and the default period."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,6 +26,8 @@ from gpuledger.web.scope import Scope
 from gpuledger.web.state import AppState
 
 T = TypeVar("T")
+# The limit of a list that is wanted whole, as a download is.
+ALL_ROWS = sys.maxsize
 
 
 class ViewsBase:
@@ -37,7 +40,7 @@ class ViewsBase:
         self._scopes = Scope(caller, self._answers)
         settings = self._served.settings
         self._zone, self.timezone, self.currency = settings.zone, settings.timezone, settings.currency
-        self.this_month = times.month_name(times.local_date(self._served.now_ms(), self._zone))
+        self.this_month = self.month_at(self._served.now_ms())
 
     @property
     def is_stale(self) -> bool:
@@ -54,7 +57,7 @@ class ViewsBase:
         data, last_ms = self._answers.ask_catalog(ExtentQuery()).data, self._served.now_ms()
         if data:
             last_ms = min(max(data[1] - times.HOUR_MS, data[0]), last_ms)
-        return Period(month=times.month_name(times.local_date(last_ms, self._zone)))
+        return Period(month=self.month_at(last_ms))
 
     @property
     def whole_period(self) -> Period:
@@ -70,6 +73,20 @@ class ViewsBase:
 
     def interval(self, period: Period | None) -> Interval:
         return self._served.interval(self._period(period))
+
+    def month_at(self, at_ms: int) -> str:
+        return times.month_name(times.local_date(at_ms, self._zone))
+
+    def name_period(self, during: Interval) -> str:
+        """Returns a period as a file's name has it: a month, or else its first and its last day."""
+        first, last = (times.local_date(at_ms, self._zone) for at_ms in (during[0], during[1] - 1))
+        if during == times.month_interval(first.replace(day=1), self._zone):
+            return times.month_name(first)
+        return str(first) if first == last else f"{first}-to-{last}"
+
+    def name_teams(self, team: str | None) -> str:
+        """Returns whose figures a file holds: the chosen team's, the caller's own, or the fleet's."""
+        return team or "-".join((*self.caller.departments, *self.caller.teams)) or "fleet"
 
     def months(self) -> list[MonthStatus]:
         return self._answers.ask_catalog(MonthsQuery())
@@ -109,7 +126,7 @@ class ViewsBase:
 def take_page(rows: list[T], limit: int | None, offset: int) -> tuple[list[T], int]:
     """Returns one page of the rows, and how many rows come after it."""
     limit = limits.PAGE_ROWS if limit is None else limit
-    if offset < 0 or not 1 <= limit <= limits.PAGE_ROWS:
+    if offset < 0 or not (1 <= limit <= limits.PAGE_ROWS or limit == ALL_ROWS):
         raise InputError(f"`limit` is from 1 to {limits.PAGE_ROWS:,}, and `offset` from 0.")
     return rows[offset : offset + limit], max(len(rows) - offset - limit, 0)
 

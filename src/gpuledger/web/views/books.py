@@ -39,15 +39,16 @@ from gpuledger.model.results.service import MonthStatus, MonthToDate, NotFound
 from gpuledger.model.results.statements import LogEntry, Statement
 from gpuledger.model.results.usage import BudgetReport, Comparison, Explanation
 from gpuledger.web import limits, redaction
+from gpuledger.web.tables.files import CSV, XLSX, name_file
 from gpuledger.web.views.base import ViewsBase, parts_of
 
 DOWNLOADS = {
     "html": ("html", "text/html; charset=utf-8"),
-    "csv": ("csv", "text/csv; charset=utf-8"),
-    "xlsx": ("xlsx", "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"),
+    "csv": ("csv", CSV),
+    "xlsx": ("xlsx", XLSX),
     "parquet": ("parquet", "application/vnd.apache.parquet"),
-    "focus": ("focus.csv", "text/csv; charset=utf-8"),
-    "journal": ("journal.csv", "text/csv; charset=utf-8"),
+    "focus": ("focus.csv", CSV),
+    "journal": ("journal.csv", CSV),
 }
 
 
@@ -96,8 +97,8 @@ class BookViews(ViewsBase):
             lambda: self._served.render_statement(statement.value(), kind, view),
             may_be_stale=False,
         )
-        stem = "-".join(filter(None, ("statement", parse_month(month), view)))
-        return Download(f"{stem}.{suffix}", media_type, file.value())
+        parts = "statement", self.name_teams(team or department), parse_month(month), view
+        return Download(name_file(parts, suffix), media_type, file.value())
 
     def explain(
         self,

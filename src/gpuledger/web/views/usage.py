@@ -31,7 +31,7 @@ from gpuledger.model.results.usage import Job, QueueReport, Report
 from gpuledger.model.results.waste import WasteReport
 from gpuledger.web import redaction
 from gpuledger.web.health import fleet_health, lag_seconds
-from gpuledger.web.views.base import ViewsBase, part_name, take_page
+from gpuledger.web.views.base import ALL_ROWS, ViewsBase, part_name, take_page
 
 
 class UsageViews(ViewsBase):
@@ -79,7 +79,7 @@ class UsageViews(ViewsBase):
             report = replace(report, rows=rows, omitted_rows=omitted)
             return report if teams is None else redaction.redact_result(report)
 
-        return self._answers.cut(whole, (limit, offset), cut)
+        return cut(whole.value()) if limit == ALL_ROWS else self._answers.cut(whole, (limit, offset), cut)
 
     def reconcile(self, period: Period | None = None, *, where: Where = (), team: str | None = None) -> Reconciliation:
         teams, conditions = self._filtered_scope(team, period := self._period(period), parse_where(where))
