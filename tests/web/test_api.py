@@ -127,7 +127,7 @@ def test_downloads_are_the_teams_statement_with_markup_as_text(site):
     with site.client(MARKUP) as client:
         page, book = (client.get(f"/api/v1/statements/{CLOSED}/download?kind={kind}") for kind in ("html", "xlsx"))
     assert "&lt;b&gt;r&amp;d" in page.text and MARKUP not in page.text
-    assert book.headers["content-disposition"] == f'attachment; filename="statement-fleet-{CLOSED}.xlsx"'
+    assert book.headers["content-disposition"] == f'attachment; filename="statement-b-r-d-b-{CLOSED}.xlsx"'
     cells = {cell for sheet in openpyxl.load_workbook(io.BytesIO(book.content)) for row in sheet.values for cell in row}
     assert MARKUP in cells and not cells & {"vision", "nlp", GLOB}
 
