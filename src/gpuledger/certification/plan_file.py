@@ -62,13 +62,17 @@ class _PlanValidator(Validator):
 
 def read_plan(path: Path) -> Plan:
     """Returns the plan in a file, or raises one InputError that lists all of its errors."""
-    validator = _PlanValidator()
-    top = validator.read_table({"name": path.stem} | _read_document(path), _Top).struct
-    plan = _build_plan(top, path.parent, validator)
-    if validator.errors:
-        messages = (f"{error.message} {error.remedy}".rstrip() for error in validator.errors)
-        raise InputError("\n".join([f"The plan {path} cannot run, and nothing was launched.", *messages]))
+    plan, errors = check_plan({"name": path.stem} | _read_document(path), path.parent)
+    if errors:
+        raise InputError("\n".join([f"The plan {path} cannot run, and nothing was launched.", *errors]))
     return plan
+
+
+def check_plan(document: Table, folder: Path) -> tuple[Plan, list[str]]:
+    """Returns the plan in a parsed document, and its errors. A plan that has errors must not be run."""
+    validator = _PlanValidator()
+    plan = _build_plan(validator.read_table(document, _Top).struct, folder, validator)
+    return plan, [f"{error.message} {error.remedy}".rstrip() for error in validator.errors]
 
 
 def names_of(nodes: str | list[str]) -> list[str]:

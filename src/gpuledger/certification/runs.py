@@ -19,6 +19,7 @@ from gpuledger.certification.engine import CANCELLED, Engine, EngineServices
 from gpuledger.certification.evidence import store_certification
 from gpuledger.certification.job_layout import Layout, launch_of, token_of
 from gpuledger.certification.launchers import launcher_for
+from gpuledger.certification.launchers.protocol import Launcher
 from gpuledger.certification.metrics import KEPT, ReadinessCollector
 from gpuledger.certification.plan import Plan
 from gpuledger.certification.record import exclusions, record_of
@@ -32,6 +33,10 @@ from gpuledger.model.results.certification import STATE_KIND, Certification, Dry
 from gpuledger.model.settings.inventory import Inventory
 from gpuledger.model.settings.schema import Settings
 
+WITHDRAWN_KIND = "certification-withdrawn"
+"""The ids of the runs that have no series any more, because their Kubernetes object was deleted."""
+REFUSED_KIND = "certification-refused"
+"""Records that stand in the metrics, and nowhere else, for Kubernetes objects that could not be run."""
 _FOLDER_KIND = "certification-folder"
 _CANCEL = "cancel"
 _CANCEL_POLL_SECONDS = 0.25
@@ -58,9 +63,10 @@ class Certifier:
     settings: Settings
     now_ms: Callable[[], int]
     progress: Progress
+    make_launcher: Callable[[Plan], Launcher] = launcher_for
 
     def dry_run(self, plan: Plan, parent: Path) -> DryRun:
-        selection, launcher, jobs = self._select_nodes(plan), launcher_for(plan), []
+        selection, launcher, jobs = self.select_nodes(plan), self.make_launcher(plan), []
         for category in plan.categories:
             layout = Layout(plan, category, selection.nodes)
             for job in layout.iteration(1):
@@ -87,12 +93,29 @@ class Certifier:
                     raise InputError(f"{unfinished} is running. Wait for it, or: gpuledger certify cancel {unfinished}")
                 run = self._resume(unfinished, folder, plan)
             else:
-                run, folder = self._begin(plan, self._select_nodes(plan), parent, stack)
+                run, folder = self._begin(plan, self.select_nodes(plan), parent, stack)
             try:
                 return self._drive(run, plan, folder)
             except KeyboardInterrupt:
                 self.progress("Stopping the run's jobs", 1)
                 return self._stop(folder)
+
+    def begin(self, plan: Plan, parent: Path, note: Callable[[Transaction, str], None]) -> str:
+        """Creates a run for `drive`, and returns its id. `note` is given the id in the transaction that stores it."""
+        with ExitStack() as stack:
+            run, _ = self._begin(plan, self.select_nodes(plan), parent, stack, note)
+        return run.id
+
+    def drive(self, run_id: str, plan: Plan) -> None:
+        """Takes a run from where it is to its end. It does nothing if another process drives the run."""
+        folder = self._folder_of(run_id)
+        if not state.exists(folder):
+            self._give_up(run_id, folder)
+            return
+        with _lock_run(folder) as is_ours:
+            if is_ours:
+                run = state.load(folder)
+                self._drive(self._resume(run_id, folder, plan) if run.workflows[0].rounds else run, plan, folder)
 
     def cancel(self, name: str | None) -> Certification:
         """Cancels the run with this id or plan name, or the only unfinished one.
@@ -118,15 +141,22 @@ class Certifier:
             time.sleep(_CANCEL_POLL_SECONDS)
         raise InputError(f"The process that drives {chosen[0]} does not answer. End it, and cancel again.")
 
-    def _select_nodes(self, plan: Plan) -> Selection:
+    def select_nodes(self, plan: Plan) -> Selection:
         """Selects the plan's nodes, and raises InputError if any category cannot run on them."""
         inventory = Inventory(self.settings, plan.cluster, local_date(self.now_ms(), self.settings.zone))
-        selection = select(plan.target, launcher_for(plan).fleet(), inventory)
+        selection = select(plan.target, self.make_launcher(plan).fleet(), inventory)
         for category in plan.categories:
             Layout(plan, category, selection.nodes)
         return selection
 
-    def _begin(self, plan: Plan, selection: Selection, parent: Path, stack: ExitStack) -> tuple[state.Run, Path]:
+    def _begin(
+        self,
+        plan: Plan,
+        selection: Selection,
+        parent: Path,
+        stack: ExitStack,
+        note: Callable[[Transaction, str], None] | None = None,
+    ) -> tuple[state.Run, Path]:
         """Creates a run with its folder and its record. `stack` then holds the run's lock."""
         now_ms = self.now_ms()
         run_id = f"{plan.name}-{to_datetime(now_ms):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
@@ -145,6 +175,8 @@ class Certifier:
             stored_path = folder.relative_to(home) if home and folder.is_relative_to(home) else folder
             transaction.state.put(_FOLDER_KIND, run_id, str(stored_path))
             transaction.state.put(STATE_KIND, run_id, record_of(run, now_ms))
+            if note:
+                note(transaction, run_id)
         return run, folder
 
     def _resume(self, run_id: str, folder: Path, plan: Plan) -> state.Run:
@@ -184,7 +216,7 @@ class Certifier:
                 time.sleep(min(left, _CANCEL_POLL_SECONDS))
 
         services = EngineServices(save, self.now_ms, sleep, (folder / _CANCEL).exists, self.progress)
-        Engine(run, plan, launcher_for(plan), folder, services).run()
+        Engine(run, plan, self.make_launcher(plan), folder, services).run()
         return saved[0]
 
     def _folder_of(self, run_id: str) -> Path:
@@ -223,8 +255,10 @@ def metrics_page(store: Store, now_ms: int, is_leader: bool = True) -> bytes:
     with store.read() as snapshot:
         headings = sorted(snapshot.state.all(STATE_KIND, _Heading).values(), key=lambda one: one.started)
         latest = {(one.namespace, one.name): one for one in headings}.values()
-        recent = [one.id for one in latest if to_datetime(now_ms) - one.updated <= KEPT]
+        withdrawn = set(snapshot.state.names(WITHDRAWN_KIND))
+        recent = [one.id for one in latest if to_datetime(now_ms) - one.updated <= KEPT and one.id not in withdrawn]
         found = [record for run_id in recent if (record := snapshot.state.get(STATE_KIND, run_id, Certification))]
+        found += snapshot.state.all(REFUSED_KIND, Certification).values()
     return ReadinessCollector(found, is_leader).page() if found else b""
 
 

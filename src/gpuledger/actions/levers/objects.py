@@ -1,14 +1,10 @@
 """Reads and writes single Kubernetes objects. Each write holds only for the very version that was read."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
-
-import urllib3
-from kubernetes import client, config
 
 from gpuledger.actions.levers.failures import as_lever_error
 from gpuledger.actions.protocols import LeverError
@@ -16,13 +12,11 @@ from gpuledger.ledger.store import Store
 from gpuledger.model.evidence import DEFAULT_CLUSTER
 from gpuledger.model.settings.schema import Settings
 from gpuledger.sources.access import path_in
-from gpuledger.sources.kubernetes.client import ApiServer, NotServed
+from gpuledger.sources.kubernetes.client import FIELD_MANAGER, ApiServer, NotServed, Outdated
 from gpuledger.sources.kubernetes.namespaces import CLUSTER_IDENTITY
 from gpuledger.sources.kubernetes.objects import Shape
 
 Manifest = dict[str, Any]
-# Under this name, the server records which fields gpuledger was the last to change.
-FIELD_MANAGER = "gpuledger"
 TIMEOUT_SECONDS = 15
 _WRITE_ATTEMPTS = 5
 
@@ -86,25 +80,11 @@ class LiveObjects:
 
     def _send(self, method: str, path: str, body: Manifest | None = None) -> Manifest | None:
         """Returns the server's reply, or None if there is no such object."""
-        address = self._server.address
-        query = {"fieldManager": FIELD_MANAGER} if method in ("POST", "PATCH") else {}
-        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Accept": "application/json", "Content-Type": content_type}
-        try:
-            with as_lever_error():
-                api = self._server.client
-            request = api.param_serialize(method, path, None, query, headers, body, auth_settings=["BearerToken"])
-            with api.call_api(*request, _request_timeout=TIMEOUT_SECONDS).response as reply:
-                status, document = reply.status, None if reply.status == 404 else json.loads(reply.data)
-        except (urllib3.exceptions.HTTPError, client.ApiException, config.ConfigException, OSError) as error:
-            cause = getattr(error, "reason", None) or error
-            raise LeverError(f"Cannot reach the API server {address}: {cause}") from None
-        except ValueError:
-            raise LeverError(f"{address} did not answer as an API server does.") from None
-        if document is None or status < 300:
-            return document
-        failure = Conflict if status == 409 else LeverError
-        raise failure(f"The API server {address} answered {status}: {document.get('message', '')[:400]}")
+        with as_lever_error():
+            try:
+                return self._server.send(method, path, body)
+            except Outdated as error:
+                raise Conflict(str(error)) from None
 
 
 class Clusters:

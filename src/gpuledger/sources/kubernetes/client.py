@@ -1,4 +1,4 @@
-"""Lists and watches objects on an API server. The official client signs in and connects, and msgspec decodes."""
+"""Reads and writes objects on an API server. The official client signs in and connects, and msgspec decodes."""
 
 import logging
 import os
@@ -18,6 +18,8 @@ from yaml import YAMLError
 from gpuledger.core.errors import InputError, SourceError, did_you_mean
 from gpuledger.sources.kubernetes.objects import Object, Part, Resource, Shape
 
+# Under this name, the server records which fields gpuledger was the last to change.
+FIELD_MANAGER = "gpuledger"
 _PAGE_SIZE = 500
 _CONNECT_SECONDS = 10
 # A watch that has not ended this long after it should have is taken for dead.
@@ -39,6 +41,10 @@ class Forbidden(SourceError):
 
 class NotServed(SourceError):
     """The server does not have a resource (404)."""
+
+
+class Outdated(SourceError):
+    """The object has changed since it was read, or one of that name exists already (409)."""
 
 
 class _ListMetadata(Part):
@@ -151,6 +157,26 @@ class ApiServer:
             raise SourceError(f"Cannot read from the API server {self.address}: {cause}") from None
         except DecodeError as error:
             raise SourceError(f"{self.address}{path} did not answer as an API server does: {error}") from None
+
+    def send(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any] | None:
+        """Returns the server's reply to one request, or None if there is no such object. A PATCH is a merge."""
+        query = {"fieldManager": FIELD_MANAGER} if method in ("POST", "PUT", "PATCH") else {}
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        api, headers = self.client, {"Accept": "application/json", "Content-Type": content_type}
+        try:
+            request = api.param_serialize(method, path, None, query, headers, body, auth_settings=["BearerToken"])
+            with api.call_api(*request, _request_timeout=self._timeout_seconds).response as reply:
+                status = reply.status
+                document = None if status == 404 else json.decode(reply.data, type=dict[str, Any])
+        except (urllib3.exceptions.HTTPError, client.ApiException, config.ConfigException, OSError) as error:
+            cause = getattr(error, "reason", None) or error
+            raise SourceError(f"Cannot reach the API server {self.address}: {cause}") from None
+        except DecodeError:
+            raise SourceError(f"{self.address} did not answer as an API server does.") from None
+        if document is None or status < 300:
+            return document
+        failure = Outdated if status == 409 else SourceError
+        raise failure(f"The API server {self.address} answered {status}: {document.get('message', '')[:400]}")
 
     def _find_plurals(self, path: str) -> list[str]:
         try:
