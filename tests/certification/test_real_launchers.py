@@ -208,3 +208,26 @@ def test_a_node_taken_out_during_its_test_fails_alone_and_is_left_out_of_the_nex
     assert [node["verdict"] for node in record["nodes"]] == ["passed", "failed", "passed"]
     assert preview.nodes == [first, third]
     assert preview.excluded_nodes == {second: "it is drained (Xid79)" if is_slurm else "it is cordoned"}
+
+
+@on("slurm")
+def test_only_a_node_that_gpuledger_drained_is_tested_and_tenants_stay_off_it(bench, site):
+    cluster, ours = site.cluster, "gpuledger case 1: it's 'bad', a=b"
+    cluster.run(f'scontrol update node=n1 state=drain reason="{ours}"')
+    cluster.run("scontrol update node=n2 state=drain reason=theirs")
+    cluster.run("scontrol create reservation=tenants nodes=n1 users=root starttime=now duration=60")
+    ran = bench.folder / "tenant ran"
+    tenants = [cluster.submit(f"--nodelist=n1 {own}", f"touch '{ran}'") for own in ("", "--reservation=tenants")]
+    plan = bench.plan(bench.burn("a"), bench.burn("b"), **site.top | {"nodes": "n[1-2]"}, target={"cordoned": True})
+    try:
+        record = bench.ledger.certify(plan)
+        reasons = cluster.run("sinfo --noheader --Node --partition=gpu --format=%N,%T,%E").splitlines()
+        reservations = re.findall(r"ReservationName=(\S+)", cluster.run("scontrol show reservation"))
+    finally:
+        cluster.run(f"scancel {' '.join(tenants)}")
+        cluster.run("scontrol delete reservation=tenants")
+        cluster.run("scontrol update node=n[1-2] state=resume", check=False)
+    assert (verdicts(record), record.status) == ({"n1": "passed"}, "inconclusive")
+    assert record.excluded_nodes == {"n2": "it is drained (theirs)"} and bench.calls == ["a n1", "b n1"]
+    assert reasons[:2] == [f"n1,drained,{ours}", "n2,drained,theirs"]
+    assert reservations == ["tenants"] and not ran.exists()

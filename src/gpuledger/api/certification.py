@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from platformdirs import user_data_path
-
 from gpuledger.api.base import LedgerBase, PathLike
 from gpuledger.core.errors import InputError
 from gpuledger.model.results.certification import Certification, DryRun, PairDiagnosis
@@ -53,8 +51,9 @@ class Certifying(LedgerBase):
         return Certifier(self._store, settings, self._clock.now_ms, self._progress)
 
     def _runs_folder(self, folder: PathLike | None) -> Path:
-        home = self._store.folder or user_data_path("gpuledger")
-        return (Path(folder).expanduser() if folder else home / "certifications").absolute()
+        from gpuledger.certification.runs import runs_folder
+
+        return runs_folder(self._store, Path(folder) if folder else None)
 
 
 def isolate_pairs(results: PathLike, *, outlier_ratio: float = 0.8) -> PairDiagnosis:

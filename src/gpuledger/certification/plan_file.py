@@ -172,10 +172,11 @@ def _check_plan(plan: Plan) -> Iterator[str]:
         kubernetes_only = {
             "launcher.pod": launcher.pod,
             "launcher.container": launcher.container,
-            "target.cordoned": target.cordoned,
             "health.conditions": plan.health.conditions,
         }
         yield from (f"{key} is only for Kubernetes. Take it out." for key, value in kubernetes_only.items() if value)
+    if launcher.kind in ("local", "ssh") and target.cordoned:
+        yield "target.cordoned is only for Slurm and Kubernetes. Take it out."
     if launcher.kind in ("local", "ssh") and (target.labels or target.topology_key):
         yield "Plain hosts have no labels. Choose them with target.nodes, and give target.racks."
     if "\0" in "".join((*launcher.options, *launcher.mpi_options)):

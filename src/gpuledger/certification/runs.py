@@ -7,12 +7,13 @@ import fcntl
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from msgspec import Struct, structs
+from platformdirs import user_data_path
 
 from gpuledger.certification import state
 from gpuledger.certification.engine import CANCELLED, Engine, EngineServices
@@ -41,6 +42,10 @@ _FOLDER_KIND = "certification-folder"
 _CANCEL = "cancel"
 _CANCEL_POLL_SECONDS = 0.25
 _CANCEL_SECONDS = 600
+
+
+class _MustWait(Exception):
+    """Unwinds the engine at the point at which it would sleep. Its state is then as it is after a kill."""
 
 
 class _Heading(Struct):
@@ -117,6 +122,16 @@ class Certifier:
                 run = state.load(folder)
                 self._drive(self._resume(run_id, folder, plan) if run.workflows[0].rounds else run, plan, folder)
 
+    def advance(self, run_id: str, plan: Plan) -> None:
+        """Like `drive`, but returns as soon as the run has to wait for its jobs. They go on meanwhile."""
+        folder = self._folder_of(run_id)
+        if not state.exists(folder):
+            self._give_up(run_id, folder)
+            return
+        with _lock_run(folder) as is_ours, suppress(_MustWait):
+            if is_ours:
+                self._drive(_load_unchanged(run_id, folder, plan), plan, folder, may_wait=False)
+
     def cancel(self, name: str | None) -> Certification:
         """Cancels the run with this id or plan name, or the only unfinished one.
 
@@ -180,12 +195,7 @@ class Certifier:
         return run, folder
 
     def _resume(self, run_id: str, folder: Path, plan: Plan) -> state.Run:
-        run = state.load(folder)
-        if run.plan_digest != state.digest_of(plan):
-            raise InputError(
-                f"{run_id} is unfinished, and the plan has changed since it began. Put the plan back to resume it, "
-                f"or: gpuledger certify cancel {run_id}"
-            )
+        run = _load_unchanged(run_id, folder, plan)
         message = f"The run was interrupted, and resumed at {to_datetime(self.now_ms()):%Y-%m-%d %H:%M} UTC."
         run.findings["run_resumed"] = Finding("run_resumed", "info", plan.name, message, "No job was run twice.")
         return run
@@ -196,7 +206,7 @@ class Certifier:
             run.stop_reason = run.stop_reason or CANCELLED
         return self._drive(run, run.plan, folder)
 
-    def _drive(self, run: state.Run, plan: Plan, folder: Path) -> Certification:
+    def _drive(self, run: state.Run, plan: Plan, folder: Path, may_wait: bool = True) -> Certification:
         saved: list[Certification] = []
 
         def save(run: state.Run) -> None:
@@ -211,6 +221,8 @@ class Certifier:
                 transaction.state.put(STATE_KIND, run.id, saved[0])
 
         def sleep(seconds: float) -> None:
+            if not may_wait:
+                raise _MustWait
             until = time.monotonic() + seconds
             while (left := until - time.monotonic()) > 0 and not (folder / _CANCEL).exists():
                 time.sleep(min(left, _CANCEL_POLL_SECONDS))
@@ -234,6 +246,12 @@ class Certifier:
             record = structs.replace(record, status="inconclusive", ended=record.updated, findings=findings)
             transaction.state.put(STATE_KIND, run_id, record)
         return record
+
+
+def runs_folder(store: Store, given: Path | None) -> Path:
+    """Returns the folder in which new runs get folders of their own."""
+    home = store.folder or user_data_path("gpuledger")
+    return (given.expanduser() if given else home / "certifications").absolute()
 
 
 def pin_run_folders(transaction: Transaction, home: Path) -> None:
@@ -260,6 +278,16 @@ def metrics_page(store: Store, now_ms: int, is_leader: bool = True) -> bytes:
         found = [record for run_id in recent if (record := snapshot.state.get(STATE_KIND, run_id, Certification))]
         found += snapshot.state.all(REFUSED_KIND, Certification).values()
     return ReadinessCollector(found, is_leader).page() if found else b""
+
+
+def _load_unchanged(run_id: str, folder: Path, plan: Plan) -> state.Run:
+    run = state.load(folder)
+    if run.plan_digest != state.digest_of(plan):
+        raise InputError(
+            f"{run_id} is unfinished, and the plan has changed since it began. Put the plan back to resume it, "
+            f"or: gpuledger certify cancel {run_id}"
+        )
+    return run
 
 
 def _note_workloads(run: state.Run, folder: Path) -> None:

@@ -102,7 +102,7 @@ def _matches(node: Node, target: Target, is_named: bool) -> bool:
 
 def _why_unusable(node: Node, target: Target) -> str | None:
     """Returns why a node cannot be tested, or None if it can."""
-    if problems := [problem for problem in node.problems if not (target.cordoned and problem == "cordoned")]:
+    if problems := [one for one in node.problems if not (target.cordoned and (one == "cordoned" or node.is_set_aside))]:
         return "it is " + ", ".join(problems)
     if node.gpus is not None and node.gpus < (target.gpus_per_node or 1):
         return f"it has only {counted(node.gpus, 'GPU')}"

@@ -10,4 +10,4 @@ from gpuledger.certification.plan import Plan
 def launcher_for(plan: Plan) -> Launcher:
     if plan.launcher.kind == "kubernetes":
         return Kubernetes(plan.launcher, plan.health.conditions, plan.target.cordoned)
-    return Slurm(plan.launcher) if plan.launcher.kind == "slurm" else Hosts(plan.launcher)
+    return Slurm(plan.launcher, plan.target.cordoned) if plan.launcher.kind == "slurm" else Hosts(plan.launcher)

@@ -5,7 +5,6 @@ It works through kubectl, and so with kubectl's credentials.
 
 import re
 import time
-from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
@@ -21,6 +20,7 @@ from gpuledger.certification.launchers.protocol import (
     Observation,
     StillRunning,
     Workload,
+    number_in,
     run_client,
 )
 from gpuledger.certification.plan import Launching
@@ -44,7 +44,6 @@ class Kubernetes:
         self._settings, self._bad_conditions, self._on_cordoned = settings, bad_conditions, on_cordoned
         self._read_until: dict[str, dict[str, bytes]] = {}
         """For each launch and pod, the time of the last line that its log file has."""
-        self._failed_log_reads: Counter[str] = Counter()
 
     def fleet(self) -> list[Node] | None:
         return [self._node(item) for item in self._get("nodes")]
@@ -158,8 +157,10 @@ class Kubernetes:
 
     def _without_a_log(self, launch: Launch, seen: Observation, error: LauncherError) -> Observation:
         """Reports an ended launch whose log cannot be read as still running, and after several tries as lost."""
-        self._failed_log_reads[launch.token] += 1
-        if self._failed_log_reads[launch.token] < _FINAL_LOG_TRIES:
+        # The count is in a file, since each poll may be made by another process.
+        tries = (number_in(counted := launch.folder / "failed-log-reads") or 0) + 1
+        counted.write_text(f"{tries}\n")
+        if tries < _FINAL_LOG_TRIES:
             return Observation("running", seen.started_ms)
         return Observation("lost", seen.started_ms, seen.ended_ms, cause=f"Its log cannot be read. {error}")
 

@@ -29,6 +29,8 @@ class Node(Struct, frozen=True, kw_only=True):
     labels: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     """The states that keep the scheduler from using the node, such as `cordoned`."""
+    is_set_aside: bool = False
+    """Whether the node's only problem is a drain that gpuledger itself made, so that it can be tested."""
 
 
 class Launch(NamedTuple):

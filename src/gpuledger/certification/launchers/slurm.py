@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpuledger.certification.launchers import slurm_drained
 from gpuledger.certification.launchers.protocol import (
     Launch,
     Node,
@@ -20,6 +21,7 @@ from gpuledger.certification.launchers.protocol import (
     written_ms,
 )
 from gpuledger.certification.plan import Launching
+from gpuledger.sources.slurm.drains import is_own_reason
 
 # The script is the same for every job, since the folder and the command come as arguments. Slurm forgets a job
 # minutes after its end, so the script leaves the files that a resumed run needs.
@@ -49,8 +51,8 @@ class _SlurmJob(NamedTuple):
 
 
 class Slurm:
-    def __init__(self, settings: Launching) -> None:
-        self._settings = settings
+    def __init__(self, settings: Launching, on_drained: bool = False) -> None:
+        self._settings, self._on_drained = settings, on_drained
         self._unseen_since: dict[str, float] = {}
 
     def fleet(self) -> list[Node] | None:
@@ -63,13 +65,15 @@ class Slurm:
             if name not in nodes:
                 gpus = _GPUS.findall(gres)
                 is_unusable = _UNUSABLE.match(state) or state.endswith("*")
-                problem = "drained" if state.startswith("drain") else state.replace("*", ", not responding")
+                problem = "drained" if state.startswith("drain") else state.rstrip("*")
+                problem += ", not responding" if state.endswith("*") else ""
                 nodes[name] = Node(
                     name=name,
                     gpu_model=next((model for model, _ in gpus), None) or None,
                     gpus=sum(int(count) for _, count in gpus),
                     labels=_labels(features),
                     problems=[problem if why == "none" else f"{problem} ({why})"] if is_unusable else [],
+                    is_set_aside=problem == "drained" and is_own_reason(why),
                 )
             nodes[name].labels[f"partition/{partition}"] = "true"
         return list(nodes.values())
@@ -82,7 +86,8 @@ class Slurm:
 
     def start(self, launch: Launch, workload: Workload) -> None:
         (launch.folder / "job.sh").write_text(_SCRIPT)
-        reply = run_client(self._sbatch(launch, workload))
+        reservation = slurm_drained.open_for_test(launch) if self._on_drained else None
+        reply = run_client(self._sbatch(launch, workload, reservation))
         launch.known_as.write_bytes(reply.strip().partition(b";")[0])
         (launch.folder / "submitted").write_bytes(reply)
 
@@ -98,6 +103,13 @@ class Slurm:
         ]
 
     def stop(self, launches: Sequence[Launch]) -> None:
+        for launch in launches:
+            slurm_drained.drain_again(launch)
+        self._cancel_and_wait(launches)
+        for launch in launches:
+            slurm_drained.end_reservation(launch)
+
+    def _cancel_and_wait(self, launches: Sequence[Launch]) -> None:
         tokens, deadline, is_cancelled = {launch.token for launch in launches}, time.monotonic() + _STOP_SECONDS, False
         while ids := [id_ for name, (id_, state) in self._states().items() if name in tokens and not _has_ended(state)]:
             if not is_cancelled:
@@ -107,7 +119,7 @@ class Slurm:
                 raise StillRunning(f"Slurm's job {ids[0]} is still ending after {_STOP_SECONDS} s.")
             time.sleep(min(self._settings.poll_seconds, 2))
 
-    def _sbatch(self, launch: Launch, workload: Workload) -> list[str]:
+    def _sbatch(self, launch: Launch, workload: Workload, reservation: str | None = None) -> list[str]:
         count = len(launch.nodes)
         each = (workload.gpus_per_node or 1) if workload.ranks == "gpu" else 1
         tasks = ["--nodes=1", "--ntasks=1"] if workload.ranks == "once" else [f"--ntasks={count * each}"]
@@ -117,6 +129,7 @@ class Slurm:
             f"--time={workload.timeout_seconds // 60 + _SPARE_MINUTES}",
             *([f"--gres=gpu:{workload.gpus_per_node}"] if workload.gpus_per_node else []),
             *self._settings.options,
+            *([f"--reservation={reservation}"] if reservation else []),
             *(f"--job-name={launch.token}", f"--nodelist={','.join(launch.nodes)}"),
             *(f"--nodes={count}", f"--ntasks-per-node={each}"),
             *(str(launch.folder / "job.sh"), str(launch.folder)),
