@@ -19,6 +19,10 @@ def all_cases(snapshot: Snapshot) -> list[Case]:
     return sorted(cases, key=lambda case: (case.steps[0].at_ms if case.steps else 0, case.id))
 
 
+def has_cases(snapshot: Snapshot) -> bool:
+    return snapshot.state.has_any(_OPEN) or snapshot.state.has_any(_CLOSED)
+
+
 def find_case(snapshot: Snapshot, case_id: str) -> Case | None:
     return snapshot.state.get(_OPEN, case_id, Case) or snapshot.state.get(_CLOSED, case_id, Case)
 

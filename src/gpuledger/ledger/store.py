@@ -203,6 +203,12 @@ class Store:
                 raise
 
     @contextmanager
+    def as_one_write(self) -> Iterator["Store"]:
+        """Yields a store all of whose reads and writes are one transaction, committed unless the block raises."""
+        with self.write() as transaction:
+            yield _StoreInTransaction(self, transaction)
+
+    @contextmanager
     def receive(self) -> Iterator[Transaction]:
         """Makes a new ledger of what the block writes. It refuses a location that already has a ledger."""
         with self._database.receiving() as session, self.files.local_paths() as local_paths:
@@ -239,6 +245,25 @@ class Store:
             ):
                 for path in paths:
                     self.files.remove(path)
+
+
+class _StoreInTransaction(Store):
+    """A store that is held to one open transaction. Its readers see what its writers have done so far."""
+
+    def __init__(self, store: Store, transaction: Transaction) -> None:
+        self._database, self.folder, self.name = store._database, store.folder, store.name
+        self._transaction = transaction
+
+    @contextmanager
+    def read(self) -> Iterator[Snapshot]:
+        yield Snapshot(self._database, self._transaction._connection, self._transaction.local_path)
+
+    @contextmanager
+    def write(self) -> Iterator[Transaction]:
+        yield self._transaction
+
+    def collect_garbage(self) -> None:
+        """Leaves the files for a later call, since the transaction may yet be rolled back."""
 
 
 @contextmanager

@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 from gpuledger.analysis.usage.source_health import source_health
 from gpuledger.api.queries.context import Query, QueryContext
+from gpuledger.billing.pricing.token_hours import has_tokens
 from gpuledger.books.statement import known_months
 from gpuledger.core import times
 from gpuledger.core.times import Interval
+from gpuledger.ledger.cases import has_cases
+from gpuledger.ledger.reassignments import reassignments_in_force
 from gpuledger.ledger.store import Snapshot
+from gpuledger.model.results.reassignments import Reassignment
 from gpuledger.model.results.service import MonthStatus, SourceHealth
 
 
@@ -44,3 +48,34 @@ class SourcesQuery(Query[list[SourceHealth]]):
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> list[SourceHealth]:
         return source_health(snapshot)
+
+
+@dataclass(frozen=True)
+class ReassignmentsQuery(Query[list[Reassignment]]):
+    """The reassignments that are in force."""
+
+    def answer(self, snapshot: Snapshot, context: QueryContext) -> list[Reassignment]:
+        return list(reassignments_in_force(snapshot))
+
+
+class Features(NamedTuple):
+    """The parts of the product that a site uses. The pages leave the others out."""
+
+    departments: bool = False
+    inference: bool = False
+    policies: bool = False
+    mail: bool = False
+
+
+@dataclass(frozen=True)
+class FeaturesQuery(Query[Features]):
+    """What the site has set up or ingested."""
+
+    def answer(self, snapshot: Snapshot, context: QueryContext) -> Features:
+        settings = context.settings
+        return Features(
+            departments=bool(settings.department),
+            inference=has_tokens(snapshot),
+            policies=bool(settings.policy) or has_cases(snapshot),
+            mail=bool(settings.schedule.mail),
+        )

@@ -124,6 +124,7 @@ def show(
         "presets": presets,
         "default_period": {"month": views.default_period.month},
         "choices": {},
+        "features": views.features(),
         "updating": views.is_stale,
     }
     tables = Tables(request.query_params)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import Request
 from fastapi.responses import HTMLResponse
@@ -14,6 +15,7 @@ from gpuledger.model.measures import utilization_of_row
 from gpuledger.model.results.usage import BUDGET_NOTE
 from gpuledger.web.pages import formatting
 from gpuledger.web.pages.links import PERIOD_KEYS, Links, parameter_of
+from gpuledger.web.pages.navigation import navigation_for
 from gpuledger.web.tables import ROWS_ON_A_PAGE, Column
 
 
@@ -38,10 +40,11 @@ def compile_templates() -> None:
         _environment().get_template(name)
 
 
-def render(request: Request, template: str, values: Mapping[str, object], status: int = 200) -> HTMLResponse:
+def render(request: Request, template: str, values: Mapping[str, Any], status: int = 200) -> HTMLResponse:
     # An error can come before the request has been looked at. Jinja keeps the name `caller` for itself.
     reader, csrf_token = (getattr(request.state, name, None) for name in ("caller", "csrf_token"))
-    frame = {"links": Links(request), "reader": reader, "csrf_token": csrf_token, "updating": False}
+    frame: dict[str, Any] = {"links": Links(request), "reader": reader, "csrf_token": csrf_token, "updating": False}
     frame["applied_filters"] = getattr(request.state, "applied_filters", ())
+    frame["navigation"] = reader and navigation_for(reader, values.get("features"), frame["links"].path)
     page = _environment().get_template(template).render({**frame, **values})
     return HTMLResponse(page.encode(errors="replace"), status)

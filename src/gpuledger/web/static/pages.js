@@ -49,6 +49,15 @@ async function complete() {
   await draw();
 }
 
+// The service posts a confirmation only once anyway. But a second click would drop the page with a new token's secret.
+for (const form of document.querySelectorAll("form[data-once]")) {
+  let sentAt = -Infinity;
+  form.addEventListener("submit", (event) => {
+    if (event.timeStamp - sentAt < 10_000) event.preventDefault();
+    else sentAt = event.timeStamp;
+  });
+}
+
 complete().catch(() => fail("The service did not answer"));
 draw();
 dark.addEventListener("change", draw);

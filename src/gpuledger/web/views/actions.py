@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from gpuledger.api.arguments import Where, parse_where
+from gpuledger.api.confirmations import Confirmations
 from gpuledger.api.queries.actions import ActionLogQuery, ActionsQuery
 from gpuledger.api.queries.savings import DEFAULT_PERIOD, SavingsQuery
 from gpuledger.core.actor import acting_as
@@ -29,12 +30,14 @@ class ActionViews(ViewsBase):
         return savings if teams is None else replace(savings, findings=redaction.redact_findings(savings.findings))
 
     def snooze(self, case_id: str, length: str | None) -> CaseRecord:
-        if self.caller.sees_fleet:
-            self._require_admin()
-        elif not (case_id and self.action_log(None, (), case_id).actions):
-            raise NotFound("No case has that id.")
+        self._require_say_in(case_id)
         with acting_as(self.caller.name):
             return self._served.ledger.snooze(case_id, length)
+
+    def confirmations_of_snooze(self, case_id: str) -> Confirmations:
+        """Returns the means to preview and post a snooze of this case, which its own team may do too."""
+        self._require_say_in(case_id)
+        return Confirmations(self._served.ledger, self.caller.name)
 
     def undo_action(self, case_id: str, reason: str) -> CaseRecord:
         self._require_admin()
@@ -45,3 +48,9 @@ class ActionViews(ViewsBase):
         self._require_admin()
         with acting_as(self.caller.name):
             return self._served.ledger.reset_breaker(reason=reason)
+
+    def _require_say_in(self, case_id: str) -> None:
+        if self.caller.sees_fleet:
+            self._require_admin()
+        elif not (case_id and self.action_log(None, (), case_id).actions):
+            raise NotFound("No case has that id.")

@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable
+from datetime import date
 from typing import Any, TypeVar
 
 from gpuledger.analysis.usage.team_scope import Teams
 from gpuledger.api.arguments import Conditions
-from gpuledger.api.queries.catalog import ExtentQuery, MonthsQuery
+from gpuledger.api.queries.catalog import ExtentQuery, Features, FeaturesQuery, MonthsQuery
 from gpuledger.api.queries.usage import (
     NO_TEAM,
 )
@@ -90,6 +91,15 @@ class ViewsBase:
 
     def months(self) -> list[MonthStatus]:
         return self._answers.ask_catalog(MonthsQuery())
+
+    def month_to_close(self) -> str | None:
+        """Returns the oldest month of the books that has ended and is still open."""
+        first = times.month_name(self._served.settings.books_start or date.min)
+        still_open = (one.month for one in self.months() if one.status == "open")
+        return min((month for month in still_open if first <= month < self.this_month), default=None)
+
+    def features(self) -> Features:
+        return self._answers.ask_catalog(FeaturesQuery())
 
     def require_fleet(self, what: str) -> None:
         if not self.caller.sees_fleet:

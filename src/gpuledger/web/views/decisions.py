@@ -4,16 +4,40 @@ from decimal import Decimal
 from typing import Any
 
 from gpuledger.api.arguments import Where
+from gpuledger.api.confirmations import Confirmations
+from gpuledger.api.queries.catalog import ReassignmentsQuery
 from gpuledger.core.actor import acting_as
 from gpuledger.core.period import Period
-from gpuledger.model.results.reassignments import ReassignResult
+from gpuledger.model.results.reassignments import Reassignment, ReassignResult
+from gpuledger.model.results.receipts import Receipt
 from gpuledger.model.results.reconciliation import Acceptance
+from gpuledger.model.results.service import NotFound, Token
 from gpuledger.model.results.statements import Closing, Credit
 from gpuledger.model.results.waste import WasteAcceptance
 from gpuledger.web.views.base import ViewsBase
 
 
 class DecisionViews(ViewsBase):
+    def confirmations(self) -> Confirmations:
+        """Returns the means to preview and post any decision, under the caller's name."""
+        self._require_admin()
+        return Confirmations(self._served.ledger, self.caller.name)
+
+    def receipt(self, key: str) -> Receipt:
+        """Returns the receipt of a decision that the caller confirmed. An admin may see anyone's."""
+        receipt = Confirmations(self._served.ledger, self.caller.name).find_receipt(key)
+        if not receipt or not (self.caller.may_change or receipt.user == self.caller.name):
+            raise NotFound("There is no such receipt.")
+        return receipt
+
+    def tokens(self) -> list[Token]:
+        self._require_admin()
+        return self._served.ledger.tokens()
+
+    def reassignments(self) -> list[Reassignment]:
+        self.require_fleet("The list of reassignments")
+        return self._answers.ask_catalog(ReassignmentsQuery())
+
     def close(
         self,
         month: str,

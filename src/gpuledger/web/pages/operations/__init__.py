@@ -1,0 +1,1 @@
+"""The pages about running the fleet: its hardware, its served models, and what its policies do."""
