@@ -30,10 +30,10 @@ _STOP_SECONDS = 120
 _SEARCHABLE_SECONDS = 60
 
 
-def require(program: str) -> None:
+def require(program: str, script: str = ".ci/install-services") -> None:
     """Skip the test when a program is missing. In CI, where a skip would go unnoticed, fail it."""
     if shutil.which(program) is None:
-        reason = f"{program} is not installed: run .ci/install-services"
+        reason = f"{program} is not installed: run {script}"
         if os.environ.get("CI") == "true":
             pytest.fail(reason)
         pytest.skip(reason)

@@ -43,8 +43,8 @@ def text_of(response):
     return text.replace("\\u003c", "<").replace("\\u003e", ">").replace("\\u0026", "&")
 
 
-def requests(site, paths):
-    lines = [line.id for month in (CLOSED, OPEN) for line in site.ledger.statement(month).lines]
+def requests(site, paths, months=(CLOSED, OPEN)):
+    lines = [line.id for month in months for line in site.ledger.statement(month).lines]
     for path, methods in paths.items():
         parameters = methods.get("get", {}).get("parameters", [])
         names = {one["name"] for one in parameters}

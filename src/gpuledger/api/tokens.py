@@ -21,6 +21,7 @@ class Tokens(LedgerBase):
         *,
         team: str | Iterable[str] = (),
         department: str | Iterable[str] = (),
+        user: str | None = None,
         admin: bool = False,
         finance: bool = False,
         name: str | None = None,
@@ -32,20 +33,20 @@ class Tokens(LedgerBase):
         """
         teams = [team] if isinstance(team, str) else list(team)
         departments = [department] if isinstance(department, str) else list(department)
-        if [bool(teams or departments), bool(admin), bool(finance)].count(True) != 1:
+        if [bool(teams or departments), user is not None, bool(admin), bool(finance)].count(True) != 1:
             raise InputError(
-                "Say whose token it is, with one of --team TEAM, --admin and --finance, or with --department NAME."
+                "Say whose token it is, with one of --team TEAM, --user NAME, --admin and --finance, "
+                "or with --department NAME."
             )
         texts = [*(("--team", one) for one in teams), *(("--department", one) for one in departments)]
-        if name is not None:
-            texts.append(("--name", name))
+        texts += [(flag, text) for flag, text in (("--user", user), ("--name", name)) if text is not None]
         for flag, text in texts:
             if not text.strip() or len(text) > _LONGEST_NAME or not text.isprintable():
                 raise InputError(f"{flag} needs 1 to {_LONGEST_NAME} printable characters.")
-        role: Role = "team" if teams or departments else "admin" if admin else "finance"
+        role: Role = "team" if teams or departments else "user" if user else "admin" if admin else "finance"
         expires_ms = None if expires is None else self._parse_expiry_ms(expires)
         self._require_departments(departments)
-        return tokens.create(self._store, role, teams, name, expires_ms, self._clock.now_ms(), departments)
+        return tokens.create(self._store, role, teams, name, expires_ms, self._clock.now_ms(), departments, user)
 
     def tokens(self) -> list[Token]:
         """Returns all tokens, oldest first, with those that were revoked or have expired."""

@@ -31,6 +31,7 @@ TOKEN_COLUMNS = (
     "expires_at",
     "revoked_at",
     "departments",
+    "user",
 )
 Listen = Annotated[
     Text, Option("--listen", metavar="HOST:PORT", help="Listen on this address. [default: 127.0.0.1:8080]")
@@ -90,6 +91,9 @@ def create(
         list[str] | None,
         Option(metavar="NAME", help="Let the token see what teams used while under this department. Repeatable."),
     ] = None,
+    user: Annotated[
+        Text, Option("--user", metavar="NAME", help="Let the token see this user's own workloads and nothing else.")
+    ] = None,
     admin: Annotated[
         bool, Option("--admin", help="Let the token see everything, close months and give credits.")
     ] = False,
@@ -110,7 +114,13 @@ def create(
     # This comes first, so that nothing can fail once there is a token.
     warnings = books._doubts_about_teams(team or ())
     made, secret = books.create_token(
-        team=team or (), department=department or (), admin=admin, finance=finance, name=name, expires=expires
+        team=team or (),
+        department=department or (),
+        user=user,
+        admin=admin,
+        finance=finance,
+        name=name,
+        expires=expires,
     )
     document = made.to_dict() | {"token": secret}
     show(View(document, list(document), [_row(made) | {"token": secret}], lambda _: print(secret)), output)
@@ -157,6 +167,7 @@ def _view(listed: "list[Token]", books: "gpuledger.Ledger") -> View:
         columns = [
             *(text_column(key) for key in ("id", "name", "role", "teams")),
             *([text_column("departments")] if any(one.departments for one in listed) else []),
+            *([text_column("user")] if any(one.user for one in listed) else []),
             text_column("status"),
             Column("created", lambda row: moment(row["created_at"], books.timezone), False, 1),
             Column("expires", lambda row: moment(row["expires_at"], books.timezone) if row["expires_at"] else "never"),

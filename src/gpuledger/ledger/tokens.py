@@ -24,6 +24,7 @@ class _Stored(Struct, frozen=True, kw_only=True):
     role: Role
     teams: list[str]
     departments: list[str] = []
+    user: str | None = None
     created_ms: int
     created_by: str
     expires_ms: int | None = None
@@ -43,6 +44,7 @@ def create(
     expires_ms: int | None,
     now_ms: int,
     departments: Sequence[str] = (),
+    user: str | None = None,
 ) -> tuple[Token, str]:
     """Stores a new token, and returns it with its secret, which cannot be had again."""
     public = secrets.token_hex(6)
@@ -53,6 +55,7 @@ def create(
         role=role,
         teams=sorted({*teams}),
         departments=sorted({*departments}),
+        user=user,
         created_ms=now_ms,
         created_by=user_name(),
         expires_ms=expires_ms,
@@ -121,6 +124,7 @@ def _token(stored: _Stored, now_ms: int) -> Token:
         role=stored.role,
         teams=stored.teams,
         departments=stored.departments,
+        user=stored.user,
         status="revoked" if revoked_at else "expired" if has_expired else "active",
         created_at=to_datetime(stored.created_ms - stored.created_ms % SECOND_MS),
         created_by=stored.created_by,

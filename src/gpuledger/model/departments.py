@@ -29,12 +29,19 @@ def is_under(path: str | None, departments: Collection[str]) -> bool:
 
 
 class Reach(NamedTuple):
-    """What the head of some departments may see. The names are exact, and never globs."""
+    """What the head of some departments may see, or one user. The names are exact, and never globs."""
 
     departments: frozenset[str]
     teams: frozenset[str] = frozenset()
     """Further teams, which may be seen whatever department they are in."""
+    user: str | None = None
+    """A user whose own workloads may be seen, whichever team pays for them."""
 
-    def includes(self, team: str | None, path: str | None) -> bool:
+    @property
+    def user_keys(self) -> list[str]:
+        """The keys by which usage has to be read, so that the user's can be told from the rest."""
+        return ["user"] if self.user else []
+
+    def includes(self, team: str | None, path: str | None, user: str | None = None) -> bool:
         """Tells whether a team's usage may be seen, given the department that the team was in at the time of use."""
-        return team in self.teams or is_under(path, self.departments)
+        return team in self.teams or is_under(path, self.departments) or (user is not None and user == self.user)

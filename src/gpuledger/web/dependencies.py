@@ -39,15 +39,25 @@ def read_period(start: str | None, end: str | None, month: str | None, last: str
     )
 
 
-async def require_csrf(request: Request) -> None:
-    """Refuses a request without the CSRF token, unless it has a bearer token.
+async def is_own_form(request: Request) -> bool:
+    """Tells whether a request that changes something is surely not sent by another website.
 
-    A browser sends cookies and passes the proxy by itself, but never adds a bearer token.
+    A browser sends cookies and passes the proxy by itself, but never adds a bearer token. The CSRF token in an older
+    tab is that of an earlier session, so the browser's own word on where the request comes from counts too.
     """
     if request.state.caller and request.state.caller.via == "token":
-        return
+        return True
+    # Over plain HTTP, browsers give only the origin.
+    own_origin = f"{'https' if request.state.is_secure else 'http'}://{request.headers.get('host')}"
+    site = request.headers.get("sec-fetch-site")
+    if site == "same-origin" or (site is None and request.headers.get("origin") == own_origin):
+        return True
     given = request.headers.get(CSRF_HEADER) or (await request.form()).get("csrf_token")
-    if not hmac.compare_digest(str(given).encode(errors="replace"), request.state.csrf_token.encode()):
+    return hmac.compare_digest(str(given).encode(errors="replace"), request.state.csrf_token.encode())
+
+
+async def require_csrf(request: Request) -> None:
+    if not await is_own_form(request):
         raise Forbidden("This form is out of date, or is not from this service. Load the page again.")
 
 

@@ -28,6 +28,9 @@ def as_json(document: object, status: int = 200) -> Response:
 
 
 def is_for_scripts(request: Request) -> bool:
+    """Tells whether errors go out as JSON. Someone who follows a link to a file of the API gets pages instead."""
+    if "application/xhtml+xml" in request.headers.get("accept", "") and "authorization" not in request.headers:
+        return False
     path: str = request.state.path
     return path.startswith("/api/") or path in ("/metrics", "/healthz", "/readyz", "/openapi.json")
 

@@ -53,6 +53,7 @@ class Me(Struct):
     via: Via
     csrf_token: str
     departments: tuple[str, ...]
+    user: str | None
 
 
 class TeamList(Struct):
@@ -135,7 +136,8 @@ class UndoRequest(BaseModel):
 def me(request: Request, views: Scoped) -> Response:
     """Who the service takes you for."""
     caller = views.caller
-    return as_json(Me(caller.name, caller.role, caller.teams, caller.via, request.state.csrf_token, caller.departments))
+    csrf_token = request.state.csrf_token
+    return as_json(Me(caller.name, caller.role, caller.teams, caller.via, csrf_token, caller.departments, caller.user))
 
 
 @router.get("/teams", responses=describe_list(TeamList))

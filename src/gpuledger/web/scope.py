@@ -1,7 +1,8 @@
 """Works out which teams a caller may be shown. Only `web.views` calls this.
 
 A caller with departments may see a team's usage only for the time in which the team was under one of them. Answers that
-can be filtered are cut to that time. Any other answer is given only for a team that used nothing elsewhere.
+can be filtered are cut to that time. Any other answer is given only for a team that used nothing elsewhere. In the
+same way, a user may see only that user's own part of a team's usage, and so gets no answer about a whole team.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ from gpuledger.model.results.rows import BudgetRow
 from gpuledger.model.results.service import NotFound
 from gpuledger.model.results.usage import BudgetReport
 from gpuledger.web.answers import Answers
-from gpuledger.web.auth.access import Caller
+from gpuledger.web.auth.access import ONLY_OWN_WORKLOADS, Caller
 from gpuledger.web.errors import Forbidden
 
 
@@ -41,6 +42,8 @@ class Scope:
 
     def whole_teams(self, team: str | None, during: Interval | None) -> Teams:
         """Returns the teams of which all may be shown, or None for the whole fleet."""
+        if self._caller.role == "user":
+            raise Forbidden(ONLY_OWN_WORKLOADS)
         chosen = self.filtered_teams(team, during)
         if chosen is None or not self._caller.reach:
             return chosen
@@ -60,6 +63,10 @@ class Scope:
         if team is not None and team not in own:
             raise NotFound("You are in no team of that name.")
         return own if team is None else frozenset([team])
+
+    def workload_teams(self) -> Teams:
+        """Returns the teams among which a workload is looked up. A user's reach is enough by itself."""
+        return None if self._caller.role == "user" else self.filtered_teams(None, None)
 
     def limit(self, where: Conditions) -> Conditions:
         return dataclasses.replace(where, reach=self._caller.reach)

@@ -21,6 +21,7 @@ from gpuledger.core.errors import InputError
 from gpuledger.model.settings.sections.service import PathPrefix, host_and_port
 from gpuledger.web import limits
 from gpuledger.web.app import create_app
+from gpuledger.web.auth.oidc import Provider
 from gpuledger.web.connections import Connections, limit_repeated_warnings
 from gpuledger.web.state import ADMIN_TOKEN_VARIABLE, AppState
 
@@ -51,12 +52,15 @@ class Server(uvicorn.Server):
         if not (tls_cert or tls_key) and settings.tls_cert and settings.tls_key and ledger._file:
             tls_cert, tls_key = (ledger._file.parent / name for name in (settings.tls_cert, settings.tls_key))
         cert, key = _check_tls(tls_cert, tls_key)
+        if settings.oidc and ledger._file:
+            # A missing secret is better found now than by the first person who signs in.
+            Provider(settings.oidc, ledger._file.parent).read_client_secret()
         is_loopback = ip_address(address[0]).is_loopback
         self.app_state, self._on_ready = AppState(ledger, is_loopback=is_loopback), on_ready
         if not is_loopback and not self.app_state.can_sign_in:
             raise InputError(
                 f"{host} can be reached from the network, and this ledger has no sign-in. Make a token first, with "
-                f"`gpuledger token create --admin`; or set ${ADMIN_TOKEN_VARIABLE}, or [service.proxy] in the settings."
+                f"`gpuledger token create --admin`; or set ${ADMIN_TOKEN_VARIABLE}, or set up single sign-on."
             )
         if not is_loopback and not cert and not settings.proxy.addresses:
             _log.warning("Tokens will cross the network unencrypted. Give --tls-cert, or put a TLS proxy in front.")

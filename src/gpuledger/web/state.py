@@ -43,7 +43,8 @@ class AppState:
 
     @property
     def can_sign_in(self) -> bool:
-        return bool(self._was_protected or self.hashed_admin_token or self.served.settings.service.proxy.signs_in)
+        service = self.served.settings.service
+        return bool(self._was_protected or self.hashed_admin_token or service.proxy.signs_in or service.oidc)
 
     @property
     def requires_sign_in(self) -> bool:

@@ -48,7 +48,9 @@ def within_teams(where: Filter, teams: Teams) -> Filter:
 def is_visible(usage: PricedUsage, teams: Teams, reach: Reach | None) -> bool:
     """Tells whether some usage is of one of the teams, and within the reach if there is one."""
     is_of_team = teams is None or usage.team in teams
-    return is_of_team and (reach is None or reach.includes(usage.team, usage.booking.department_path))
+    return is_of_team and (
+        reach is None or reach.includes(usage.team, usage.booking.department_path, usage.values.get("user"))
+    )
 
 
 def require_few_groups(
@@ -72,9 +74,9 @@ def require_few_groups(
 def find_workload(
     snapshot: Snapshot, pricing: Pricing, wanted: str, cluster: str | None, teams: Teams, reach: Reach | None = None
 ) -> FoundWorkload:
-    """Finds a workload as `find_job` does, but as if the ledger had only the workloads that these teams paid for."""
+    """Finds a workload as `find_job` does, but as if the ledger had only the workloads that the caller may see."""
     for found in find_candidates(snapshot, wanted, cluster):
-        if teams is not None:
+        if teams is not None or reach:
             found = [own for one in found if (own := _own_runs(snapshot, pricing, one, teams, reach)).rows]
         if found:
             return require_one(found, wanted)
@@ -86,7 +88,7 @@ def own_period(
     pricing: Pricing,
     found: FoundWorkload,
     period: Interval | None,
-    teams: frozenset[str],
+    teams: Teams,
     reach: Reach | None = None,
 ) -> Interval | None:
     """Returns the part of the period in which the workload belonged to these teams.
@@ -95,7 +97,7 @@ def own_period(
     workload was theirs, or (0, 0) if there is none.
     """
     hours: dict[int, bool] = {}
-    for line in _held_lines(snapshot, pricing, found, period or found.lifetime(), ["hour"]):
+    for line in _held_lines(snapshot, pricing, found, period or found.lifetime(), ["hour"], reach):
         hour_ms = line.bucket_ms
         # A rule on nodes can divide one hour of a job between teams.
         hours[hour_ms] = hours.get(hour_ms, False) or is_visible(line, teams, reach)
@@ -109,15 +111,20 @@ def own_period(
 
 
 def _own_runs(
-    snapshot: Snapshot, pricing: Pricing, found: FoundWorkload, teams: frozenset[str], reach: Reach | None
+    snapshot: Snapshot, pricing: Pricing, found: FoundWorkload, teams: Teams, reach: Reach | None
 ) -> FoundWorkload:
-    lines = _held_lines(snapshot, pricing, found, found.lifetime(), ["workload", "uid"])
+    lines = _held_lines(snapshot, pricing, found, found.lifetime(), ["workload", "uid"], reach)
     own = {(line.workload, line.uid) for line in lines if is_visible(line, teams, reach)}
     return found._replace(rows=[row for row in found.rows if (row.workload, row.uid) in own])
 
 
 def _held_lines(
-    snapshot: Snapshot, pricing: Pricing, found: FoundWorkload, during: Interval, keys: Sequence[str]
+    snapshot: Snapshot,
+    pricing: Pricing,
+    found: FoundWorkload,
+    during: Interval,
+    keys: Sequence[str],
+    reach: Reach | None,
 ) -> Iterator[PricedUsage]:
-    reader = UsageReader(snapshot, replace(pricing, model="held"), during, keys)
+    reader = UsageReader(snapshot, replace(pricing, model="held"), during, [*keys, *(reach.user_keys if reach else ())])
     return (line for line in reader.read((), found.workloads()) if line.team is not None)

@@ -138,6 +138,8 @@ class WasteAnalysis:
 
 
 def _is_shown(detection: Detection, where: Filter) -> bool:
+    if where.reach and where.reach.user:
+        return detection.about == "workload"
     if detection.about == "cluster":
         return {*where.keys} <= {"cluster"}
     return detection.about != "hardware" or not where.picks_holders

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpuledger.api.arguments import Conditions
 from gpuledger.api.queries.context import PeriodQuery, Query, QueryContext
 from gpuledger.api.queries.usage import ReportQuery
+from gpuledger.billing.pricing.reader import UsageReader
 from gpuledger.billing.pricing.token_hours import has_tokens
 from gpuledger.books.departments.tree import TREE_KEYS, tree_of_report
 from gpuledger.core import times
@@ -52,6 +53,11 @@ class MembersQuery(Query[Members]):
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> Members:
         reach, pricing = self.reach, context.pricing("held")
+        if reach.user:
+            # A user is a part of each team that paid for the user's work, and never the whole of one.
+            lines = UsageReader(snapshot, pricing, self.during, ["team", "user"]).read()
+            payers = frozenset(line.team for line in lines if line.team and line.values["user"] == reach.user)
+            return Members(payers, frozenset(), frozenset())
         tree = pricing.payers(snapshot).departments
         first, last = (times.local_date(at_ms, context.settings.zone) for at_ms in (self.during[0], self.during[1] - 1))
         days = tree.days_to_try(first, last)

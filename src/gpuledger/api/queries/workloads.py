@@ -13,7 +13,7 @@ from gpuledger.analysis.usage.team_scope import find_workload, is_visible, own_p
 from gpuledger.analysis.waste.context import with_short_margins
 from gpuledger.analysis.waste.report import WasteAnalysis
 from gpuledger.analysis.waste.scan import Focus
-from gpuledger.api.arguments import parse_where
+from gpuledger.api.arguments import Conditions
 from gpuledger.api.queries.context import Query, QueryContext, T
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import UsageReader
@@ -44,7 +44,7 @@ class FindWorkloadQuery(Query[FoundWorkload]):
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> FoundWorkload:
         shared = context.shared_results(snapshot)
-        if shared is None and context.teams is None:
+        if shared is None and context.teams is None and not self.reach:
             # Only this search suggests similar names, which may be any team's.
             return find_job(snapshot, self.name, self.cluster)
         find = partial(
@@ -91,18 +91,16 @@ class JobQuery(_WorkloadQuery[Job]):
     def answer(self, snapshot: Snapshot, context: QueryContext) -> Job:
         found, pricing = self.workload.answer(snapshot, context), context.pricing(self.model, self.rate)
         during = context.interval(self.period) if self.period else None
-        if context.teams is not None:
+        if context.teams is not None or self.workload.reach:
             during = own_period(snapshot, pricing, found, during, context.teams, self.workload.reach)
         is_own = partial(is_visible, teams=context.teams, reach=self.workload.reach)
         job = build_job_report(context.fleet_biller(snapshot, pricing), found, during, is_own)
         if not job.totals["coverage"]:
             return job
         focus = Focus(found.workloads(), {card["node"] for card in job.cards}, is_own)
-        biller, everything = (
-            context.fleet_biller(snapshot, context.pricing("held", self.rate)),
-            parse_where(()).to_filter(),
-        )
-        analysis = WasteAnalysis(biller, during or self._interval(found, context), everything, focus)
+        biller = context.fleet_biller(snapshot, context.pricing("held", self.rate))
+        within_reach = Conditions(reach=self.workload.reach).to_filter()
+        analysis = WasteAnalysis(biller, during or self._interval(found, context), within_reach, focus)
         return structs.replace(job, waste=analysis.findings())
 
 
@@ -133,7 +131,8 @@ class WorkloadTimelineQuery(_WorkloadQuery[Timeline]):
     def answer(self, snapshot: Snapshot, context: QueryContext) -> Timeline:
         found, pricing = self.workload.answer(snapshot, context), context.pricing("held")
         during = self._interval(found, context)
-        reader = UsageReader(snapshot, pricing, during, [timeline.step_of(during)])
+        user_keys = self.workload.reach.user_keys if self.workload.reach else []
+        reader = UsageReader(snapshot, pricing, during, [timeline.step_of(during), *user_keys])
         lines = reader.read(timeline.TIMELINE_SUMS, found.workloads())
         own = [line for line in lines if line.team is not None and self._is_visible(line, context)]
         return timeline.build_timeline(snapshot, pricing, found.name, during, own)

@@ -68,7 +68,7 @@ class Filter:
         if "department" in keys:
             keys.add("department_path")
         if self.reach:
-            keys |= {"team", "department_path"}
+            keys |= {"team", "department_path", *self.reach.user_keys}
         return sorted(keys)
 
     @property
@@ -90,7 +90,7 @@ class Filter:
             fits = node_fits if key == "node" else fnmatchcase
             return any(value == glob or (bool(value) and fits(value, glob)) for glob in globs)
 
-        if self.reach and not self.reach.includes(values["team"], values["department_path"]):
+        if self.reach and not self.reach.includes(values["team"], values["department_path"], values.get("user")):
             return False
         return all(matches_any(*item) for item in self.wanted.items()) and not any(
             matches_any(*item) for item in self.unwanted.items()

@@ -14,22 +14,22 @@ def csrf_key(store: Store) -> bytes:
         return bytes.fromhex(sql.execute("SELECT value FROM sessions WHERE hashed_session = ?", [_CSRF]).fetchone()[0])
 
 
-def add(store: Store, hashed_session: str, hashed_token: str, until_us: int) -> None:
+def add(store: Store, hashed_session: str, holder: str, until_us: int) -> None:
     with store.beside_writers() as sql:
-        sql.execute("INSERT INTO sessions VALUES (?, ?, ?)", [hashed_session, hashed_token, until_us])
+        sql.execute("INSERT INTO sessions VALUES (?, ?, ?)", [hashed_session, holder, until_us])
 
 
-def prune(store: Store, hashed_token: str, most: int, now_us: int) -> None:
-    """Removes all sessions that have expired, and all but the newest `most` of this token's."""
+def prune(store: Store, holder: str, most: int, now_us: int) -> None:
+    """Removes all sessions that have expired, and all but the newest `most` of this holder's."""
     with store.beside_writers() as sql:
         sql.execute(
             "DELETE FROM sessions WHERE until_us <= ? OR (value = ? AND hashed_session NOT IN "
             "(SELECT hashed_session FROM sessions WHERE value = ? ORDER BY until_us DESC LIMIT ?))",
-            [now_us, hashed_token, hashed_token, most],
+            [now_us, holder, holder, most],
         )
 
 
-def hashed_token(store: Store, hashed_session: str, now_us: int) -> str | None:
+def holder(store: Store, hashed_session: str, now_us: int) -> str | None:
     with store.beside_writers() as sql:
         statement = "SELECT value FROM sessions WHERE hashed_session = ? AND until_us > ?"
         row = sql.execute(statement, [hashed_session, now_us]).fetchone()

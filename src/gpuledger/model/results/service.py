@@ -11,7 +11,7 @@ from gpuledger.core.findings import Finding
 from gpuledger.model.results.base import Result
 from gpuledger.model.results.faults import NodeEvent
 
-Role = Literal["admin", "finance", "team"]
+Role = Literal["admin", "finance", "team", "user"]
 
 
 class NotFound(InputError):
@@ -31,6 +31,8 @@ class Token(Result, frozen=True, kw_only=True):
     teams: list[str]
     departments: list[str]
     """The token sees a team's usage for the time in which the team was under one of these."""
+    user: str | None = None
+    """The user whose own workloads the token sees."""
     status: Literal["active", "expired", "revoked"]
     created_at: datetime
     created_by: str
@@ -41,7 +43,7 @@ class Token(Result, frozen=True, kw_only=True):
     def holder(self) -> str:
         """Whom the token is for, such as "finance" or "team vision"."""
         named = [*(f"team {one}" for one in self.teams), *(f"department {one}" for one in self.departments)]
-        return ", ".join(named) or self.role
+        return f"user {self.user}" if self.user else ", ".join(named) or self.role
 
 
 class MonthStatus(Struct, frozen=True):

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,12 +13,14 @@ from starlette.datastructures import Headers
 from gpuledger.core.globs import globs_in
 from gpuledger.model.departments import Reach
 from gpuledger.model.results.service import Role, Token
-from gpuledger.model.settings.sections.service import Proxy
+from gpuledger.model.settings.sections.service import EVERYONE, Groups, Proxy
 from gpuledger.web import limits
 from gpuledger.web.errors import Forbidden, TooMany
 
 Via = Literal["open", "token", "cookie", "proxy"]
 SESSION_COOKIE, VISITOR_COOKIE = "gpuledger_session", "gpuledger_visitor"
+NO_ACCESS = "{user} is in no group that has access. Ask an administrator to map one to your team."
+ONLY_OWN_WORKLOADS = "Your sign-in shows only your own workloads, with their usage, waits and waste."
 _MOST_ADDRESSES = 10_000
 
 
@@ -28,10 +31,14 @@ class Caller:
     teams: tuple[str, ...]
     via: Via
     departments: tuple[str, ...] = ()
+    user: str | None = None
+    """The name under which the caller's own workloads run, if the caller is a person."""
 
     @property
     def reach(self) -> Reach | None:
-        """What a caller with departments may see. The scope of any other caller is the same at all times."""
+        """What a user, or a caller with departments, may see. Any other caller sees whole teams."""
+        if self.role == "user":
+            return Reach(frozenset(), user=self.user)
         return Reach(frozenset(self.departments), frozenset(self.teams)) if self.departments else None
 
     @property
@@ -49,7 +56,7 @@ ANYONE = Caller("anyone on this machine", "admin", (), "open")
 
 def caller_of_token(token: Token, via: Via) -> Caller:
     name = f"{token.name} (token {token.id})" if token.name else f"token {token.id}"
-    return Caller(name, token.role, tuple(token.teams), via, tuple(token.departments))
+    return Caller(name, token.role, tuple(token.teams), via, tuple(token.departments), token.user)
 
 
 def caller_from_proxy(proxy: Proxy, headers: Headers) -> Caller | None:
@@ -61,15 +68,24 @@ def caller_from_proxy(proxy: Proxy, headers: Headers) -> Caller | None:
         raise Forbidden(f"The proxy sent {proxy.user_header} twice. It must replace the header that a client sends.")
     lists = (_decode_header(value).split(proxy.groups_separator) for value in headers.getlist(proxy.groups_header))
     groups = {group.strip() for listed in lists for group in listed}
-    if groups & {*proxy.admin_groups}:
-        return Caller(users[0], "admin", (), "proxy")
-    if groups & {*proxy.finance_groups}:
-        return Caller(users[0], "finance", (), "proxy")
-    teams = sorted({team for group in groups for team in proxy.teams_of(group)})
-    departments = sorted({name for group in groups for name in globs_in(proxy.department_groups.get(group, []))})
+    if caller := caller_of_person(users[0], groups, proxy, "proxy"):
+        return caller
+    raise Forbidden(NO_ACCESS.format(user=users[0]))
+
+
+def caller_of_person(user: str, groups: Set[str], mapped: Groups, via: Via) -> Caller | None:
+    """Returns a person with the widest role that their groups give, or None if those give none."""
+    teams = sorted({team for group in groups for team in mapped.teams_of(group)})
+    departments = sorted({name for group in groups for name in globs_in(mapped.department_groups.get(group, []))})
+    if groups & {*mapped.admin_groups}:
+        return Caller(user, "admin", (), via, user=user)
+    if groups & {*mapped.finance_groups}:
+        return Caller(user, "finance", (), via, user=user)
     if teams or departments:
-        return Caller(users[0], "team", tuple(teams), "proxy", tuple(departments))
-    raise Forbidden(f"{users[0]} is in no group that has access. Ask an administrator to map one to your team.")
+        return Caller(user, "team", tuple(teams), via, tuple(departments), user)
+    if {*groups, EVERYONE} & {*mapped.user_groups}:
+        return Caller(user, "user", (), via, user=user)
+    return None
 
 
 def _decode_header(value: str) -> str:

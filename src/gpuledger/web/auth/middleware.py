@@ -1,6 +1,7 @@
 """Every request passes here first: the Host check, limits of size, the path prefix, sign-in and security headers.
 
-A path needs a sign-in unless it is listed here, so a new route is closed from the start.
+A path needs a sign-in unless it is listed here, so a new route is closed from the start. In the same way, it is closed
+to those who may see only their own workloads.
 """
 
 import logging
@@ -10,34 +11,52 @@ import socket
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from ipaddress import ip_address
-from urllib.parse import quote, urlencode
+from urllib.parse import urlsplit
 
 import anyio
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gpuledger.api.sessions import Person
 from gpuledger.core.errors import GpuLedgerError
 from gpuledger.ledger.tokens import digest
+from gpuledger.model.settings.sections.service import CALLBACK_PATH
 from gpuledger.web import limits
 from gpuledger.web.auth.access import (
     ANYONE,
+    ONLY_OWN_WORKLOADS,
     SESSION_COOKIE,
     VISITOR_COOKIE,
     Caller,
     Via,
     caller_from_proxy,
+    caller_of_person,
     caller_of_token,
 )
+from gpuledger.web.auth.targets import redirect_to_sign_in
 from gpuledger.web.responses import error_response, is_for_scripts, respond_to_error
 from gpuledger.web.state import AppState
 from gpuledger.web.views import Views
 
 _log = logging.getLogger("gpuledger.service")
 _PROBES = ("/healthz", "/readyz")
-_PUBLIC = ("/sign-in", "/sign-out", "/snooze", "/openapi.json", "/api/v1/openapi.json")
+_PUBLIC = (
+    "/sign-in",
+    "/sign-in/provider",
+    CALLBACK_PATH,
+    "/sign-out",
+    "/snooze",
+    "/openapi.json",
+    "/api/v1/openapi.json",
+)
+# All that a caller with the role `user` may ask for.
+_FOR_USERS = (
+    *("/", "/me", "/workload", "/api/v1/me", "/api/v1/report", "/api/v1/queue", "/api/v1/waste"),
+    *("/api/v1/job", "/api/v1/timelines/workload"),
+)
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
@@ -100,6 +119,9 @@ class AccessMiddleware:
         forwarded = request.headers if state.from_proxy else {}
         state.address = forwarded.get("x-forwarded-for", "").rpartition(",")[2].strip()[:64] or peer
         state.is_secure = "https" in (scope["scheme"], forwarded.get("x-forwarded-proto"))
+        # An ingress in front ends TLS, and need not be named as a proxy for the session's cookie to keep to HTTPS.
+        if oidc := self._app_state.served.settings.service.oidc:
+            state.is_secure |= oidc.redirect_url.lower().startswith(f"https://{request.headers.get('host')}/")
         return request
 
     async def _check_request(self, request: Request) -> Response | None:
@@ -123,12 +145,15 @@ class AccessMiddleware:
         if path.startswith("/static/"):
             return None
         await anyio.to_thread.run_sync(self._identify, request, limiter=self._threads)
-        if request.state.caller or path in _PUBLIC:
+        if path in _PUBLIC:
             return None
-        if is_for_scripts(request) or request.method != "GET":
+        if caller := request.state.caller:
+            if caller.role == "user" and path not in _FOR_USERS:
+                raise HTTPException(403, ONLY_OWN_WORKLOADS)
+            return None
+        if is_for_scripts(request):
             raise HTTPException(401, "Sign in: send `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"})
-        back = urlencode({"next": f"{self._prefix}{quote(path)}{'?' if query else ''}{query}"})
-        return RedirectResponse(f"{self._prefix}/sign-in?{back}", 303)
+        return redirect_to_sign_in(request)
 
     def _is_own_host(self, header: str) -> bool:
         """Tells whether the Host header is an IP address or one of our names.
@@ -140,14 +165,17 @@ class AccessMiddleware:
         name = (match[1] or match[2]).removesuffix(".")
         with suppress(ValueError):
             return bool(ip_address(name))
-        globs = self._app_state.served.settings.service.hosts
-        return name in self._own_names or any(fnmatchcase(name, glob.lower()) for glob in globs)
+        service = self._app_state.served.settings.service
+        if service.oidc and name == urlsplit(service.oidc.redirect_url).hostname:
+            return True
+        return name in self._own_names or any(fnmatchcase(name, glob.lower()) for glob in service.hosts)
 
     def _identify(self, request: Request) -> None:
         """Finds out who the caller is, and gives the request its views and its CSRF token."""
         app_state, state = self._app_state, request.state
         secret, session = _bearer_token(request), request.cookies.get(SESSION_COOKIE, "")
-        hashes = [digest(secret) if secret else "", app_state.sessions.hashed_token(session) or ""]
+        holder = app_state.sessions.holder(session)
+        hashes = [digest(secret) if secret else "", holder if isinstance(holder, str) else ""]
         request_state = app_state.begin_request(hashes)
         by_token, by_cookie = (
             Caller("admin (token from the environment)", "admin", (), via)
@@ -155,6 +183,9 @@ class AccessMiddleware:
             else token and caller_of_token(token, via)
             for hashed, token, via in zip(hashes, request_state.tokens, _WAYS, strict=True)
         )
+        oidc = app_state.served.settings.service.oidc
+        if isinstance(holder, Person) and oidc and holder.issuer == oidc.issuer:
+            by_cookie = caller_of_person(holder.user, {*holder.groups}, oidc, "cookie")
         caller = by_token
         # On any other path, Prometheus' token is as good as a wrong one.
         if state.path == "/metrics" and hashes[0] == app_state.hashed_metrics_token:

@@ -8,6 +8,7 @@ from gpuledger.web.pages import (
     fleet,
     health,
     node,
+    person,
     statements,
     team,
     usage,
@@ -16,14 +17,14 @@ from gpuledger.web.pages import (
 )
 from gpuledger.web.pages.admin import month_end, records
 from gpuledger.web.pages.books import changes, departments, reconciliation
+from gpuledger.web.pages.error import error_page
 from gpuledger.web.pages.operations import actions, inference
 from gpuledger.web.pages.scope import read_dates
-from gpuledger.web.pages.sign_in import error_page, sign_in_page
 
-__all__ = ["error_page", "router", "sign_in_page"]
+__all__ = ["error_page", "router"]
 
 router = APIRouter(include_in_schema=False, dependencies=[Depends(read_dates)])
-for _page in (fleet, team, usage, workload, node, capacity, waste, statements, explain, health):
+for _page in (fleet, team, usage, person, workload, node, capacity, waste, statements, explain, health):
     router.include_router(_page.router)
 for _page in (changes, departments, reconciliation, actions, inference, month_end, records):
     router.include_router(_page.router)

@@ -27,7 +27,7 @@ def fleet(
     stack: Literal["team", "gpu_model"] = "team",
 ) -> Response:
     if not views.caller.sees_fleet:
-        return RedirectResponse(Links(request).to("/team"), 303)
+        return RedirectResponse(Links(request).to("/me" if views.caller.role == "user" else "/team"), 303)
     report = whole_report(views, period, "team", where, with_checks=True)
     choices = hardware_choices(views, period)
     if not report.rows:

@@ -29,6 +29,9 @@ class Links:
     def __init__(self, request: Request) -> None:
         self.prefix: str = getattr(request.state, "prefix", "")
         self.path: str = getattr(request.state, "path", "/")
+        views = getattr(request.state, "views", None)
+        self._is_personal = bool(views and views.caller.role == "user")
+        """Whether the page shows only the reader's own workloads. A name then leads to the reader's own under it."""
         self.asked = dict(request.query_params)
         self.query = {key: value for key, value in self.asked.items() if value and key not in _PASSING}
         self.period = {key: value for key, value in self.query.items() if key in PERIOD_KEYS}
@@ -76,10 +79,12 @@ class Links:
         return {key: value for key, value in self.query.items() if key not in keys and not key.endswith(".page")}
 
     def team(self, name: str, **period: object) -> str:
-        return self.to("/team", team=name, **period)
+        return self.to("/me" if self._is_personal else "/team", team=name, **period)
 
     def node(self, name: str, cluster: str | None, **period: object) -> str:
         """The node's own cluster is given as `in`, since `cluster` would become a filter on every later page."""
+        if self._is_personal:
+            return self.to("/me", **{parameter_of("node"): name}, **period)
         return self.to("/node", **{"name": name, "in": cluster}, **period)
 
     def workload(self, name: str, namespace: str | None, cluster: str | None, **period: object) -> str:
@@ -96,4 +101,6 @@ class Links:
             return self.node(name, field_of(row, "cluster"), **period)
         if key in ("workload", "owner"):
             return self.workload(name, field_of(row, "namespace"), field_of(row, "cluster"), **period)
+        if self._is_personal:
+            return self.to("/me", **{parameter_of(key): name}, **period)
         return self.to("/usage", by="workload", **{parameter_of(key): name}, **period)

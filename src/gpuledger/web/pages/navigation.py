@@ -26,10 +26,13 @@ class Navigation(NamedTuple):
 
 def navigation_for(caller: Caller, features: Features | None, path: str) -> Navigation:
     """Returns the pages that both the site and the caller's role have. An error page knows no `features`."""
+    if caller.role == "user":
+        return Navigation([[Page("/me", "My work")]], path)
     features = features or Features()
     sees_fleet, is_admin = caller.sees_fleet, caller.role == "admin"
     sections = (
         [("/", "Fleet", sees_fleet), ("/team", "Team", bool(caller.teams))],
+        [("/me", "My work", bool(caller.user))],
         [
             ("/usage", "Usage", True),
             ("/departments", "Departments", features.departments and (sees_fleet or bool(caller.departments))),

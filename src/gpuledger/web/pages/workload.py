@@ -25,6 +25,7 @@ def workload(
     page: PageNumber = 1,
 ) -> Response:
     called = f"{namespace}/{name}" if namespace else name
+    views = request.state.views = views.of_workload(called, cluster or None)
     job = views.job(called, period, cluster=cluster or None)
     timeline = views.workload_timeline(called, period, cluster=cluster or None)
     runs = {"workload": [glob.escape(run["workload"]) for run in job.runs]}
@@ -35,7 +36,9 @@ def workload(
         views,
         "workload.html",
         job=job,
-        reconciled=soon(lambda: views.reconciled_part(life, where=where)) if job.cards else None,
+        reconciled=soon(lambda: views.reconciled_part(life, where=where))
+        if job.cards and views.caller.role != "user"
+        else None,
         known_team=job.team in views.teams(),
         timeline=timeline,
         charts=charts.timeline_charts(timeline, views.timezone),

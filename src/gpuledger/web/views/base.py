@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Callable
+from copy import copy
 from datetime import date
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from gpuledger.analysis.usage.team_scope import Teams
 from gpuledger.api.arguments import Conditions
@@ -18,7 +19,7 @@ from gpuledger.core.errors import InputError
 from gpuledger.core.period import AllData, Period
 from gpuledger.core.result_cache import CachedResult
 from gpuledger.core.times import Interval
-from gpuledger.model.results.service import MonthStatus
+from gpuledger.model.results.service import MonthStatus, NotFound
 from gpuledger.web import limits
 from gpuledger.web.answers import Answers
 from gpuledger.web.auth.access import Caller
@@ -47,6 +48,24 @@ class ViewsBase:
     def is_stale(self) -> bool:
         """Whether any answer so far was from before the newest ingest or the newest settings."""
         return self._answers.is_stale
+
+    def personal(self) -> Self:
+        """Returns the views of the caller's own workloads, whichever teams pay for them."""
+        if not self.caller.user:
+            raise Forbidden("This sign-in is not one person's, so it has no workloads of its own.")
+        own = copy(self)
+        own.caller = Caller(self.caller.name, "user", (), self.caller.via, user=self.caller.user)
+        own._scopes = Scope(own.caller, self._answers)
+        return own
+
+    def of_workload(self, name: str, cluster: str | None) -> Self:
+        """Returns these views, or the personal ones if the caller ran the workload for a team that it may not see."""
+        if self.caller.role == "team" and self.caller.user:
+            try:
+                self._answers.ask(self._find(name, cluster), self._scopes.workload_teams())
+            except NotFound:
+                return self.personal()
+        return self
 
     def if_ready(self, ask: Callable[[], T]) -> T | None:
         """Returns a section of a page, or None if a large ledger cannot give it in good time."""
@@ -87,6 +106,8 @@ class ViewsBase:
 
     def name_teams(self, team: str | None) -> str:
         """Returns whose figures a file holds: the chosen team's, the caller's own, or the fleet's."""
+        if self.caller.role == "user":
+            return self.caller.user or ""
         return team or "-".join((*self.caller.departments, *self.caller.teams)) or "fleet"
 
     def months(self) -> list[MonthStatus]:

@@ -41,7 +41,7 @@ class UsageViews(ViewsBase):
         For a reader of the whole fleet, it returns those that held a GPU in the default period or in the month before
         it.
         """
-        if not self.caller.sees_fleet and not self.caller.reach:
+        if not self.caller.sees_fleet and not self.caller.departments:
             return list(self.caller.teams)
         newest = self.default_period.month or self.this_month
         if self.caller.reach:
@@ -172,9 +172,9 @@ class UsageViews(ViewsBase):
         return self._answers.cut(report, (limit, offset), cut)
 
     def job(self, name: str, period: Period | None = None, *, cluster: str | None = None) -> Job:
-        teams = self._scopes.filtered_teams(None, None)
-        job = self._answers.ask(JobQuery(self._find(name, cluster), period and self._period(period)), teams)
-        return job if teams is None else redaction.redact_job(job)
+        query = JobQuery(self._find(name, cluster), period and self._period(period))
+        job = self._answers.ask(query, self._scopes.workload_teams())
+        return job if self.caller.sees_fleet else redaction.redact_job(job)
 
     def team_timeline(self, team: str, period: Period | None = None) -> Timeline:
         teams = self._scope(team, self.interval(period))
@@ -182,7 +182,7 @@ class UsageViews(ViewsBase):
 
     def workload_timeline(self, name: str, period: Period | None = None, *, cluster: str | None = None) -> Timeline:
         query = WorkloadTimelineQuery(self._find(name, cluster), period and self._period(period))
-        return self._answers.ask(query, self._scopes.filtered_teams(None, None))
+        return self._answers.ask(query, self._scopes.workload_teams())
 
     def node_timeline(self, node: str, period: Period | None = None, *, cluster: str | None = None) -> Timeline:
         teams = self._scope(None, self.interval(period))

@@ -1,4 +1,4 @@
-"""The two pages that need no sign-in, and so show nothing of the ledger."""
+"""The page for an error. It needs no sign-in, and so shows nothing of the ledger."""
 
 from http import HTTPStatus
 
@@ -18,7 +18,3 @@ _HEADLINES = {
 def error_page(request: Request, status: int, message: str) -> HTMLResponse:
     headline = _HEADLINES.get(status) or HTTPStatus(status).phrase
     return render(request, "error.html", {"code": status, "headline": headline, "message": message}, status)
-
-
-def sign_in_page(request: Request, csrf_token: str, message: str | None, next: str) -> HTMLResponse:
-    return render(request, "sign_in.html", {"csrf_token": csrf_token, "message": message, "next": next})
