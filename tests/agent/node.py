@@ -70,8 +70,21 @@ class Node:
         self.own_files += ["--kubelet-socket", "none", "--pod-logs-dir", folder / "pods"]
         # A squeue that happens to be installed must not look for a controller.
         self.own_files += ["--no-squeue"]
+        self.kernel_log, self.sysfs, self.state = folder / "kmsg", folder / "sys", folder / "state"
+        self.kernel_log.write_text("6,1,0,-;Linux version 6.8.0 (builder@host) #1 SMP\n")
+        (self.sysfs / "class").mkdir(parents=True)
+        self.health_config = folder / "health.toml"
+        self.health_config.touch()
+        self.health_files = ["--kernel-log", self.kernel_log, "--sysfs", self.sysfs, "--state-dir", self.state]
+        self.health_files += ["--health-config", self.health_config]
+        self.own_files += self.health_files
         self.to_file = ("--sink", "file", "-o", f"file_path={self.file}")
         self._log = folder / "agent.log"
+
+    def log_kernel(self, text):
+        """Adds a message of this moment to the kernel log."""
+        with self.kernel_log.open("a") as log:
+            log.write(f"4,2,{time.clock_gettime_ns(time.CLOCK_BOOTTIME) // 1000},-;{text}\n")
 
     def command(self, *arguments):
         agent = [sys.executable, "-m", "gpuledger", "agent", "--node-name", "n1", *QUICK, *self.own_files]
@@ -84,10 +97,10 @@ class Node:
         return done
 
     def window(self, *arguments, **options):
-        """The records of one window."""
+        """The records of one window's cards and host."""
         self.file.unlink(missing_ok=True)
         self.once(*self.to_file, *arguments, **options)
-        return self.records()
+        return [one for one in self.records() if one["record"] in ("gpu", "host")]
 
     @contextmanager
     def running(self, *arguments, **variables):

@@ -19,14 +19,18 @@ class _Slice(Structure):
 
 
 class Card(Structure):
-    """A `bare` card supports little, as a consumer's does. An `ampere` has no GPM.
+    """A card starts healthy, at the PCI address 0000:91:00 plus its index in the bus.
+
+    A `bare` card supports little, as a consumer's does. An `ampere` has no GPM.
 
     Every call returns `error`, and that for the MIG mode `mode_error`. With `junk`, some answers are stray bytes.
     """
 
     _fields_ = (
         *_numbers("lost error mode_error mps junk"),
-        *_numbers("hangs bare ampere broken_sensor utilization occupancy watts throttled xid_count"),
+        *_numbers("hangs bare ampere broken_sensor utilization occupancy watts throttled"),
+        *_numbers("corrected uncorrected remap_pending remap_failed double_bit_pages pages_pending"),
+        *_numbers("celsius memory_celsius links_down fabric_state fabric_status lanes hangs_on_ecc xid_count"),
         ("xids", c_uint32 * 8),
         *_numbers("process_count slice_count"),
         ("processes", _Process * 8),
@@ -56,7 +60,7 @@ class Card(Structure):
 
 
 class _State(Structure):
-    _fields_ = (*_numbers("no_driver card_count gpm_samples"), ("cards", Card * 8))
+    _fields_ = (*_numbers("no_driver card_count gpm_samples generation"), ("cards", Card * 8))
 
 
 def compile_library(folder: Path) -> Path:
@@ -74,5 +78,7 @@ class Driver:
         self.state.card_count = cards
         self.cards = self.state.cards
         for card in self.cards:
-            card.watts = 70
+            card.set(
+                watts=70, corrected=12, double_bit_pages=1, celsius=61, memory_celsius=70, fabric_state=3, lanes=16
+            )
         self.environment = {"LD_LIBRARY_PATH": str(library_folder), "STAND_IN_NVML": str(path)}

@@ -21,11 +21,13 @@ struct process { u32 pid, percent, memory_mib, slice_id; };
 struct slice { u32 id, size, occupancy; };
 struct card {
     u32 lost, error, mode_error, mps, junk, hangs, bare, ampere, broken_sensor, utilization, occupancy, watts, throttled;
+    u32 corrected, uncorrected, remap_pending, remap_failed, double_bit_pages, pages_pending, celsius, memory_celsius;
+    u32 links_down, fabric_state, fabric_status, lanes, hangs_on_ecc;
     u32 xid_count, xids[8], process_count, slice_count;
     struct process processes[8];
     struct slice slices[MOST_SLICES];
 };
-static volatile struct { u32 no_driver, card_count, gpm_samples; struct card cards[8]; } *node;
+static volatile struct { u32 no_driver, card_count, gpm_samples, generation; struct card cards[8]; } *node;
 
 static u64 now_us(void) {
     struct timespec now;
@@ -41,6 +43,8 @@ static u64 now_us(void) {
     while (card->hangs) usleep(20000); \
     if (card->lost || card->error) return card->lost ? LOST : card->error
 #define SUPPORTED(condition) if (!(condition)) return UNSUPPORTED
+/* A driver of generation 1 lacks the calls that replace deprecated ones, and one of generation 2 has only those. */
+#define NOT_IN(lacking) if (node->generation == (lacking)) return NO_FUNCTION
 #define ANSWER(value) return *out = (value), OK
 
 static volatile struct slice *slice_of(volatile struct card *card, u32 id) {
@@ -81,28 +85,52 @@ int nvmlDeviceGetUtilizationRates(u64 handle, u32 out[2]) {
     out[1] = card->utilization / 2;
     ANSWER(card->utilization);
 }
-int nvmlDeviceGetTemperature(u64 handle, int sensor, u32 *out) { CARD; if (card->broken_sensor) return UNKNOWN; ANSWER(61); }
+static int temperature(u64 handle, u32 *out) { CARD; if (card->broken_sensor) return UNKNOWN; ANSWER(card->celsius); }
+int nvmlDeviceGetTemperature(u64 handle, int sensor, u32 *out) { NOT_IN(2); return temperature(handle, out); }
+int nvmlDeviceGetTemperatureV(u64 handle, u32 out[3]) { NOT_IN(1); return out[0] == (12 | 1 << 24) ? temperature(handle, out + 2) : VERSION; }
+int nvmlDeviceGetTemperatureThreshold(u64 handle, int kind, u32 *out) { CARD; SUPPORTED(!card->bare); ANSWER(kind == 2 ? 95 : kind == 3 ? 87 : 92); }
 int nvmlDeviceGetPowerUsage(u64 handle, u32 *out) { CARD; SUPPORTED(!card->bare); ANSWER(card->watts * 1000); }
 int nvmlDeviceGetEnforcedPowerLimit(u64 handle, u32 *out) { CARD; SUPPORTED(!card->bare); ANSWER(700000); }
 int nvmlDeviceGetTotalEnergyConsumption(u64 handle, u64 *out) { CARD; SUPPORTED(!card->bare); ANSWER(5000000000000); }
 int nvmlDeviceGetClockInfo(u64 handle, int clock, u32 *out) { CARD; ANSWER(clock == 1 ? 1980 : 2619); }
-int nvmlDeviceGetCurrentClocksThrottleReasons(u64 handle, u64 *out) { CARD; SUPPORTED(!card->bare); ANSWER(card->throttled); }
+int nvmlDeviceGetCurrentClocksThrottleReasons(u64 handle, u64 *out) { NOT_IN(2); CARD; SUPPORTED(!card->bare); ANSWER(card->throttled); }
+int nvmlDeviceGetCurrentClocksEventReasons(u64 handle, u64 *out) { NOT_IN(1); CARD; SUPPORTED(!card->bare); ANSWER(card->throttled); }
 int nvmlDeviceGetPcieThroughput(u64 handle, int receive, u32 *out) { CARD; SUPPORTED(!card->bare); ANSWER(receive ? 2000 : 1000); }
 int nvmlDeviceGetTotalEccErrors(u64 handle, int uncorrected, int aggregate, u64 *out) {
     CARD; SUPPORTED(!card->bare);
-    ANSWER(uncorrected ? 1 : 12);
+    while (card->hangs_on_ecc) usleep(20000);
+    ANSWER(uncorrected ? card->uncorrected : card->corrected);
 }
 /* No real card has both retired pages and remapped rows. Here only Ampere has both, to cover the two. */
 int nvmlDeviceGetRetiredPages(u64 handle, int double_bit, u32 *count, u64 *addresses) {
     CARD; SUPPORTED(card->ampere);
-    *count = double_bit ? 1 : 3;
+    *count = double_bit ? card->double_bit_pages : 3;
     return addresses ? OK : TOO_SMALL;
 }
 int nvmlDeviceGetRemappedRows(u64 handle, u32 *correctable, u32 *uncorrectable, u32 *pending, u32 *failed) {
     CARD; SUPPORTED(!card->bare);
-    *correctable = 4, *uncorrectable = 2, *pending = 1, *failed = 0;
+    *correctable = 4, *uncorrectable = 2, *pending = card->remap_pending, *failed = card->remap_failed;
     return OK;
 }
+int nvmlDeviceGetRetiredPagesPendingStatus(u64 handle, u32 *out) { CARD; SUPPORTED(card->ampere); ANSWER(card->pages_pending); }
+
+struct pci { char legacy_id[16]; u32 domain, bus, device; };
+int nvmlDeviceGetPciInfo_v3(u64 handle, struct pci *out) { CARD; out->bus = 0x91 + INDEX(handle); return OK; }
+int nvmlDeviceGetCurrPcieLinkWidth(u64 handle, u32 *out) { CARD; ANSWER(card->lanes); }
+int nvmlDeviceGetMaxPcieLinkWidth(u64 handle, u32 *out) { CARD; ANSWER(16); }
+int nvmlDeviceGetNvLinkState(u64 handle, u32 link, u32 *out) {
+    CARD; SUPPORTED(!card->bare);
+    if (link >= 18) return INVALID;
+    ANSWER(link >= card->links_down);
+}
+struct fabric { char cluster[16]; u32 status, clique; uint8_t state; };
+static int fabric(u64 handle, struct fabric *out) {
+    CARD; SUPPORTED(!card->bare && !card->ampere);
+    out->state = card->fabric_state, out->status = card->fabric_status;
+    return OK;
+}
+int nvmlDeviceGetGpuFabricInfo(u64 handle, struct fabric *out) { NOT_IN(2); return fabric(handle, out); }
+int nvmlDeviceGetGpuFabricInfoV(u64 handle, u32 *version) { NOT_IN(1); return *version ? fabric(handle, (void *)(version + 1)) : VERSION; }
 
 struct field { u32 id, scope; int64_t time, latency; u32 type, status; u64 value; };
 int nvmlDeviceGetFieldValues(u64 handle, int count, struct field *fields) {
@@ -111,6 +139,7 @@ int nvmlDeviceGetFieldValues(u64 handle, int count, struct field *fields) {
         int is_nvlink_total = (field->id == 138 || field->id == 139) && field->scope == UINT32_MAX;
         field->status = is_nvlink_total && !card->bare ? OK : UNSUPPORTED;
         field->type = 3, field->value = now_us();
+        if (field->id == 82 && !card->bare) field->status = OK, field->type = 1, field->value = card->memory_celsius;
     }
     return OK;
 }

@@ -15,6 +15,7 @@ MIB = 2**20
 def test_what_each_kind_of_card_gives(node):
     node.driver.state.card_count = 3
     node.cards[0].set(utilization=80, occupancy=40, watts=350, throttled=0x44).run(node.proc.add(10), 70, 20_000)
+    node.cards[0].uncorrected = 1
     node.cards[1].set(ampere=1)
     node.cards[2].set(bare=1, utilization=10).run(10)
     hopper, ampere, bare, host = node.window("--cluster", "lab")
@@ -73,7 +74,8 @@ def test_a_card_falls_off_the_bus_and_returns(node):
         subset(node.next(gpu_id=0), {"up": 1, "faults": None, "occupancy_ratio": 0})
     subset(lost, {"up": 0, "gpu_uuid": "GPU-0", "faults": ["gpu_lost"], "gpu_util": None, "job_id": None})
     assert [one["xid_events"] for one in node.records() if "xid_events" in one] == [{"79": 1}]
-    assert (node.log().count("gpu_lost: GPU 0"), node.log().count("XID 79")) == (1, 1)
+    assert (node.log().count("gpu_lost: GPU 0"), node.log().count("reported XID 79")) == (1, 1)
+    assert node.log().count("health: xid is critical. XID 79") == 1
     assert all(one["up"] for one in node.records(gpu_id=1))
     assert_no_gap(node.records(gpu_id=0))
     assert_no_gap(node.records(gpu_id=1))

@@ -59,7 +59,7 @@ COMMANDS = {
 }
 # They take --ledger as every command does, and open none; or refuse any that is a folder.
 OTHERS = {"demo", "agent", "nvml_monitor", "doctor", "inspect", "inventory", "slurm-hooks", "create"}
-OTHERS |= {"stack size", "stack render", "certify isolate", "certify read"}
+OTHERS |= {"health", "stack size", "stack render", "certify isolate", "certify read"}
 
 
 @pytest.fixture

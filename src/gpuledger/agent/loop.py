@@ -56,8 +56,14 @@ class Loop:
     """Takes samples, gathers them into windows, and publishes each window with the faults that occurred in it."""
 
     def __init__(
-        self, sample_node: Callable[[int, bool], NodeSample], sinks: Sequence[Sink], node: NodeIdentity, clock: Clock
+        self,
+        sample_node: Callable[[int, bool], NodeSample],
+        sinks: Sequence[Sink],
+        node: NodeIdentity,
+        clock: Clock,
+        check_health: Callable[[], list[Record]] = list,
     ) -> None:
+        self._check_health = check_health
         self._sample_node, self._sinks, self._node, self._clock = sample_node, sinks, node, clock
         self._logged: set[Fault] = set()
         self._faults: set[Fault] = set()
@@ -67,6 +73,8 @@ class Loop:
         clock = self._clock
         # The first sample finds the cards and reads every process, so it is slow. It only prepares the second.
         self._sample_node(round(clock.wall() * 1000), False)
+        # The first checks start the watch for XIDs, and what they find stands until the window's own.
+        self._check_health()
         stopping = clock.wait(_SHORTEST_SECONDS)
         sampled_at = clock.monotonic()
         window, closes = Window(self._take_sample(with_totals=True)), sampled_at + schedule.window_seconds
@@ -122,6 +130,8 @@ class Loop:
         if self._host_faults:
             records[-1]["host_faults"] = sorted(self._host_faults)
         self._logged, self._faults, self._host_faults = self._faults, set(), set()
+        *devices, host = records
+        records = [*devices, *self._check_health(), host]
         whole = [dict([AGENT_FORMAT]) | self._node.fields(one) | one | gcm_fields(one) for one in records]
         _log.debug("Finished a window of %d records.", len(whole))
         for sink in self._sinks:

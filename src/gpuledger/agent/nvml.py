@@ -12,6 +12,7 @@ from typing import Any
 import pynvml as nvml  # type: ignore[import-untyped]
 
 from gpuledger.agent.gpm import Profiler
+from gpuledger.agent.nvml_versions import read_clock_reasons, read_temperature
 from gpuledger.agent.observations import CardSample, Device, Fault, FaultCode, Reading
 from gpuledger.agent.workers import Worker
 from gpuledger.core.errors import SourceError
@@ -46,7 +47,7 @@ _PROCESS_LISTS = (
 _Query = tuple[str, Callable[..., Any], tuple[int, ...], float]
 _LEVELS: tuple[_Query, ...] = (
     ("power_watts", nvml.nvmlDeviceGetPowerUsage, (), 1e-3),
-    ("temperature_celsius", nvml.nvmlDeviceGetTemperature, (nvml.NVML_TEMPERATURE_GPU,), 1),
+    ("temperature_celsius", read_temperature, (), 1),
     ("sm_clock_hertz", nvml.nvmlDeviceGetClockInfo, (nvml.NVML_CLOCK_SM,), 1e6),
     ("memory_clock_hertz", nvml.nvmlDeviceGetClockInfo, (nvml.NVML_CLOCK_MEM,), 1e6),
 )
@@ -191,7 +192,7 @@ class CardReader:
         if partitioned or not self._profiler:
             own.levels |= self._query(_PCIE)
             own.means |= self._nvlink_rates()
-        if (mask := self._call(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)) is not None:
+        if (mask := self._call(read_clock_reasons, handle)) is not None:
             own.throttled = tuple(reason for bit, reason in enumerate(_THROTTLE_REASONS) if mask >> bit & 1)
         if with_totals:
             own.totals |= self._totals()

@@ -131,8 +131,11 @@ def draft_inventory(*, cluster: str | None = None) -> str:
     return inventory_text(cluster)
 
 
-def write_slurm_hooks(folder: PathLike) -> list[Path]:
-    """Writes the prolog and epilog that keep dcgm-exporter's job-mapping files, and returns their paths."""
+def write_slurm_hooks(folder: PathLike, *, health: bool = False) -> list[Path]:
+    """Writes the prolog and epilog that keep dcgm-exporter's job-mapping files, and returns their paths.
+
+    With `health`, it also writes the script that checks a node and drains it.
+    """
     from gpuledger.setup.slurm import write_hooks
 
-    return write_hooks(Path(folder))
+    return write_hooks(Path(folder), health)

@@ -25,6 +25,7 @@ from gpuledger.cli import (
     doctor,
     explain,
     export,
+    health,
     inference,
     ingest,
     ingests,
@@ -83,7 +84,7 @@ _SECTIONS: dict[str, tuple[Callable[..., None] | typer.Typer, ...]] = {
         statement.log,
     ),
     "Run the service": (serve.serve, serve.token, schedule.schedule, act.act),
-    "Monitor and certify hardware": (stack.stack, certify.certify),
+    "Monitor and certify hardware": (stack.stack, health.health, certify.certify),
     "Look after the ledger": (
         verify.verify,
         maintenance.compact,
@@ -111,19 +112,19 @@ class _SectionedGroup(TyperGroup):
                 formatter.write_dl(rows)
 
 
-app = typer.Typer(
-    cls=_SectionedGroup,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
+_STYLE: dict[str, Any] = {
+    "rich_markup_mode": None,
+    "pretty_exceptions_enable": False,
+    "context_settings": {"help_option_names": ["-h", "--help"], "max_content_width": 110},
+}
+app = typer.Typer(cls=_SectionedGroup, no_args_is_help=True, **_STYLE)
 for command in chain.from_iterable(_SECTIONS.values()):
     if isinstance(command, typer.Typer):
         app.add_typer(command)
     else:
         # A summary that is given explicitly is wrapped in the list of commands, and not cut short.
-        app.command(short_help=(command.__doc__ or "").partition("\n")[0])(command)
+        summary = (command.__doc__ or "").partition("\n")[0]
+        app.command(short_help=summary, cls=health.NagiosCommand if command is health.health else None)(command)
 app.command("nvml_monitor", hidden=True)(agent.agent)
 
 
@@ -147,12 +148,22 @@ def _root(
     """
 
 
+def _check_health() -> None:
+    """Runs `health` without building the other commands, since every job's prolog waits for it."""
+    alone = typer.Typer(add_completion=False, **_STYLE)
+    alone.command(cls=health.NagiosCommand, context_settings=_STYLE["context_settings"])(health.health)
+    alone(sys.argv[2:], prog_name="gpuledger health")
+
+
 def main() -> None:
     tune_process()
     # Or Python would search all its objects for cycles as it exits, which takes a fifth of a second.
     atexit.register(gc.freeze)
     try:
-        app(prog_name="gpuledger")
+        if sys.argv[1:2] == ["health"]:
+            _check_health()
+        else:
+            app(prog_name="gpuledger")
     except GpuLedgerError as error:
         from gpuledger.core.formatting import printable
 

@@ -10,6 +10,7 @@ from typer import Context, Option
 
 from gpuledger.agent.sinks import describe_sinks
 from gpuledger.cli import options
+from gpuledger.cli.health import KERNEL_LOG, STATE_DIR, SYSFS, HealthConfig, KernelLog, StateDir, Sysfs
 from gpuledger.core.errors import InputError
 
 _GCM_CONFIG = Path("/etc/fb-gcm/config.toml")
@@ -68,6 +69,12 @@ def agent(
         "/var/log/pods"
     ),
     proc_dir: Annotated[Path, Option(metavar="DIR", help="The host's processes.")] = Path("/proc"),
+    health: Annotated[bool, Option("--health/--no-health", help="Check the node's health in each window.")] = True,
+    health_only: Annotated[bool, Option("--health-only", help="Write the verdicts, and no readings.")] = False,
+    health_config: HealthConfig = None,
+    kernel_log: KernelLog = None,
+    sysfs: Sysfs = None,
+    state_dir: StateDir = None,
     log_level: Annotated[
         Level, Option(case_sensitive=False, metavar="LEVEL", help="From DEBUG to CRITICAL.")
     ] = Level.INFO,
@@ -81,19 +88,24 @@ def agent(
     ] = None,
     ledger: options.UnusedPath = None,
 ) -> None:
-    """Sample this node's GPUs, and name the job or pod on each."""
+    """Sample this node's GPUs, name the job or pod on each, and check their health."""
     from gpuledger.agent import start
+    from gpuledger.agent.health.settings import Places, read_settings
     from gpuledger.agent.loop import NodeIdentity, Schedule
 
     if math.isnan(collect_interval + push_interval + interval):
         raise InputError("An interval is not a number. Give seconds.")
+    if health_only and not health:
+        raise InputError("--health-only and --no-health leave nothing to do. Drop one of them.")
+    places = Places(kernel_log or KERNEL_LOG, sysfs or SYSFS, proc_dir, state_dir or STATE_DIR)
     start.start_logging(log_level.value, log_folder, stdout)
     start.run(
         sink or (),
         sink_opts or (),
         Schedule(collect_interval, push_interval if once else max(push_interval, interval), once),
         NodeIdentity(node_name or socket.gethostname(), cluster, heterogeneous_cluster_v1),
-        start.HolderSources(proc_dir, job_mapping_dir, squeue, kubelet_socket, pod_logs_dir),
+        None if health_only else start.HolderSources(proc_dir, job_mapping_dir, squeue, kubelet_socket, pod_logs_dir),
+        (read_settings(health_config), places) if health else None,
     )
 
 

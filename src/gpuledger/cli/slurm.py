@@ -23,9 +23,10 @@ def inventory(
 
 def slurm_hooks(
     out: Annotated[Path, Option(metavar="DIR", help="Write prolog.sh and epilog.sh in this folder.")],
+    health: Annotated[bool, Option("--health", help="Also write health.sh, which drains a faulty node.")] = False,
     ledger: options.UnusedPath = None,
     config: options.UnusedPath = None,
 ) -> None:
     """Write the prolog and epilog that label GPUs with their jobs."""
-    for path in gpuledger.write_slurm_hooks(out):
+    for path in gpuledger.write_slurm_hooks(out, health=health):
         print(path)

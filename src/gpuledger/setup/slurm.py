@@ -1,6 +1,10 @@
-"""What a Slurm site sets up once: its inventory, and the hooks that tell dcgm-exporter which job has which GPU."""
+"""What a Slurm site sets up once: its inventory, and the hooks that label GPUs with their jobs and check nodes."""
 
 import json
+import os
+import shlex
+import shutil
+import sys
 from importlib.resources import files
 from pathlib import Path
 
@@ -26,15 +30,29 @@ def inventory_text(cluster: str | None) -> str:
     return "\n".join(lines) + "\n"
 
 
-def write_hooks(folder: Path) -> list[Path]:
+def write_hooks(folder: Path, health: bool) -> list[Path]:
     """Writes Slurm's prolog and epilog into a folder, and returns their paths. It overwrites no other file."""
-    paths = [folder / name for name in ("prolog.sh", "epilog.sh")]
-    for path in paths:
-        content = files("gpuledger.sources.slurm").joinpath("hooks", path.name).read_bytes()
+    scripts = {folder / name: _script(name) for name in ("prolog.sh", "epilog.sh")}
+    if health:
+        scripts[folder / "health.sh"] = _health_script()
+    for path, content in scripts.items():
         if path.exists() and path.read_bytes() != content:
             raise InputError(f"{path} exists and differs. Move it away, or name another folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    for path in paths:
-        path.write_bytes(files("gpuledger.sources.slurm").joinpath("hooks", path.name).read_bytes())
+    for path, content in scripts.items():
+        path.write_bytes(content)
         path.chmod(0o755)
-    return paths
+    return list(scripts)
+
+
+def _script(name: str) -> bytes:
+    return files("gpuledger.sources.slurm").joinpath("hooks", name).read_bytes()
+
+
+def _health_script() -> bytes:
+    """Returns the health hook, with the places in which gpuledger and scontrol are installed here."""
+    folders = ["/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"]
+    if (scontrol := shutil.which("scontrol")) and (own := str(Path(scontrol).absolute().parent)) not in folders:
+        folders.insert(0, own)
+    script = _script("health.sh").replace(b"@PATH@", os.fsencode(shlex.quote(":".join(folders))))
+    return script.replace(b"@PYTHON@", os.fsencode(shlex.quote(sys.executable)))

@@ -9,15 +9,19 @@ _GROUPS = {int: "int", bool: "int", float: "double", str: "normal"}
 
 
 def stdout_arrays(window: list[Record]) -> list[list[Record]]:
-    """Returns the array for each line: one for each GPU record, then one with every card's metrics and the host's."""
-    *devices, host = window
+    """Returns the array for each line: one for each GPU record, then one with every card's metrics and the host's.
+
+    The health records come last in that final array, so that GCM's records keep their lines and their places.
+    """
+    *others, host = window
+    devices = [record for record in others if record["record"] == "gpu"]
     newest = {record["gpu_id"]: record for record in devices if "slice_id" not in record}
     metrics = [
         _MARK | {"gpu_index": index} | {name: record[name] for name in DEVICE_FIELDS if name in record}
         for index, record in newest.items()
     ]
     arrays = [[record] for record in devices]
-    arrays.append([*metrics, host])
+    arrays.append([*metrics, host, *(record for record in others if record["record"] != "gpu")])
     return arrays
 
 

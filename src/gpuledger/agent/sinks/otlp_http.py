@@ -9,13 +9,13 @@ import gzip
 import os
 import re
 import ssl
+import time
 import urllib.request
-from collections.abc import Callable
+from email.utils import parsedate_to_datetime
 from http.client import HTTPException
 from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
 
-from gpuledger.agent.observations import Record
 from gpuledger.agent.sinks import values
 from gpuledger.agent.sinks.outbox import Refused, Unavailable
 from gpuledger.core.errors import InputError
@@ -23,8 +23,8 @@ from gpuledger.core.errors import InputError
 _DEFAULT_TIMEOUT_SECONDS = 10
 # The standard counts the time-out in milliseconds, and GCM and the Python SDK in seconds.
 _LEAST_MILLISECONDS = 500
-# These statuses are worth retrying, since credentials can be corrected while the windows wait.
-_WORTH_RETRYING = (401, 403, 408, 429)
+# OTLP forbids retrying any other status, and a window that always failed would hold up all that follow it.
+_WORTH_RETRYING = (429, 502, 503, 504)
 
 
 def pairs_in(variable: str) -> dict[str, str]:
@@ -33,6 +33,14 @@ def pairs_in(variable: str) -> dict[str, str]:
     if not all(key.strip() and equals for key, equals, _ in pairs):
         raise InputError(f"{variable} is not a list of pairs. Write it as key=value,key=value.")
     return {key.strip(): unquote(value.strip()) for key, _, value in pairs}
+
+
+def _retry_after_seconds(header: str) -> float:
+    """Returns how long a Retry-After header asks us to wait. It holds either seconds or a date."""
+    try:
+        return float(header) if header.strip().isdecimal() else parsedate_to_datetime(header).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -64,17 +72,20 @@ class Exporter:
         tls = self._tls() if self._url.lower().startswith("https") else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._opener = urllib.request.build_opener(_NoRedirects, urllib.request.HTTPSHandler(context=tls))
 
-    def send(self, encode: Callable[[list[Record]], bytes], records: list[Record]) -> None:
-        body = encode(records)
+    def send(self, body: bytes) -> bytes:
+        """Posts a message, and returns the body of the server's reply."""
         request = urllib.request.Request(self._url, gzip.compress(body, 1) if self._compress else body, self._headers)
         try:
             with self._opener.open(request, timeout=self._timeout_seconds) as reply:
-                reply.read(2**16)
+                return bytes(reply.read(2**16))
         except HTTPError as error:
             error.close()
             cause = f"{self._shown} answered {error.code}."
-            if error.code >= 500 or error.code in _WORTH_RETRYING:
-                raise Unavailable(f"{cause} Check that server, and {self._variable('HEADERS')}.") from None
+            if error.code in _WORTH_RETRYING:
+                wait_seconds = _retry_after_seconds(error.headers.get("Retry-After", ""))
+                raise Unavailable(f"{cause} Check that server.", wait_seconds) from None
+            if error.code >= 500 or error.code in (401, 403, 408):
+                raise Refused(f"{cause} Check that server, and {self._variable('HEADERS')}.") from None
             switch = f"OTEL_{self._signal.upper()}_EXPORTER=none"
             raise Refused(f"{cause} Check the address or, if it takes no {self._signal}, set {switch}.") from None
         except OSError as error:

@@ -14,10 +14,15 @@ from gpuledger.core.findings import counted
 _log = logging.getLogger(__name__)
 BUFFER_BYTES = 2 * 2**20
 _LONGEST_PAUSE_SECONDS = 60
+_LONGEST_ASKED_PAUSE_SECONDS = 3600
 
 
 class Unavailable(Exception):
-    """The destination did not take a window, and another try may work."""
+    """The destination did not take a window, and another try may work. It may have asked us to wait for some time."""
+
+    def __init__(self, message: str, wait_seconds: float = 0) -> None:
+        super().__init__(message)
+        self.wait_seconds = wait_seconds
 
 
 class Refused(Exception):
@@ -119,7 +124,8 @@ class Outbox(Sink):
                     self._note_down(str(error))
                     if last_try:
                         return False
-                    self._changed.wait_for(lambda: self._finishing, pause_seconds)
+                    asked_seconds = min(error.wait_seconds, _LONGEST_ASKED_PAUSE_SECONDS)
+                    self._changed.wait_for(lambda: self._finishing, max(pause_seconds, asked_seconds))
                 pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
             else:
                 if self.down:

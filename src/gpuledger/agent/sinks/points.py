@@ -3,15 +3,18 @@
 from collections.abc import Iterable, Sequence
 
 from gpuledger.agent.observations import Record
-from gpuledger.model.metrics import AGENT_SERIES, AgentSeries, Scope, agent_labels
+from gpuledger.model.metrics import AGENT_SERIES, HEALTH_RECORD_SCOPES, HEALTH_SERIES, AgentSeries, Scope, agent_labels
 
 Labels = tuple[tuple[str, str], ...]
 # Points are keyed by labels and time, so that the several records of a shared device give each series one sample.
 Points = dict[tuple[Labels, int], float]
-_SCOPES = {"gpu": (Scope.DEVICE, Scope.HOLDER), "host": (Scope.HOST,)}
+_SCOPES = {"gpu": (Scope.DEVICE, Scope.HOLDER), "host": (Scope.HOST,)} | {
+    kind: (scope,) for kind, scope in HEALTH_RECORD_SCOPES.items()
+}
+ALL_SERIES = (*AGENT_SERIES, *HEALTH_SERIES)
 
 
-def points_of(records: Iterable[Record], wanted: Sequence[AgentSeries] = AGENT_SERIES) -> dict[AgentSeries, Points]:
+def points_of(records: Iterable[Record], wanted: Sequence[AgentSeries] = ALL_SERIES) -> dict[AgentSeries, Points]:
     found: list[Points] = [{} for _ in wanted]
     for record in records:
         labels = {scope: tuple(agent_labels(record, scope).items()) for scope in _SCOPES[record["record"]]}
@@ -28,6 +31,5 @@ def points_of(records: Iterable[Record], wanted: Sequence[AgentSeries] = AGENT_S
 
 def holders_now(window: Sequence[Record]) -> list[Labels]:
     """Returns the labels of each device and holder at a window's end."""
-    *devices, host = window
-    last = (record for record in devices if record["end_ms"] == host["end_ms"])
+    last = (record for record in window if record["record"] == "gpu" and record["end_ms"] == window[-1]["end_ms"])
     return list(dict.fromkeys(tuple(agent_labels(record, Scope.HOLDER).items()) for record in last))
