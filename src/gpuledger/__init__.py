@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gpuledger.model.results.costs import BreakEvenRates
     from gpuledger.model.results.departments import DepartmentTree
     from gpuledger.model.results.exports import ExportResult
-    from gpuledger.model.results.faults import NodeEvent, ProposedCredits
+    from gpuledger.model.results.faults import HealthReport, NodeEvent, ProposedCredits, Repair
     from gpuledger.model.results.inference import InferenceReport
     from gpuledger.model.results.log_reading import LogReading
     from gpuledger.model.results.mailing import Mailing
@@ -75,6 +75,7 @@ __all__ = [
     "ExportResult",
     "Finding",
     "GpuLedgerError",
+    "HealthReport",
     "InferenceReport",
     "Ingest",
     "IngestResult",
@@ -95,6 +96,7 @@ __all__ = [
     "ReconciledPart",
     "Reconciliation",
     "RenderedStack",
+    "Repair",
     "Report",
     "Savings",
     "SettingsChange",

@@ -30,6 +30,8 @@ COMMANDS = {
     **dict.fromkeys(["departments", "changes", "rates", "inference"], ""),
     "reassign": "train --refund --reason test",
     "certify history": "",
+    "faults": "",
+    "repair": "h2 --note test",
     "apply": "",
     "act log": "",
     "act saved": "",

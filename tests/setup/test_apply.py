@@ -30,6 +30,7 @@ READS = {
     "close": lambda ledger: ledger.close("2026-11", dry_run=True),
     "reconcile": lambda ledger: ledger.reconcile(),
     "credits": lambda ledger: ledger.proposed_credits(),
+    "faults": lambda ledger: ledger.faults(),
     "init": lambda ledger: ledger.draft_settings(),
     "check": lambda ledger: gpuledger.check_settings(ledger._file, ledger=ledger._place),
 }

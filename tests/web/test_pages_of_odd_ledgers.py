@@ -2,7 +2,7 @@
 
 import httpx
 
-from tests.books.test_faults import CARD, XID
+from tests.analysis.reliability.hardware import XID, card
 from tests.scenario import HOUR, Recording
 from tests.web.conftest import serving
 
@@ -11,7 +11,7 @@ DAY = {"from": "2026-11-02", "to": "2026-11-03"}
 
 def test_a_node_shows_its_errors_and_no_spike_where_the_data_ends(books):
     recording = Recording().gpu(0, HOUR, 2 * HOUR + 1, "a/p").gpu(1, 0, HOUR, node="n2")
-    books.ingest(recording.series(XID, CARD, lambda at: 79 * (at >= 5400), HOUR, 2 * HOUR))
+    books.ingest(recording.series(XID, card(), lambda at: 79 * (at >= 5400), HOUR, 2 * HOUR))
     with serving(books.ledger) as url:
         points = httpx.get(f"{url}/api/v1/timelines/node", params=DAY | {"name": "n1"}).json()["points"]
         page = httpx.get(f"{url}/node", params=DAY | {"name": "n1"}).text

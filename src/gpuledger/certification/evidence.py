@@ -1,22 +1,15 @@
-"""Ties hardware health to the books: certifications become evidence, and proposed credits become real ones."""
+"""Stores finished certifications in the ledger, as evidence."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from gpuledger.billing.pricing.pricer import Biller
-from gpuledger.billing.pricing.reader import Pricing
-from gpuledger.books.corrections.credits import add_credit
-from gpuledger.books.corrections.fault_credits import propose_credits, references_to
-from gpuledger.core import times
-from gpuledger.core.errors import InputError
-from gpuledger.core.formatting import number
 from gpuledger.core.hostlist import short_name
-from gpuledger.core.times import MINUTE_MS, Interval, to_ms
-from gpuledger.ledger.store import Snapshot, Store, Transaction
+from gpuledger.core.times import MINUTE_MS, to_ms
+from gpuledger.ledger.store import Snapshot, Store
 from gpuledger.metering.nodes.fleet import hosts_in
 from gpuledger.model.evidence import DEFAULT_CLUSTER, TESTS, Facts, Kind, Span, Subject, pairs
+from gpuledger.model.fault_areas import areas_failed, areas_tested
 from gpuledger.model.readings import Batch
 from gpuledger.model.results.certification import Certification
-from gpuledger.model.results.statements import Credit
 from gpuledger.model.settings.schema import Settings
 from gpuledger.pipeline.ingest.commit import IngestWriter, Window
 
@@ -34,23 +27,6 @@ def store_certification(store: Store, settings: Settings, record: Certification,
         # It says nothing of who held what, so it covers no time.
         writer.commit(Window([Batch(cluster, facts=facts)], (at_ms, at_ms)))
         writer.finish()
-
-
-def accept_credits(transaction: Transaction, pricing: Pricing, period: Interval, ids: Sequence[str]) -> list[Credit]:
-    """Credits what is still due of each proposal, so a repeat adds nothing. The id `all` means all in the period."""
-    proposals = {row.id: row for row in propose_credits(Biller(transaction, pricing), period).rows}
-    if unknown := [one for one in ids if one != "all" and one not in proposals]:
-        raise InputError(f"No credit {unknown[0]!r} is proposed. `gpuledger certify credits` lists them.")
-    added = []
-    for row in (row for row in proposals.values() if "all" in ids or row.id in ids):
-        if row.due:
-            since = times.rfc3339(to_ms(row.start), pricing.settings.zone)
-            reason = f"{number(row.held_gpu_hours)} GPU-hours on {row.node or row.gpu} after {row.cause}, from {since}"
-            reference = f"{row.id}/{len(references_to(row.id, transaction.records.credits())) + 1}"
-            hardware = {"gpu": [row.gpu]} if row.gpu else {"node": [row.node or ""]}
-            usage = {"cluster": [row.cluster], **hardware, "workload": row.workloads}
-            added.append(add_credit(transaction, pricing, row.team, -row.due, reason, row.month, reference, usage))
-    return added
 
 
 def _names_in_ledger(snapshot: Snapshot, record: Certification) -> tuple[str, dict[str, str]]:
@@ -85,7 +61,15 @@ def _facts(record: Certification, names: dict[str, str]) -> Facts:
         ]
         if node.verdict in ("passed", "failed") and node.verdict_at:
             reason, at_ms = "; ".join(one.message for one in node.reasons), to_ms(node.verdict_at)
-            detail = pairs(passed=str(int(node.verdict == "passed")), certification=record.id, reason=reason)
+            has_passed = node.verdict == "passed"
+            areas = (areas_tested if has_passed else areas_failed)(record.workflows, node.name)
+            detail = pairs(
+                passed=str(int(has_passed)),
+                certification=record.id,
+                reason=reason,
+                areas=" ".join(areas),
+                since_ms=str(min((span.first_ms for span in spans), default=at_ms)),
+            )
             spans.append(Span("verdict", detail, "", at_ms, at_ms, 0))
         if spans:
             facts[Subject(Kind.NODE, names.get(node.name, node.name))] = spans

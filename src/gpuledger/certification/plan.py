@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from gpuledger.model.fault_areas import Area
 from gpuledger.model.results.measurements import LogKind
 
 Text = Annotated[str, Meta(min_length=1)]
@@ -70,6 +71,7 @@ class Category(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     image: Text | None = None
     log: LogKind | None = None
     nccl_test: Text | None = None
+    covers: list[Area] = field(default_factory=list)
     profile: str | dict[str, Any] | None = None
     thresholds: dict[str, Any] = field(default_factory=dict)
     scale: Scale = "full"

@@ -101,6 +101,7 @@ def _workflow_record(category: Category, workflow: Workflow, topology_key: str |
         passed_nodes=[node for node, own in workflow.verdicts.items() if own.verdict == "passed"],
         failed_nodes=[node for node, own in workflow.verdicts.items() if own.verdict == "failed"],
         bad_links=workflow.links,
+        covers=list(category.covers),
     )
 
 

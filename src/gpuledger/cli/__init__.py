@@ -25,6 +25,7 @@ from gpuledger.cli import (
     doctor,
     explain,
     export,
+    faults,
     health,
     inference,
     ingest,
@@ -84,7 +85,7 @@ _SECTIONS: dict[str, tuple[Callable[..., None] | typer.Typer, ...]] = {
         statement.log,
     ),
     "Run the service": (serve.serve, serve.token, schedule.schedule, act.act),
-    "Monitor and certify hardware": (stack.stack, health.health, certify.certify),
+    "Monitor and certify hardware": (stack.stack, health.health, certify.certify, faults.faults, faults.repair),
     "Look after the ledger": (
         verify.verify,
         maintenance.compact,

@@ -14,6 +14,8 @@ from gpuledger.core import formatting
 if TYPE_CHECKING:
     from rich.console import Console
 
+_MOST_EXPLAINED = 20
+
 
 def credits(
     month: options.Month = None,
@@ -27,7 +29,7 @@ def credits(
     ledger: options.LedgerPath = None,
     config: options.Config = None,
 ) -> None:
-    """Propose and accept credits for hours on faulty hardware."""
+    """Propose and accept credits for lost work, and for hours on faulty hardware."""
     from msgspec.structs import fields
 
     from gpuledger.model.results.faults import ProposedCredit
@@ -37,7 +39,7 @@ def credits(
         books = gpuledger.Ledger(ledger, config=config, progress=progress)
         added = books.accept_credits(accept, period) if accept else None
         result = books.proposed_credits(period)
-    names = {field.encode_name: field.name for field in fields(ProposedCredit)}
+    names = {field.encode_name: field.name for field in fields(ProposedCredit) if field.name != "jobs"}
     rows = [
         {key: getattr(row, name) for key, name in names.items()} | {"workloads": " ".join(row.workloads)}
         for row in result.rows
@@ -58,6 +60,11 @@ def credits(
         ]
         if rows:
             print_table(console, columns, rows)
+            console.print()
+        for row in result.rows[:_MOST_EXPLAINED]:
+            console.print(formatting.printable(f"{row.id} is for {row.explanation}."), markup=False)
+        if len(rows) > _MOST_EXPLAINED:
+            console.print("--format json explains the others too, job by job.", style="dim")
         if added is not None:
             console.print(f"\nCredits added: {len(added):,}.")
         elif any(row.due for row in result.rows):
@@ -73,7 +80,7 @@ def history(
     ledger: options.LedgerPath = None,
     config: options.Config = None,
 ) -> None:
-    """List the verdicts and XID errors of one node, or of all nodes."""
+    """List the verdicts, repairs and XID errors of one node, or of all nodes."""
     books = gpuledger.Ledger(ledger, config=config)
     rows = [event.to_dict() for event in books.node_history(node, cluster=cluster)]
 
@@ -85,7 +92,7 @@ def history(
         if rows:
             print_table(console, [when, *columns, text_column("kind", "event"), text_column("detail")], rows)
         else:
-            console.print("No verdict or XID error is on record.")
+            console.print("No verdict, repair or XID error is on record.")
 
     show(View({"events": rows}, gpuledger.NodeEvent.__struct_fields__, rows, table), output)
 

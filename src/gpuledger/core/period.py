@@ -42,8 +42,8 @@ def resolve(period: Period, zone: ZoneInfo, now_ms: int) -> Interval:
         return times.hour_start_ms(max(running_hour_end - length_ms, times.EARLIEST_MS), zone), running_hour_end
     if period.start is None:
         raise InputError("--to needs --from. Give both, or --from alone for everything since.")
-    start = _instant_ms(period.start, zone, "--from")
-    end = running_hour_end if period.end is None else _instant_ms(period.end, zone, "--to")
+    start = instant_ms(period.start, zone, "--from")
+    end = running_hour_end if period.end is None else instant_ms(period.end, zone, "--to")
     if end <= start:
         raise InputError(
             f"The period is empty: it ends at {times.rfc3339(end, zone)} and starts at {times.rfc3339(start, zone)}. "
@@ -69,7 +69,7 @@ def parse_month(text: str, place: str = "The month") -> str:
     return f"{match[1]}-{int(match[2]):02}"
 
 
-def _instant_ms(value: str | date | datetime, zone: ZoneInfo, flag: str) -> int:
+def instant_ms(value: str | date | datetime, zone: ZoneInfo, flag: str) -> int:
     try:
         moment = datetime.fromisoformat(value.strip().upper() if isinstance(value, str) else value.isoformat())
     except ValueError:

@@ -74,6 +74,8 @@ class Kind(StrEnum):
     SCHEDULER = "scheduler"
     FAULT = "fault"
     """A hardware fault. The subject has the name of its card."""
+    HEALTH = "health"
+    """A host's verdicts, repairs and outages. They change no usage, and so are kept apart from the node's own facts."""
     MEMORY = "memory"
     """The total memory of a card. The subject has the card's name."""
     UNCONFIRMED = "unconfirmed"
@@ -103,6 +105,8 @@ UNSIZED = Subject(Kind.SCHEDULER, "unsized")
 FRACTIONS = Subject(Kind.SCHEDULER, "fractions")
 # This subject's spans name the jobs that certification ran.
 TESTS = Subject(Kind.SCHEDULER, "tests")
+# This subject's spans say for which time a table has listed every outage.
+OUTAGE_TABLES = Subject(Kind.HEALTH, "")
 
 
 class Span(Struct, frozen=True, array_like=True, order=True, gc=False):

@@ -14,7 +14,7 @@ from starlette.responses import FileResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from gpuledger.core.errors import GpuLedgerError
-from gpuledger.web import actions, openapi, pages, routes
+from gpuledger.web import actions, hardware, openapi, pages, routes
 from gpuledger.web.auth import sign_in
 from gpuledger.web.auth.middleware import AccessMiddleware
 from gpuledger.web.background import BackgroundTasks
@@ -41,7 +41,7 @@ def create_app(app_state: AppState, *, prefix: str = "", host: str = "localhost"
 
     app = FastAPI(openapi_url=None, lifespan=lifespan, redirect_slashes=False)
     app.state.app_state, app.state.document = app_state, cache(lambda: openapi.build_document(app, prefix))
-    for router in (_probes, routes.router, actions.router, sign_in.router, pages.router, forms.router):
+    for router in (_probes, routes.router, actions.router, hardware.router, sign_in.router, pages.router, forms.router):
         app.include_router(router)
     static = StaticFiles(directory=Path(__file__).with_name("static"), check_dir=False)
     app.mount("/static", static)

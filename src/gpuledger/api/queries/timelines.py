@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from gpuledger.analysis.reliability.health import node_history
 from gpuledger.analysis.usage import timeline
 from gpuledger.api.queries.context import PeriodQuery, QueryContext
 from gpuledger.billing.pricing.reader import UsageReader
-from gpuledger.books.corrections.faults import node_history
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.results.service import NotFound, Timeline
 

@@ -1,96 +1,192 @@
-"""Proposes credits for what tenants were charged on hardware that was known to be faulty."""
+"""Proposes credits for what faults cost each team, and gives those that an admin accepts."""
 
-from collections.abc import Iterator, Sequence
+import glob
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 
+from gpuledger.analysis.reliability.evidence import read_evidence
+from gpuledger.analysis.reliability.faults import find_faults
+from gpuledger.analysis.reliability.health import hidden_xid_findings
+from gpuledger.analysis.reliability.losses import Incident, Loss, Losses
 from gpuledger.analysis.usage import findings as usage_findings
 from gpuledger.billing.pricing import costs, measures
-from gpuledger.billing.pricing.attributes import Attributes
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
-from gpuledger.billing.rules.apportion import as_money
+from gpuledger.billing.pricing.reader import Pricing
+from gpuledger.billing.rules.apportion import as_money, as_rate
 from gpuledger.books.bill import line_id
-from gpuledger.books.corrections.faults import Fault, find_faults
-from gpuledger.core import times
-from gpuledger.core.findings import Finding
+from gpuledger.books.corrections.credits import add_credit
+from gpuledger.books.corrections.given_credits import Amounts, GivenCredits, Payee, record_amounts, references_to
+from gpuledger.core import formatting, times
+from gpuledger.core.errors import InputError
+from gpuledger.core.findings import Finding, some_of
 from gpuledger.core.money import minor_digits
 from gpuledger.core.times import Interval
+from gpuledger.ledger.store import Transaction
 from gpuledger.model.measures import as_hours
-from gpuledger.model.results.faults import ProposedCredit, ProposedCredits
+from gpuledger.model.results.faults import ProposedCredit, ProposedCredits, RefundedJob
 from gpuledger.model.results.statements import Credit
+from gpuledger.model.settings.schema import Settings
 
-_KEYS = ("team", "month", "hour", "node", "gpu", "workload")
+_GROUNDS = {"lost_work": "the lost work of", "bad_hardware": "time on the bad hardware by"}
+# Lost work is read for the whole workload, and so has no node and no card.
+_EXPLAINED_KEYS = ("team", "month", "hour", "node", "gpu", "workload")
+
+
+@dataclass
+class _Proposal:
+    """What one incident cost one team in one month. Amounts are in the currency's minor unit."""
+
+    id: str
+    team: str
+    month: str
+    incident: Incident
+    lines: list[list[Loss]]
+    """The losses of each workload, ground and price."""
+    shares: list[int]
+    """The cost of each of `lines`."""
+    due: Amounts
 
 
 def propose_credits(biller: Biller, period: Interval) -> ProposedCredits:
     """Returns the proposals for the months that the period touches. Each is for a whole month, so that its id lasts."""
-    snapshot, settings = biller.snapshot, biller.pricing.settings
-    faults, credits = list(find_faults(snapshot, settings.telemetry.max_gap_ms)), snapshot.records.credits()
-    rows, affected = list[ProposedCredit](), list[PricedUsage]()
-    for month in times.months_over(*period, settings.zone):
-        attributes = Attributes(snapshot, month, settings.telemetry.max_gap_ms)
-        for fault in (one for one in faults if times.overlap_ms(one.during, month)):
-            during = max(month[0], fault.during[0]), min(month[1], fault.during[1], biller.pricing.now_ms)
-            usages = list(_find_affected_usage(biller, attributes, fault, during)) if during[0] < during[1] else []
-            affected += usages
-            rows += (
-                _make_proposal(biller, fault, during, own, credits)
-                for own in measures.grouped(usages, ["team"]).values()
-            )
-    usage_findings.require_signal(affected)
-    findings = list(usage_findings.unpriced_usage(affected))
-    if not rows:
-        message = "No tenant held a GPU after a fatal XID or a failed certification."
-        findings.append(
-            Finding("no_credits_due", "info", "credits", message, "`gpuledger certify history` lists faults.")
-        )
+    settings = biller.pricing.settings
+    proposals, findings = _propose(biller, period)
+    if not proposals:
+        message = "No tenant lost work to a fault, or held hardware while it was bad."
+        findings.append(Finding("no_credits_due", "info", "credits", message, "`gpuledger faults` lists the faults."))
+    rows = [_as_result(proposal, settings) for proposal in proposals]
     return ProposedCredits(currency=settings.currency, rows=rows, findings=findings)
 
 
-def references_to(proposal_id: str, credits: Sequence[Credit]) -> list[Credit]:
-    """Returns the credits that have been given for a proposal."""
-    return [credit for credit in credits if (credit.reference or "").startswith(f"{proposal_id}/")]
+def find_refund(biller: Biller, month: Interval, proposal_id: str) -> tuple[ProposedCredit, list[PricedUsage]] | None:
+    """Returns one of a month's proposals with the usage that it refunds, by the hour, or None if there is none now."""
+    for proposal in (one for one in _propose(biller, month)[0] if one.id == proposal_id):
+        usages = [loss.usage.with_keys(_EXPLAINED_KEYS) for line in proposal.lines for loss in line]
+        return _as_result(proposal, biller.pricing.settings), usages
+    return None
 
 
-def _find_affected_usage(
-    biller: Biller, attributes: Attributes, fault: Fault, during: Interval
-) -> Iterator[PricedUsage]:
-    """Yields the hourly usage on the faulty hardware, cut to the part of each holding that lies in the fault."""
-    zone = biller.pricing.settings.zone
-    hours = times.hour_start_ms(during[0], zone), times.hour_end_ms(during[1] - 1, zone)
-    for usage in biller.lines(hours, _KEYS, nodes=[fault.node] if fault.node else []):
-        on_it = usage.gpu == fault.gpu if fault.gpu else usage.node == fault.node
-        if usage.team is not None and usage.in_books and usage.cluster_id == fault.cluster_id and on_it:
-            workload = usage.cluster_id, usage.namespace, usage.workload, usage.uid
-            start_ms, end_ms, _ = attributes.holding(workload, usage.scheduler)
-            hour = usage.bucket_ms, times.hour_end_ms(usage.bucket_ms, zone)
-            (held,) = times.within([hour], [(start_ms or hour[0], end_ms or hour[1])]) or [hour]
-            if faulty_ms := times.overlap_ms(held, during):
-                yield usage.cut_to(faulty_ms, held[1] - held[0])
+def accept_credits(transaction: Transaction, pricing: Pricing, period: Interval, ids: Sequence[str]) -> list[Credit]:
+    """Credits what is still due of each proposal, so a repeat adds nothing. The id `all` means all in the period."""
+    proposals = {one.id: one for one in _propose(Biller(transaction, pricing), period)[0]}
+    if unknown := [one for one in ids if one != "all" and one not in proposals]:
+        raise InputError(f"No credit {unknown[0]!r} is proposed. `gpuledger certify credits` lists them.")
+    added = []
+    for proposal in (one for one in proposals.values() if "all" in ids or one.id in ids):
+        row = _as_result(proposal, pricing.settings)
+        if not row.due:
+            continue
+        reason = row.explanation
+        if row.credited:
+            reason += f", less {formatting.money(row.credited, pricing.settings.currency)} credited before"
+        reference = f"{row.id}/{len(references_to(row.id, transaction.records.credits())) + 1}"
+        usage = {"cluster": [row.cluster], "workload": [glob.escape(name) for name in row.workloads]}
+        added.append(add_credit(transaction, pricing, row.team, -row.due, reason, row.month, reference, usage))
+        record_amounts(transaction, reference, proposal.due)
+    return added
 
 
-def _make_proposal(
-    biller: Biller, fault: Fault, during: Interval, usages: Sequence[PricedUsage], credits: Sequence[Credit]
-) -> ProposedCredit:
-    currency, team, month = biller.pricing.settings.currency, usages[0].team or "", usages[0].values["month"] or ""
-    own_id = line_id(month, "fault", team, fault.gpu or fault.node, fault.during[0])
-    cost = costs.money_if_priced(costs.rounded_cost(usages), usages, currency)
-    credited = -sum((one.amount for one in references_to(own_id, credits)), Decimal()) + as_money(
-        0, minor_digits(currency)
-    )
+def _propose(biller: Biller, period: Interval) -> tuple[list[_Proposal], list[Finding]]:
+    snapshot, settings, now_ms = biller.snapshot, biller.pricing.settings, biller.pricing.now_ms
+    nodes = read_evidence(snapshot, settings.telemetry.max_gap_ms, now_ms)
+    faults = find_faults(snapshot, nodes, settings.telemetry.max_gap_ms, now_ms)
+    months = list(times.months_over(*period, settings.zone))
+    proposals, affected = [], []
+    for month in months:
+        by_proposal = defaultdict(list)
+        for loss in Losses(biller, faults, month):
+            by_proposal[_proposal_id(loss, month)].append(loss)
+            affected.append(loss.usage)
+        own = [_make_proposal(proposal_id, losses) for proposal_id, losses in by_proposal.items()]
+        own = [one for one in own if not _is_a_sliver(one)]
+        own.sort(key=lambda one: (one.incident.during[0], one.team, one.id))
+        if own:
+            GivenCredits(biller, nodes, month).deduct({one.id: one.due for one in own})
+        proposals += own
+    usage_findings.require_signal(affected)
+    hidden = hidden_xid_findings(nodes, (months[0][0], months[-1][1])) if months else ()
+    return proposals, [*usage_findings.unpriced_usage(affected), *hidden]
+
+
+def _proposal_id(loss: Loss, month: Interval) -> str:
+    incident, usage = loss.incident, loss.usage
+    subject = f"{incident.cluster_id}/{incident.run.uid}" if incident.run else incident.gpu or incident.node
+    return line_id(usage.values["month"] or "", "fault", usage.team, subject, max(month[0], incident.during[0]))
+
+
+def _make_proposal(proposal_id: str, losses: list[Loss]) -> _Proposal:
+    by_line = defaultdict(list)
+    for loss in sorted(losses, key=lambda loss: (loss.during[0], loss.holder)):
+        by_line[loss.holder, loss.ground, loss.usage.price].append(loss)
+    lines, first = list(by_line.values()), min(losses, key=lambda loss: (loss.incident.during[0], loss.incident.cause))
+    shares = costs.shares_of_cost([[loss.usage for loss in line] for line in lines])
+    due: Amounts = defaultdict(int)
+    for line, share in zip(lines, shares, strict=True):
+        due[Payee.of(line[0].holder)] += share
+    team, month = first.usage.team or "", first.usage.values["month"] or ""
+    return _Proposal(proposal_id, team, month, first.incident, lines, shares, due)
+
+
+def _is_a_sliver(proposal: _Proposal) -> bool:
+    """Tells whether a proposal is only for some seconds at a handover, which cost nothing."""
+    time_us = measures.total((loss.usage for line in proposal.lines for loss in line), "time_us")
+    return not any(proposal.shares) and time_us < times.MINUTE_MS * 1000
+
+
+def _as_result(proposal: _Proposal, settings: Settings) -> ProposedCredit:
+    incident, currency, digits = proposal.incident, settings.currency, minor_digits(settings.currency)
+    usages = [loss.usage for line in proposal.lines for loss in line]
+    jobs = [_as_job(line, share, currency) for line, share in zip(proposal.lines, proposal.shares, strict=True)]
+    cost, due = sum(proposal.shares), max(0, sum(proposal.due.values()))
+    start_ms, end_ms = incident.during
     return ProposedCredit(
-        id=own_id,
-        team=team,
-        month=month,
+        id=proposal.id,
+        team=proposal.team,
+        month=proposal.month,
         cluster=usages[0].cluster,
-        node=fault.node,
-        gpu=fault.gpu,
-        cause=fault.cause,
-        start=times.to_datetime(during[0]),
-        end=times.to_datetime(during[1] - during[1] % times.SECOND_MS),
-        workloads=sorted({usage.workload for usage in usages}),
+        node=incident.node,
+        gpu=incident.gpu,
+        cause=incident.cause,
+        start=times.to_datetime(start_ms),
+        end=times.to_datetime(max(start_ms, end_ms - end_ms % times.SECOND_MS)),
+        workloads=sorted({job.workload for job in jobs}),
         held_gpu_hours=as_hours(measures.total(usages, "time_us")),
-        cost=cost,
-        credited=credited,
-        due=None if cost is None else max(cost - credited, cost * 0),
+        cost=costs.money_if_priced(cost, usages, currency),
+        credited=as_money(cost - due, digits),
+        due=costs.money_if_priced(due, usages, currency),
+        explanation=_explain(incident, jobs, settings),
+        jobs=jobs,
     )
+
+
+def _as_job(line: list[Loss], share: int, currency: str) -> RefundedJob:
+    usages, price = [loss.usage for loss in line], line[0].usage.price
+    return RefundedJob(
+        workload=line[0].holder.name,
+        namespace=line[0].holder.namespace or None,
+        ground=line[0].ground,
+        start=times.to_datetime(min(loss.during[0] for loss in line)),
+        end=times.to_datetime(max(loss.during[1] for loss in line)),
+        held_gpu_hours=as_hours(measures.total(usages, "time_us")),
+        billed_gpu_hours=as_hours(measures.total(usages, "billed_us")),
+        rate=None if price is None else as_rate(price, minor_digits(currency)),
+        cost=costs.money_if_priced(share, usages, currency),
+    )
+
+
+def _explain(incident: Incident, jobs: list[RefundedJob], settings: Settings) -> str:
+    """Returns the hours, rates, workloads and fault in words that can follow "a credit for"."""
+    by_ground_and_rate = defaultdict(list)
+    for job in jobs:
+        by_ground_and_rate[job.ground, job.rate].append(job)
+    parts = []
+    for (ground, rate), own in by_ground_and_rate.items():
+        hours = f"{sum(job.billed_gpu_hours for job in own):,.4f}".rstrip("0").rstrip(".")
+        cost = formatting.money(sum((job.cost for job in own if job.cost is not None), Decimal()), settings.currency)
+        priced = "with no rate" if rate is None else f"x {formatting.rate(rate, settings.currency)} = {cost}"
+        parts.append(f"{_GROUNDS[ground]} {some_of({job.workload for job in own})} ({hours} GPU-hours {priced})")
+    place = f" on {incident.node or incident.gpu}" if incident.node or incident.gpu else ""
+    return f"{' and '.join(parts)}, after {incident.cause}{place} at {times.rfc3339(incident.during[0], settings.zone)}"

@@ -15,7 +15,7 @@ class Revision(NamedTuple):
 
     settings_id: int | None
     decisions: str
-    """This changes with what people do: closes, credits, reassignments, acceptances, retractions and renames."""
+    """This follows what people do: closes, credits, reassignments, acceptances, repairs, retractions and renames."""
     data: str
     """This changes with each window that is ingested, and whenever usage is metered again."""
     usage_rows: int
@@ -25,7 +25,7 @@ def revision_of(snapshot: Snapshot) -> Revision:
     settings_id, *decisions, windows, finished_ms, paths, rows = snapshot._connection.execute(
         """
         SELECT (SELECT max(id) FROM settings), (SELECT max(id) FROM closings), (SELECT max(id) FROM credits),
-               (SELECT max(id) FROM log WHERE action IN ('accept', 'withdraw', 'reassign')),
+               (SELECT max(id) FROM log WHERE action IN ('accept', 'withdraw', 'reassign', 'repair')),
                (SELECT max(retracted_ms) FROM ingests), (SELECT group_concat(value) FROM state WHERE kind = ?),
                (SELECT count(*) FROM windows), (SELECT max(finished_ms) FROM ingests),
                group_concat(path), coalesce(sum(entries), 0)

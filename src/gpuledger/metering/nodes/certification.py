@@ -1,25 +1,56 @@
 """Applies certification to a node's hours: its tests and the time after a failure are unavailable (rule 4)."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuledger.core.times import FOREVER_MS, Interval
 from gpuledger.model.evidence import Span
+from gpuledger.model.fault_areas import covers
 from gpuledger.model.usage import Status
 
 
+class Failure(NamedTuple):
+    """The time from a failed verdict until a repair, or until passes had tested all that failed."""
+
+    during: Interval
+    last_ms: int
+    """The time of the latest failed verdict."""
+    areas: list[str]
+    is_repaired: bool = False
+
+
+def areas_in(verdict: Span) -> list[str]:
+    """Returns the areas of the hardware that a pass tested, or those that a failure concerns."""
+    return verdict.get("areas").split()
+
+
+def find_failures(spans: Sequence[Span]) -> list[Failure]:
+    """Returns the failures among a node's spans. The last one lasts for ever if nothing has ended it."""
+    events = (one for one in spans if one.fact == "verdict" or (one.fact == "repair" and not one.get("gpu")))
+    failures: list[Failure] = []
+    untested: set[str] = set()
+    for span in sorted(events, key=lambda span: (span.first_ms, span.get("passed") != "0")):
+        at_ms, areas = span.first_ms, areas_in(span)
+        standing = failures.pop() if failures and failures[-1].during[1] == FOREVER_MS else None
+        if span.get("passed") == "0":
+            standing = standing or Failure((at_ms, FOREVER_MS), at_ms, [])
+            failures.append(standing._replace(last_ms=at_ms, areas=sorted({*standing.areas, *areas})))
+            untested.update(areas)
+        elif standing:
+            is_repair = span.fact == "repair"
+            if is_repair or covers(areas, untested):
+                standing = standing._replace(during=(standing.during[0], at_ms), is_repaired=is_repair)
+                untested.clear()
+            untested.difference_update(areas)
+            failures.append(standing)
+    return failures
+
+
 def time_failed(spans: Sequence[Span]) -> list[Interval]:
-    """Returns the time from each failed verdict among a node's spans to the next verdict that passes."""
-    failed: list[Interval] = []
-    for at_ms, passed in sorted((span.first_ms, span.get("passed") == "1") for span in spans if span.fact == "verdict"):
-        is_failed = bool(failed) and failed[-1][1] == FOREVER_MS
-        if passed and is_failed:
-            failed[-1] = failed[-1][0], at_ms
-        elif not passed and not is_failed:
-            failed.append((at_ms, FOREVER_MS))
-    return failed
+    return [failure.during for failure in find_failures(spans)]
 
 
 def mark_tests_unavailable(rows: pa.Table, tests: Sequence[Span]) -> pa.Table:

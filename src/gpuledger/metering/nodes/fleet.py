@@ -70,7 +70,7 @@ def build_fleet(
     """
     nodes, cards_by_spans, families = _split_facts_by_kind(facts)
     cards_by_spans, silences = bridge_slow_scrapes(cards_by_spans, max_gap_ms)
-    groups, shown_shared = _cards_by_node(cards_by_spans, _NodeNames(set(nodes), host_votes), max_gap_ms)
+    groups, shown_shared = _cards_by_node(cards_by_spans, NodeNames(set(nodes), host_votes), max_gap_ms)
     models = {card.gpu_model for own in groups.values() for timeline in own.values() for _, _, card in timeline}
     model_names = {normalize_model_name(model): model for model in sorted(models)}
     from_kubernetes = {
@@ -205,7 +205,7 @@ def _find_outages(nodes: dict[str, list[Span]], scraped: list[Interval], max_gap
             yield start, end
 
 
-class _NodeNames:
+class NodeNames:
     """Finds the scheduler's name for an exporter's host, by the pods seen there or by its name less the domain."""
 
     def __init__(self, nodes: set[str], host_votes: Mapping[tuple[str, str], int]) -> None:

@@ -108,6 +108,8 @@ class WorkflowRecord(Struct, frozen=True, kw_only=True):
     passed_nodes: list[str] = field(default_factory=list)
     failed_nodes: list[str] = field(default_factory=list)
     bad_links: list[BadLink] = field(default_factory=list)
+    covers: list[str] = field(default_factory=list)
+    """The areas of the hardware that the plan says this test exercises."""
 
 
 class NodeRecord(Struct, frozen=True, kw_only=True):

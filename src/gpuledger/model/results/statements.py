@@ -190,6 +190,7 @@ class LogEntry(Result, frozen=True, kw_only=True):
         "retract",
         "expire",
         "rename",
+        "repair",
         "discard",
         "restore",
         "move",

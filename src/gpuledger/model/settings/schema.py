@@ -16,6 +16,7 @@ from gpuledger.model.settings.sections.capacity import Planning, Quota
 from gpuledger.model.settings.sections.costs import Asset, CloudNode, Energy, Idle, Pool
 from gpuledger.model.settings.sections.departments import Department
 from gpuledger.model.settings.sections.export import Export
+from gpuledger.model.settings.sections.faults import Faults
 from gpuledger.model.settings.sections.fractions import Dialect
 from gpuledger.model.settings.sections.inference import Inference
 from gpuledger.model.settings.sections.schedule import Notify, Schedule, Source
@@ -315,6 +316,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     """The settings for capacity planning."""
     waste: Waste = Waste()
     """The thresholds of the waste checks."""
+    faults: Faults = Faults()
+    """What is refunded after a hardware fault."""
     service: Service = Service()
     """The settings of the web service."""
     source: tuple[Source, ...] = ()

@@ -50,6 +50,8 @@ class Window:
     """The commit reports its own progress, which suits a source that is one large window."""
     may_extend: Callable[[Snapshot, int], bool] | None = None
     """A further condition for adding this window to the checkpoint's ingest, whose id it is given."""
+    on_commit: Callable[[Transaction], None] = lambda transaction: None
+    """Further writes, which belong in the window's transaction."""
 
 
 @dataclass
@@ -121,6 +123,7 @@ class IngestWriter:
             transaction.catalog.add_window(
                 ingest_id, covered, last_sample_ms, pending.samples, pending.dropped, pending.runs
             )
+            window.on_commit(transaction)
             # A batch may carry a name that its cluster no longer has.
             clusters = {name for own, name in transaction.catalog.clusters().items() if own in pending.cluster_ids}
             if checkpoint:

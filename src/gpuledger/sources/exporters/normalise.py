@@ -10,6 +10,7 @@ from gpuledger.core.errors import SourceError
 from gpuledger.core.findings import Finding, counted, some_of
 from gpuledger.core.times import FOREVER_MS, MINUTE_MS
 from gpuledger.model.evidence import DEFAULT_CLUSTER, MOST_CLUSTERS, Origin, join_spans
+from gpuledger.model.fault_gauges import FAULT_METRICS, HEALTH_METRICS
 from gpuledger.model.fractions import FACT_GAUGES, POD_METRICS
 from gpuledger.model.metrics import (
     AGENT_METRICS,
@@ -29,7 +30,7 @@ from gpuledger.model.metrics import (
 from gpuledger.model.queue_gauges import QUEUE_GAUGES
 from gpuledger.model.readings import DROPPED, Batch, Floats, Readings, Series, gather_groups
 from gpuledger.model.settings.schema import Telemetry
-from gpuledger.sources.exporters import amd, dcgm, fraction_gauges, fractions, kube_state, queue_gauges, xid
+from gpuledger.sources.exporters import amd, dcgm, fraction_gauges, fractions, health, kube_state, queue_gauges, xid
 from gpuledger.sources.exporters.cluster_label import ClusterCorrector
 from gpuledger.sources.exporters.gpu_labels import KNOWN_LABELS, origin_of
 from gpuledger.sources.exporters.name_case import NameCase
@@ -133,7 +134,7 @@ class Normaliser:
         self._origins: dict[tuple[str, ...], Origin | None] = {}
         site_labels = (name for role in telemetry.labels for name in telemetry.labels_for(role))
         self.name_case = NameCase(
-            (*self._readable, *FACT_GAUGES, *KUBE_METRICS, *QUEUE_GAUGES, *XID_METRICS), (*KNOWN_LABELS, *site_labels)
+            (*self._readable, *FACT_GAUGES, *KUBE_METRICS, *QUEUE_GAUGES, *FAULT_METRICS), (*KNOWN_LABELS, *site_labels)
         )
         self._cluster_corrector = ClusterCorrector(self.origin)
         self._shared_serials: set[str] = set()
@@ -142,7 +143,7 @@ class Normaliser:
         if self.counters.wants(name):
             return True
         name = self.name_case.metric(name)
-        return any(name in names for names in (self._readable, KUBE_METRICS, XID_METRICS, QUEUE_GAUGES, FACT_GAUGES))
+        return any(name in names for names in (self._readable, KUBE_METRICS, FAULT_METRICS, QUEUE_GAUGES, FACT_GAUGES))
 
     def reads(self, name: str) -> bool:
         """Tells whether a metric is wanted, or may help to read one that is."""
@@ -193,6 +194,8 @@ class Normaliser:
                 facts |= {subject: join_spans([*facts.get(subject, ()), *spans]) for subject, spans in more.items()}
             errors = part.only_series([name in XID_METRICS for name in names])
             facts |= xid.facts_of(errors, self.origin)
+            verdicts = part.only_series([name in HEALTH_METRICS for name in names])
+            facts |= health.facts_of(verdicts, self.telemetry, self.origin)
             facts |= queue_gauges.facts_of(part.only_series([name in QUEUE_GAUGES for name in names]), self.telemetry)
             dropped_before = self.tally.dropped.total() - dropped
             readings = self._readings(part.only_series([name in self._readable for name in names]))

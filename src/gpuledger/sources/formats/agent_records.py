@@ -9,7 +9,15 @@ import numpy as np
 
 from gpuledger.core.errors import SourceError
 from gpuledger.core.times import EARLIEST_MS, LATEST_MS
-from gpuledger.model.metrics import AGENT_FORMAT, AGENT_SERIES, AGENT_XID_EVENTS, Scope, agent_labels
+from gpuledger.model.metrics import (
+    AGENT_FORMAT,
+    AGENT_SERIES,
+    AGENT_XID_EVENTS,
+    HEALTH_RECORD_SCOPES,
+    HEALTH_SERIES,
+    Scope,
+    agent_labels,
+)
 from gpuledger.sources.samples import Labels, Samples
 
 _MAX_LINE_CHARACTERS = 2**20
@@ -42,7 +50,7 @@ def read(lines: IO[str], where: str, metric_names: set[str]) -> Iterator[Samples
 
 
 def _records_in(line: str) -> Iterator[dict[str, Any]]:
-    """Yields a line's GPU records. As GCM's sinks do, the agent's may write arrays, or group fields by their type."""
+    """Yields a line's records of GPUs and health. As GCM's sinks do, the agent's may write arrays or group fields."""
     if len(line) == _MAX_LINE_CHARACTERS:
         raise ValueError("is over 1 MiB, and so is no record of the agent. Remove it.")
     try:
@@ -57,7 +65,7 @@ def _records_in(line: str) -> Iterator[dict[str, Any]]:
         for group in _GCM_GROUPS:
             if isinstance(record.get(group), dict):
                 record |= record[group]
-        if record.get("record") == "gpu":
+        if record.get("record") in ("gpu", *HEALTH_RECORD_SCOPES):
             yield record
 
 
@@ -73,11 +81,24 @@ class _SampleBuilder:
         start_ms = record.get("start_ms")
         if not isinstance(start_ms, int) or not EARLIEST_MS <= start_ms < LATEST_MS:
             raise ValueError("has no start_ms between 2015 and 2050. Check the node's clock, and remove that line.")
+        if scope := HEALTH_RECORD_SCOPES.get(record["record"]):
+            self._add_health(record, scope, start_ms)
+            return
         values = {name: record[field] for field, name in _NAMES.items() if record.get(field) is not None}
         self._add(agent_labels(record, Scope.HOLDER), start_ms, values)
         if isinstance(events := record.get("xid_events"), dict):
             for xid, count in events.items():
                 self._add(agent_labels(record, Scope.DEVICE) | {"xid": xid}, start_ms, {AGENT_XID_EVENTS: count})
+
+    def _add_health(self, record: dict[str, Any], scope: Scope, start_ms: int) -> None:
+        labels = agent_labels(record, scope)
+        for series in (one for one in HEALTH_SERIES if one.scope == scope):
+            value = record.get(series.field)
+            if series.by and isinstance(value, dict):
+                for key, own in value.items():
+                    self._add(labels | {series.by: key}, start_ms, {series.name: own})
+            elif not series.by and value is not None:
+                self._add(labels, start_ms, {series.name: value})
 
     def _add(self, labels: Labels, start_ms: int, values: dict[str, Any]) -> None:
         numbers = self._numbers.setdefault(tuple(labels.items()), {}) if values else {}

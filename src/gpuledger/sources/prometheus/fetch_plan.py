@@ -7,6 +7,7 @@ from math import ceil
 from typing import NamedTuple
 
 from gpuledger.core.times import DAY_MS, HOUR_MS, Interval, cut_at_multiples
+from gpuledger.model.fault_gauges import FAULT_METRICS
 from gpuledger.model.fractions import (
     ALLOCATION_GAUGES,
     CARD_MEMORY_GAUGES,
@@ -29,7 +30,6 @@ from gpuledger.model.metrics import (
     KUBE_POD_ANNOTATIONS,
     KUBE_POD_DETAILS,
     KUBE_REQUESTS,
-    XID_METRICS,
     Signal,
 )
 from gpuledger.model.queue_gauges import QUEUE_GAUGES
@@ -124,7 +124,7 @@ class LiveSource:
         self._normaliser = normaliser
         card_labels = (*normaliser.telemetry.labels_for("card"), *_CARD_LABELS)
         self._gpu = Selector(
-            (*normaliser.metrics, *XID_METRICS),
+            (*normaliser.metrics, *FAULT_METRICS),
             split_labels=tuple(filter(str.isidentifier, card_labels)),
             any_case=True,
         )

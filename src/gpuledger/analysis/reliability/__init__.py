@@ -1,0 +1,1 @@
+"""Hardware faults: which are open, whom they hurt, and how reliable the fleet is."""
