@@ -1,5 +1,7 @@
 """The calls that certify nodes."""
 
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,6 +41,27 @@ class Certifying(LedgerBase):
         from gpuledger.certification.runs import records
 
         return records(self._store)
+
+    def _run_controller(
+        self,
+        namespaces: Sequence[str],
+        cluster: str,
+        context: str | None,
+        folder: PathLike | None,
+        lease_namespace: str,
+        lease_seconds: int,
+        stop: threading.Event,
+    ) -> None:
+        from gpuledger.certification.controller.loop import run_controller
+        from gpuledger.certification.controller.reconciler import Site
+
+        def make_certifier() -> "Certifier":
+            # The controller runs for months, and the settings change meanwhile.
+            return self._certifier(self._reopen()._settings)
+
+        site = Site(cluster, tuple(namespaces), self._runs_folder(folder), make_certifier)
+        with self._applying_settings():
+            run_controller(site, context, lease_namespace, lease_seconds, stop)
 
     def _readiness_metrics(self, is_leader: bool = True) -> bytes:
         from gpuledger.certification.runs import metrics_page

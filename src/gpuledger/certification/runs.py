@@ -112,13 +112,15 @@ class Certifier:
         return run.id
 
     def drive(self, run_id: str, plan: Plan) -> None:
-        """Takes a run from where it is to its end. It does nothing if another process drives the run."""
+        """Takes a run from where it is to its end. It does nothing if the run has ended, or another drives it."""
         folder = self._folder_of(run_id)
         if not state.exists(folder):
             self._give_up(run_id, folder)
             return
         with _lock_run(folder) as is_ours:
-            if is_ours:
+            with self.store.read() as snapshot:
+                heading = snapshot.state.get(STATE_KIND, run_id, _Heading)
+            if is_ours and heading and heading.status == "running":
                 run = state.load(folder)
                 self._drive(self._resume(run_id, folder, plan) if run.workflows[0].rounds else run, plan, folder)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option, Typer
 
 import gpuledger
-from gpuledger.cli import certify_health, certify_logs, options
+from gpuledger.cli import certify_controller, certify_health, certify_logs, options
 from gpuledger.cli.options import File, Format, Text
 from gpuledger.cli.output import View, progress_bar, show
 from gpuledger.core.errors import InputError
@@ -134,7 +134,7 @@ def isolate(
         raise Exit(1)
 
 
-for _command in (*certify_logs.COMMANDS, *certify_health.COMMANDS):
+for _command in (certify_controller.controller, *certify_logs.COMMANDS, *certify_health.COMMANDS):
     certify.command()(_command)
 
 
