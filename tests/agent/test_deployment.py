@@ -35,15 +35,17 @@ def sets(*values):
 @pytest.fixture(scope="module")
 def cluster():
     cluster = shared_cluster()
-    cluster.add_node("agent-node", gpus=2)
+    cluster.add_node("agent-node", gpus=2, labels={"nvidia.com/gpu.present": "true"})
+    cluster.add_node("agent-cpu-node")
     yield cluster
-    cluster.kubectl("delete", "node", "agent-node")
+    cluster.kubectl("delete", "node", "agent-node", "agent-cpu-node")
 
 
 @pytest.mark.parametrize(("values", "environment"), [(BY_VARIABLE, None), (BY_OPTIONS, "production")])
 def test_gcms_commands_install_a_pod_that_runs(cluster, node, kubelet, values, environment):
     namespace = cluster.new_namespace()
-    cluster.helm("install", "gcm", CHART, "--namespace", namespace, *sets(*GCMS, *values))
+    notes = cluster.helm("install", "gcm", CHART, "--namespace", namespace, *sets(*GCMS, *values)).stdout
+    assert "the ledger's service and its volume of 50Gi" in notes
 
     def bound():
         specs = (one["spec"] for one in cluster.get("pods", namespace) if "gpuledger-agent" in one["metadata"]["name"])
@@ -51,6 +53,7 @@ def test_gcms_commands_install_a_pod_that_runs(cluster, node, kubelet, values, e
 
     cluster.until(bound)
     (spec,) = bound()
+    assert "agent-cpu-node" not in str([one for one in cluster.get("pods", namespace) if "hostPID" in one["spec"]])
     cluster.helm("uninstall", "gcm", "--namespace", namespace)
     (container,) = spec["containers"]
     subset(spec, {"hostPID": True, "hostNetwork": None, "priorityClassName": "system-node-critical"})
@@ -72,6 +75,33 @@ def test_gcms_commands_install_a_pod_that_runs(cluster, node, kubelet, values, e
     _, held = map(attributes, collector.points("gpuledger_agent_utilization_ratio"))
     subset(held, {"cluster": "my-cluster", "Hostname": "agent-node", "namespace": "vision", "pod": "train"})
     assert attributes(collector.metrics[0].resource).get("environment") == environment
+    assert not collector.points("gpuledger_agent_health_status")
+
+
+def test_health_checks_alone_send_verdicts_by_the_charts_settings_to_their_own_sink(node):
+    with collecting() as collector:
+        values = f"enabled=true sink=otel cluster=berlin sinkOpts[0]=otel_endpoint={collector.url} gpuCount=16"
+        flags = sets("service.enabled=false", *(f"healthChecks.{one}" for one in values.split()))
+        settings, daemon_set = yaml.safe_load_all(helm_alone("template", CHART, *flags).stdout)
+        (container,) = daemon_set["spec"]["template"]["spec"]["containers"]
+        mounts = {one["name"]: one["mountPath"] for one in container["volumeMounts"]}
+        wanted = {
+            "sysfs": "--sysfs={}",
+            "health-state": "--state-dir={}",
+            "health-settings": "--health-config={}/health.toml",
+        }
+        assert {flag.format(mounts[name]) for name, flag in wanted.items()} <= set(container["args"])
+        assert container["securityContext"]["privileged"]
+        node.health_config.write_text(settings["data"]["health.toml"])
+        # The node's own files come last, and so replace the container's paths.
+        command = [*container["command"], *container["args"], *node.own_files, "--once", "--push-interval=0.3"]
+        subprocess.run(
+            command, env=node.environment | {"PATH": str(Path(sys.executable).parent)}, check=True, timeout=60
+        )
+    points = collector.points("gpuledger_agent_health_status")
+    verdicts = {(attributes(point)["cluster"], attributes(point)["check"]): point.as_double for point in points}
+    assert verdicts["berlin", "gpu_count"] == 2
+    assert not collector.points("gpuledger_agent_utilization_ratio")
 
 
 def test_the_agent_alone_from_a_package_with_every_value(cluster, tmp_path, field_data):
@@ -82,7 +112,7 @@ def test_the_agent_alone_from_a_package_with_every_value(cluster, tmp_path, fiel
     values += " extraEnv[0].name=OTEL_EXPORTER_OTLP_TIMEOUT extraEnv[0].value=10"
     flags = sets("service.enabled=false", "healthChecks.enabled=true", *(f"monitoring.{one}" for one in values.split()))
     namespace = cluster.new_namespace()
-    assert "installs nothing" in cluster.helm("install", "gpuledger", package, "-n", namespace, *flags).stdout
+    assert "It is privileged" in cluster.helm("install", "gpuledger", package, "-n", namespace, *flags).stdout
     made = cluster.get("daemonsets,podmonitors,deployments,services,persistentvolumeclaims", namespace)
     cluster.helm("uninstall", "gpuledger", "-n", namespace)
     assert [one["kind"] for one in made] == ["DaemonSet", "PodMonitor"]
@@ -98,6 +128,35 @@ def test_gcms_shortest_command_and_a_wrong_sink():
     assert "--interval=60" in yaml.safe_load(rendered)["spec"]["template"]["spec"]["containers"][0]["args"]
     done = helm_alone("template", CHART, "--set=monitoring.sink=otel://localhost:4317", check=False)
     assert done.returncode and "prometheus" in done.stderr
+
+
+OUTPUT = "monitoring.extraVolumeMounts[0].name=out monitoring.extraVolumeMounts[0].mountPath=/out"
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ("monitoring.sink=otel", "needs an address"),
+        ("monitoring.sink=otel monitoring.sinkOpts[0]=otel_endpoint=", "needs an address"),
+        ("monitoring.extraArgs={--sink,otel}", "needs an address"),
+        ("healthChecks.enabled=true healthChecks.sink=otel", "needs an address"),
+        ("monitoring.sink=file monitoring.sinkOpts[0]=job_file_path=/tmp/a", "needs a path"),
+        (f"monitoring.sink=file monitoring.sinkOpts[0]=file_path=/output/a {OUTPUT}", "cannot write /output/a"),
+        ("healthChecks.enabled=true healthChecks.cluster=a monitoring.cluster=b", "differ"),
+        (f"monitoring.sink=file monitoring.sinkOpts[0]=file_path=/out/a {OUTPUT}", ""),
+        (f"monitoring.sink=otel monitoring.extraArgs={{-o,otel_endpoint={ENDPOINT}}}", ""),
+        ("healthChecks.sink=otel", ""),
+    ],
+)
+def test_a_sink_that_cannot_start_fails_when_rendering(values, said):
+    done = helm_alone("template", CHART, *sets(GCMS[0], *values.split()), check=False)
+    assert bool(done.returncode) == bool(said) and said in done.stderr
+
+
+def test_a_sites_own_choice_of_nodes_replaces_the_known_labels():
+    flags = ("--show-only=templates/agent.yaml", *sets(GCMS[0], "monitoring.nodeSelector.pool=gpu"))
+    spec = yaml.safe_load(helm_alone("template", CHART, *flags).stdout)["spec"]["template"]["spec"]
+    assert (spec["nodeSelector"], spec["affinity"]) == ({"pool": "gpu"}, {})
 
 
 def test_before_apparmor_had_a_field_it_had_an_annotation():

@@ -29,9 +29,10 @@ def values_file(folder, **values):
     return f"--values={folder / 'values.json'}"
 
 
-def as_on_a_node(cluster, namespace, pod, root, address):
+def as_on_a_node(cluster, namespace, pod, root, address, container_name="gpuledger"):
     """The container's command and environment, with its volumes under `root` and its port on loopback."""
-    (container,), volumes = pod["spec"]["containers"], {volume["name"]: volume for volume in pod["spec"]["volumes"]}
+    (container,) = (one for one in pod["spec"]["containers"] if one["name"] == container_name)
+    volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
     maps = {one["metadata"]["name"]: one["data"] for one in cluster.get("configmaps", namespace)}
     secrets = {
         one["metadata"]["name"]: {key: base64.b64decode(value).decode() for key, value in one["data"].items()}
@@ -45,7 +46,7 @@ def as_on_a_node(cluster, namespace, pod, root, address):
 
     for mount in container["volumeMounts"]:
         volume, folder = volumes[mount["name"]], root / mount["name"]
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         files = maps[volume["configMap"]["name"]] if "configMap" in volume else {}
         for name, text in (secrets[volume["secret"]["secretName"]] if "secret" in volume else files).items():
             (folder / name).write_text(moved(text))
@@ -59,7 +60,8 @@ def as_on_a_node(cluster, namespace, pod, root, address):
         own = variable.get("valueFrom", {}).get("secretKeyRef")
         environment[variable["name"]] = secrets[own["name"]][own["key"]] if own else moved(variable["value"])
     command = [*container["command"], *container["args"]]
-    command[command.index(f"--listen=0.0.0.0:{container['ports'][0]['containerPort']}")] = f"--listen={address}"
+    for port in container.get("ports", ()):
+        command[command.index(f"--listen=0.0.0.0:{port['containerPort']}")] = f"--listen={address}"
     return command, environment
 
 
@@ -83,7 +85,7 @@ def test_it_installs_its_pod_runs_and_an_upgrade_keeps_the_token(tmp_path):
         (pod,), (service,) = cluster.get("pods", namespace), cluster.get("services", namespace)
         assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
         command, environment = as_on_a_node(cluster, namespace, pod, tmp_path / "node", address)
-        token = environment["GPULEDGER_ADMIN_TOKEN"]
+        token, metrics_token = environment["GPULEDGER_ADMIN_TOKEN"], environment["GPULEDGER_METRICS_TOKEN"]
         process = subprocess.Popen(command, env=environment, cwd=tmp_path)
         try:
             with httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=60) as client:
@@ -91,8 +93,10 @@ def test_it_installs_its_pod_runs_and_an_upgrade_keeps_the_token(tmp_path):
                 for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
                     assert client.get(pod["spec"]["containers"][0][probe]["httpGet"]["path"]).status_code == 200
                 assert client.get("/metrics").status_code == 401
-                client.headers["Authorization"] = f"Bearer {token}"
+                client.headers["Authorization"] = f"Bearer {metrics_token}"
                 assert "gpuledger_schedule_running 1.0" in client.get("/metrics").text
+                assert client.get("/gpus/api/v1/report").status_code == 401
+                client.headers["Authorization"] = f"Bearer {token}"
                 hosts = {"gpus.example.org": 200, f"gpuledger-books.{namespace}.svc:8080": 200, "other.example": 400}
                 assert {h: client.get("/gpus/api/v1/report", headers={"Host": h}).status_code for h in hosts} == hosts
             process.terminate()
@@ -107,7 +111,7 @@ def test_it_installs_its_pod_runs_and_an_upgrade_keeps_the_token(tmp_path):
     (deployment,) = cluster.get("deployments", namespace)
     assert deployment["spec"]["strategy"] == {"type": "Recreate"}
     _, after = as_on_a_node(cluster, namespace, deployment["spec"]["template"], tmp_path / "upgraded", address)
-    assert after["GPULEDGER_ADMIN_TOKEN"] == token
+    assert (after["GPULEDGER_ADMIN_TOKEN"], after["GPULEDGER_METRICS_TOKEN"]) == (token, metrics_token)
     cluster.helm("uninstall", "books", "-n", namespace)
     (claim,) = cluster.get("persistentvolumeclaims", namespace)
     assert "deletionTimestamp" not in claim["metadata"]
@@ -136,14 +140,35 @@ def test_the_operators_schema_takes_the_service_monitor(tmp_path, field_data):
     cluster = shared_cluster()
     namespace = cluster.new_namespace()
     cluster.add_definitions(field_data / "crds/monitoring.coreos.com_servicemonitors.yaml")
-    wanted = {"enabled": True, "interval": "2m", "labels": {"release": "stack"}, "tokenSecret": {"name": "finance"}}
+    wanted = {"interval": "2m", "scrapeTimeout": "30s", "sampleLimit": 5_000_000, "labels": {"release": "stack"}}
+    wanted["tokenSecret"] = {"name": "ours"}
     cluster.helm("install", "1.0", CHART, "-n", namespace, values_file(tmp_path, metrics={"serviceMonitor": wanted}))
     (monitor,), (service,) = cluster.get("servicemonitors", namespace), cluster.get("services", namespace)
     assert monitor["metadata"]["labels"]["release"] == "stack"
     assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
     (endpoint,) = monitor["spec"]["endpoints"]
     assert (endpoint["port"], endpoint["interval"]) == (service["spec"]["ports"][0]["name"], "2m")
-    assert endpoint["authorization"]["credentials"] == {"name": "finance", "key": "token"}
+    assert endpoint["authorization"]["credentials"] == {"name": "ours", "key": "token"}
+    assert (endpoint["scrapeTimeout"], endpoint["honorLabels"], monitor["spec"]["sampleLimit"]) == ("30s", True, 5e6)
+
+
+def test_by_default_there_is_a_monitor_where_the_operator_is_and_no_controller():
+    def render(*flags):
+        return {
+            one["kind"]: one for one in yaml.safe_load_all(helm_alone("template", "gpuledger", CHART, *flags).stdout)
+        }
+
+    assert render().keys() == {"ConfigMap", "Deployment", "PersistentVolumeClaim", "Secret", "Service"}
+    operator = "--api-versions=monitoring.coreos.com/v1/ServiceMonitor"
+    monitor = render(operator)["ServiceMonitor"]
+    assert monitor["metadata"]["labels"]["release"] == "prometheus"
+    credentials = {"credentials": {"name": "gpuledger-metrics", "key": "token"}}
+    assert monitor["spec"]["endpoints"] == [
+        {"port": "http", "path": "/metrics", "honorLabels": True, "authorization": credentials}
+    ]
+    assert "ServiceMonitor" not in render(operator, "--set=metrics.serviceMonitor.enabled=false")
+    own = render("--set=metrics.serviceMonitor.enabled=true,metrics.serviceMonitor.honorLabels=false")
+    assert own["ServiceMonitor"]["spec"]["endpoints"][0]["honorLabels"] is False
 
 
 @pytest.mark.parametrize(
@@ -171,6 +196,10 @@ def test_host_names_are_added_unless_the_settings_have_some(tmp_path, settings, 
         ("replica=1", "replica"),
         ("ingress.enabled=true", "ingress.host"),
         ("persistence.size=lots", "size"),
+        ("controller.enabled=true", "controller.namespaces"),
+        ("controller.enabled=true,controller.namespaces={default}", "a namespace of their own"),
+        ("controller.enabled=true,controller.namespaces={a},sharedLedger.existingSecret=b", "controller.existingClaim"),
+        ("controller.enabled=true,controller.namespaces={a},service.enabled=false", "service.enabled"),
     ],
 )
 def test_bad_values_are_refused(value, said):

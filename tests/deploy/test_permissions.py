@@ -141,6 +141,16 @@ def test_a_hold_gets_only_its_own_lever(tmp_path):
     }
 
 
+def test_a_policy_for_unhealthy_nodes_may_cordon_and_may_launch_only_where_its_plan_does(tmp_path):
+    draining = policy('node = "*"', when="unhealthy")
+    assert rules_for(tmp_path, draining) == {"get /namespaces", "get /nodes", "patch /nodes"}
+    files = {"repair.toml": '[launcher]\nkind = "kubernetes"\nnamespace = "burn-in"'}
+    assert "Role" not in render(tmp_path, settings=SOURCE + draining, files=files)[0]
+    manifests, _ = render(tmp_path, settings=f'{SOURCE}{draining}plan = "repair.toml"', files=files)
+    assert manifests["Role"]["metadata"]["namespace"] == manifests["RoleBinding"]["metadata"]["namespace"] == "burn-in"
+    assert manifests["RoleBinding"]["subjects"] == manifests["ClusterRoleBinding"]["subjects"]
+
+
 def test_a_hub_needs_no_write_permission(tmp_path):
     hub = '[[actions.hub]]\nurl = "http://hub/hub/api"\nnamespace = "hub"\n[[budget]]\namount = 1\nfrom = 2026-01-01\n'
     assert rules_for(tmp_path, hub + policy('owner = ""')) >= {"get /namespaces", "get /pods"}

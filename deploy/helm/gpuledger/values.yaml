@@ -1,5 +1,5 @@
 image:
-  # Build deploy/Dockerfile, push it to your registry, and name it here.
+  # deploy/publish builds the image, pushes it to your registry, and pushes a chart that names it here.
   repository: gpuledger
   # By default, the chart's appVersion.
   tag: ""
@@ -63,11 +63,19 @@ persistence:
 
 metrics:
   serviceMonitor:
-    enabled: false
-    interval: 1m
-    # Those that your Prometheus selects by, such as `release: kube-prometheus-stack`.
-    labels: {}
-    # A Secret with a token from `gpuledger token create --finance`. With no name, the admin token is used.
+    # true, false, or auto: wherever the Prometheus Operator's definitions are installed.
+    enabled: auto
+    # Those that your Prometheus selects by. For kube-prometheus-stack, `release` is the name of its Helm release.
+    labels:
+      release: prometheus
+    # By default, those of your Prometheus.
+    interval: ""
+    scrapeTimeout: ""
+    sampleLimit: 0
+    # false renames the series' own `namespace` and `job` to exported_namespace and exported_job.
+    honorLabels: true
+    # A Secret with 32 or more random characters. The service takes them as a token that reads only /metrics.
+    # With no name the chart makes one, and keeps it through upgrades.
     tokenSecret:
       name: ""
       key: token
@@ -122,7 +130,7 @@ monitoring:
   podMonitor:
     enabled: false
     labels: {}
-  # On a node with no GPU the agent exits, so select those that have one: {nvidia.com/gpu.present: "true"}.
+  # With neither this nor a nodeAffinity, the agent runs on the nodes that a known label marks as having a GPU.
   nodeSelector: {}
   affinity: {}
   tolerations:
@@ -136,6 +144,35 @@ monitoring:
   extraVolumes: []
   extraVolumeMounts: []
 
-# Taken so that GCM's commands install. This chart has no health checks.
+# The health checks. They run in the same agent, whose other values are under `monitoring` even if that is not enabled.
 healthChecks:
   enabled: false
+  # These are added to those under `monitoring`.
+  sink: ""
+  sinkOpts: []
+  cluster: ""
+  extraEnv: []
+  # How many GPUs each node must have. With 0, the number is not stated.
+  gpuCount: 0
+  # The text of health.toml.
+  config: ""
+  # Reading the kernel's log makes the agent's container privileged.
+  kernelLog: true
+  # The folder on each node that keeps its faults and repairs.
+  stateDir: /var/lib/gpuledger-health
+
+# Certifications as Kubernetes objects. Whoever may create one can run commands on the nodes.
+controller:
+  enabled: false
+  # The namespaces in which they may run. These must exist, and cannot be the release's own.
+  namespaces: []
+  # The cluster's name in the ledger. By default, it is the cluster that has most of a run's nodes.
+  cluster: ""
+  # A claim for the runs' state and logs. By default they are on the ledger's volume. With sharedLedger it is needed.
+  existingClaim: ""
+  resources:
+    requests:
+      cpu: 50m
+      memory: 256Mi
+    limits:
+      memory: 2Gi

@@ -35,6 +35,55 @@ labels:
 {{ .Values.adminToken.existingSecret | default (printf "%s-admin" (include "gpuledger.name" .)) }}
 {{- end -}}
 
+{{- define "gpuledger.metricsSecret" -}}
+{{ .Values.metrics.serviceMonitor.tokenSecret.name | default (printf "%s-metrics" (include "gpuledger.name" .)) }}
+{{- end -}}
+
+{{/* These three are what a container needs to reach the ledger and the settings. */}}
+{{- define "gpuledger.ledgerEnv" -}}
+- name: GPULEDGER_LEDGER
+  {{- with .Values.sharedLedger.existingSecret }}
+  # By name, so that a Secret without it starts no pod on an empty ledger of its own.
+  valueFrom:
+    secretKeyRef:
+      name: {{ . | quote }}
+      key: GPULEDGER_LEDGER
+- name: XDG_CACHE_HOME
+  value: /var/lib/gpuledger/cache
+- name: GPULEDGER_CACHE_MB
+  value: {{ int $.Values.sharedLedger.cacheMB | quote }}
+  {{- else }}
+  value: /var/lib/gpuledger/ledger
+  {{- end }}
+- name: GPULEDGER_CONFIG
+  value: /etc/gpuledger/gpuledger.toml
+{{- end -}}
+
+{{- define "gpuledger.envFrom" -}}
+{{- $shared := .Values.sharedLedger.existingSecret -}}
+{{- $ofLedger := ternary list (list (dict "secretRef" (dict "name" $shared))) (empty $shared) -}}
+{{ concat $ofLedger .Values.envFrom | default list | toJson }}
+{{- end -}}
+
+{{- define "gpuledger.volumeMounts" -}}
+- {name: ledger, mountPath: /var/lib/gpuledger}
+- {name: settings, mountPath: /etc/gpuledger, readOnly: true}
+- {name: tmp, mountPath: /tmp}
+{{- range $index, $name := .Values.secrets }}
+- {name: secret-{{ $index }}, mountPath: /var/run/secrets/gpuledger/{{ $name }}, readOnly: true}
+{{- end }}
+{{- range .Values.extraVolumeMounts }}
+- {{ toJson . }}
+{{- end }}
+{{- end -}}
+
+{{/* Gives "true" or nothing. Without the Prometheus Operator's definition, a monitor would fail the install. */}}
+{{- define "gpuledger.hasServiceMonitor" -}}
+{{- $wanted := toString .Values.metrics.serviceMonitor.enabled -}}
+{{- $hasOperator := .Capabilities.APIVersions.Has "monitoring.coreos.com/v1/ServiceMonitor" -}}
+{{- if and .Values.service.enabled (or (eq $wanted "true") (and (eq $wanted "auto") $hasOperator)) }}true{{ end -}}
+{{- end -}}
+
 {{/* The service answers only to names that it knows. Unless the settings list some, they get the chart's. */}}
 {{- define "gpuledger.settings" -}}
 {{- $name := include "gpuledger.name" . -}}

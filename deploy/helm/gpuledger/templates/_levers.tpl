@@ -28,18 +28,39 @@ owners:
   PyTorchJob: [get kubeflow.org/pytorchjobs, patch kubeflow.org/pytorchjobs, {{ $workloads }}]
   RayJob: [get batch/jobs, get ray.io/rayclusters, get ray.io/rayjobs, patch ray.io/rayjobs, {{ $workloads }}]
 hub: [get /pods]
+nodes: [get /nodes, patch /nodes]
 holds:
   quota: [create /resourcequotas, get /resourcequotas, delete /resourcequotas, list resource.k8s.io/deviceclasses]
   kueue: [get kueue.x-k8s.io/localqueues, patch kueue.x-k8s.io/localqueues]
   slurm: []
 {{- end -}}
 
-{{/* The rules that the enforced policies need. With no such policy there are none. */}}
-{{- define "gpuledger.leverRules" -}}
+{{/* The settings as JSON, if they enforce a policy. */}}
+{{- define "gpuledger.enforcingSettings" -}}
 {{- if regexMatch "(?m)^[^#\\n]*enforce[\"']?[ \\t]*=[ \\t]*true" .Values.settings }}
 {{- /* Through `tpl`, only those who enforce a policy need a Helm that has `fromToml`. */}}
-{{- $settings := tpl "{{ fromToml .Values.settings | toJson }}" . | fromJson }}
-{{- with $settings.Error }}{{ fail (printf "The settings are not valid TOML: %s" .) }}{{ end }}
+{{- $settings := tpl "{{ fromToml .Values.settings | toJson }}" . }}
+{{- with (fromJson $settings).Error }}{{ fail (printf "The settings are not valid TOML: %s" .) }}{{ end }}
+{{- $settings }}
+{{- end }}
+{{- end -}}
+
+{{/* The namespaces in which enforced policies certify the nodes that they have drained, between spaces. */}}
+{{- define "gpuledger.policyTestNamespaces" -}}
+{{- range (include "gpuledger.enforcingSettings" . | default "{}" | fromJson).policy }}
+{{- if and (eq (toJson .enforce) "true") .plan (hasKey $.Values.files (base (toString .plan))) }}
+{{- $plan := tpl (printf "{{ get .Values.files %q | fromToml | toJson }}" (base .plan)) $ | fromJson }}
+{{- if eq (dig "launcher" "kind" "" $plan) "kubernetes" }}
+{{- printf " %s" (dig "launcher" "namespace" $.Release.Namespace $plan) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{/* The rules that the enforced policies need. With no such policy there are none. */}}
+{{- define "gpuledger.leverRules" -}}
+{{- if include "gpuledger.enforcingSettings" . }}
+{{- $settings := include "gpuledger.enforcingSettings" . | fromJson }}
 {{- $needs := include "gpuledger.leverNeeds" . | fromYaml }}
 {{- $wanted := list }}
 {{- range $policy := $settings.policy | default list }}
@@ -50,6 +71,8 @@ holds:
 {{- range $policy.hold | default (list "quota") }}
 {{- $wanted = concat $wanted (get $needs.holds . | default list) }}
 {{- end }}
+{{- else if eq $policy.when "unhealthy" }}
+{{- $wanted = concat $wanted $needs.nodes }}
 {{- else if eq $policy.when "idle" }}
 {{- $globs := ternary $match.owner "*" (hasKey $match "owner") }}
 {{- range ternary $globs (list $globs) (kindIs "slice" $globs) | compact }}

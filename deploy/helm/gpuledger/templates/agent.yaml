@@ -1,12 +1,17 @@
 {{- $agent := .Values.monitoring }}
-{{- if $agent.enabled }}
+{{- $health := .Values.healthChecks }}
+{{- if or ($agent).enabled ($health).enabled }}
+{{- $joint := include "gpuledger.agentValues" . | fromJson }}
+{{- include "gpuledger.checkSinks" (merge (dict "agent" $agent) $joint) }}
+{{- $isPrivileged := and $health.enabled $health.kernelLog }}
+{{- $healthSettings := and $health.enabled (include "gpuledger.healthSettings" .) }}
 {{- /* The ledger knows the agent's own pods by "gpuledger-agent" in their names, and never bills them. */}}
 {{- $release := .Release.Name | replace "." "-" | trunc 36 | trimSuffix "-" }}
 {{- $name := ternary "gpuledger-agent" (printf "gpuledger-agent-%s" $release) (eq $release "gpuledger") }}
 {{- $component := dict "app.kubernetes.io/name" "gpuledger-agent" "app.kubernetes.io/component" "agent" }}
 {{- $selector := merge dict $component (include "gpuledger.selector" . | fromYaml) }}
 {{- $labels := merge dict $component (include "gpuledger.labels" . | fromYaml) }}
-{{- $scraped := has "prometheus" (splitList "," (nospace $agent.sink)) }}
+{{- $scraped := has "prometheus" $joint.sinks }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -22,9 +27,13 @@ spec:
   template:
     metadata:
       labels: {{ toJson $labels }}
-      {{- if semverCompare "<1.30-0" .Capabilities.KubeVersion.Version }}
-      annotations: {container.apparmor.security.beta.kubernetes.io/agent: unconfined}
-      {{- end }}
+      annotations:
+        {{- if semverCompare "<1.30-0" .Capabilities.KubeVersion.Version }}
+        container.apparmor.security.beta.kubernetes.io/agent: unconfined
+        {{- end }}
+        {{- with $healthSettings }}
+        checksum/health: {{ sha256sum . | quote }}
+        {{- end }}
     spec:
       # NVML gives the host's process ids.
       hostPID: true
@@ -36,7 +45,12 @@ spec:
       {{- end }}
       nodeSelector: {{ toJson $agent.nodeSelector }}
       tolerations: {{ toJson $agent.tolerations }}
+      {{- if or $agent.nodeSelector $agent.affinity.nodeAffinity }}
       affinity: {{ toJson $agent.affinity }}
+      {{- else }}
+      # On a node with no GPU the agent would keep exiting.
+      affinity: {{ merge (include "gpuledger.onGpuNodes" . | fromYaml) $agent.affinity | toJson }}
+      {{- end }}
       {{- with .Values.image.pullSecrets }}
       imagePullSecrets:
         {{- range . }}
@@ -53,16 +67,28 @@ spec:
             - "--interval={{ $agent.interval }}"
             - --kubelet-socket=/var/lib/kubelet/pod-resources/kubelet.sock
             - --pod-logs-dir=/var/log/pods
-            {{- with $agent.sink }}
-            - {{ printf "--sink=%s" . | quote }}
+            {{- if $health.enabled }}
+            - --sysfs=/host/sys
+            - --state-dir=/var/lib/gpuledger-health
+            {{- if not $agent.enabled }}
+            - --health-only
             {{- end }}
-            {{- with $agent.cluster }}
+            {{- if $healthSettings }}
+            - --health-config=/etc/gpuledger-health/health.toml
+            {{- end }}
+            {{- else }}
+            - --no-health
+            {{- end }}
+            {{- with $joint.sinks }}
+            - {{ printf "--sink=%s" (join "," .) | quote }}
+            {{- end }}
+            {{- with $joint.cluster }}
             - {{ printf "--cluster=%v" . | quote }}
             {{- end }}
             {{- if $scraped }}
             - "--sink-opt=listen={{ .Values.listenAddress }}:9410"
             {{- end }}
-            {{- range $agent.sinkOpts }}
+            {{- range $joint.options }}
             - {{ printf "--sink-opt=%s" . | quote }}
             {{- end }}
             {{- range $agent.extraArgs }}
@@ -77,7 +103,7 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
-            {{- range $agent.extraEnv }}
+            {{- range $joint.env }}
             {{- /* --set makes a number of a time-out, and Kubernetes takes only text. */}}
             - {{ ternary (merge (dict "value" (toString .value)) .) . (hasKey . "value") | toJson }}
             {{- end }}
@@ -89,9 +115,10 @@ spec:
           securityContext:
             runAsUser: 0
             runAsGroup: 0
-            privileged: false
+            # Only a privileged container may open /dev/kmsg.
+            privileged: {{ $isPrivileged }}
             # Kubernetes counts SYS_ADMIN as escalation.
-            allowPrivilegeEscalation: {{ $agent.mig }}
+            allowPrivilegeEscalation: {{ or $agent.mig $isPrivileged }}
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
             {{- if semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version }}
@@ -106,6 +133,13 @@ spec:
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             - {name: pod-logs, mountPath: /var/log/pods, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            {{- if $health.enabled }}
+            - {name: sysfs, mountPath: /host/sys, readOnly: true}
+            - {name: health-state, mountPath: /var/lib/gpuledger-health}
+            {{- end }}
+            {{- if $healthSettings }}
+            - {name: health-settings, mountPath: /etc/gpuledger-health, readOnly: true}
+            {{- end }}
             {{- range $agent.extraVolumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -117,12 +151,34 @@ spec:
           hostPath: {path: {{ $agent.podLogsDir | quote }}, type: Directory}
         - name: tmp
           emptyDir: {sizeLimit: 64Mi}
+        {{- if $health.enabled }}
+        - name: sysfs
+          hostPath: {path: /sys, type: Directory}
+        # On the host, so that a node's faults and repairs outlive the pod.
+        - name: health-state
+          hostPath: {path: {{ $health.stateDir | quote }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- if $healthSettings }}
+        - name: health-settings
+          configMap: {name: {{ $name }}}
+        {{- end }}
         {{- range $agent.extraVolumes }}
         - {{ toJson . }}
         {{- end }}
+{{- with $healthSettings }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{ toJson $labels }}
+data:
+  health.toml: {{ toJson . }}
+{{- end }}
 {{- if $agent.podMonitor.enabled }}
 {{- if not $scraped }}
-{{- fail "monitoring.podMonitor needs prometheus in monitoring.sink." }}
+{{- fail "monitoring.podMonitor needs prometheus in monitoring.sink or healthChecks.sink." }}
 {{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1

@@ -20,8 +20,9 @@ spec:
       labels:
         {{- merge (include "gpuledger.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
-        {{- $checksum := dict "checksum/settings" (include "gpuledger.settings" . | sha256sum) }}
-        {{- merge $checksum .Values.podAnnotations | toYaml | nindent 8 }}
+        {{- $annotations := dict "checksum/settings" (include "gpuledger.settings" . | sha256sum) }}
+        {{- $_ := set $annotations "kubectl.kubernetes.io/default-container" "gpuledger" }}
+        {{- merge $annotations .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
       automountServiceAccountToken: {{ include "gpuledger.hasKubernetesSource" . | default "false" }}
       {{- $ownAccount := and (include "gpuledger.grantsAccess" .) (include "gpuledger.name" .) }}
@@ -64,32 +65,21 @@ spec:
             - "--path-prefix={{ . }}"
             {{- end }}
           env:
-            - name: GPULEDGER_LEDGER
-              {{- if $shared }}
-              # By name, so that a Secret without it starts no pod on an empty ledger of its own.
-              valueFrom:
-                secretKeyRef:
-                  name: {{ $shared | quote }}
-                  key: GPULEDGER_LEDGER
-            - name: XDG_CACHE_HOME
-              value: /var/lib/gpuledger/cache
-            - name: GPULEDGER_CACHE_MB
-              value: {{ int .Values.sharedLedger.cacheMB | quote }}
-              {{- else }}
-              value: /var/lib/gpuledger/ledger
-              {{- end }}
-            - name: GPULEDGER_CONFIG
-              value: /etc/gpuledger/gpuledger.toml
+            {{- include "gpuledger.ledgerEnv" . | nindent 12 }}
             - name: GPULEDGER_ADMIN_TOKEN
               valueFrom:
                 secretKeyRef:
                   name: {{ include "gpuledger.adminSecret" . | quote }}
                   key: {{ .Values.adminToken.key | quote }}
+            - name: GPULEDGER_METRICS_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: {{ include "gpuledger.metricsSecret" . | quote }}
+                  key: {{ .Values.metrics.serviceMonitor.tokenSecret.key | quote }}
             {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
-          {{- $ofLedger := ternary list (list (dict "secretRef" (dict "name" $shared))) (empty $shared) }}
-          envFrom: {{ concat $ofLedger .Values.envFrom | default list | toJson }}
+          envFrom: {{ include "gpuledger.envFrom" . }}
           ports:
             - name: http
               containerPort: 8080
@@ -109,15 +99,10 @@ spec:
           resources: {{ toJson .Values.resources }}
           securityContext: {{ toJson .Values.securityContext }}
           volumeMounts:
-            - {name: ledger, mountPath: /var/lib/gpuledger}
-            - {name: settings, mountPath: /etc/gpuledger, readOnly: true}
-            - {name: tmp, mountPath: /tmp}
-            {{- range $index, $name := .Values.secrets }}
-            - {name: secret-{{ $index }}, mountPath: /var/run/secrets/gpuledger/{{ $name }}, readOnly: true}
-            {{- end }}
-            {{- with .Values.extraVolumeMounts }}
-            {{- toYaml . | nindent 12 }}
-            {{- end }}
+            {{- include "gpuledger.volumeMounts" . | nindent 12 }}
+        {{- if (.Values.controller).enabled }}
+        - {{ include "gpuledger.controllerContainer" . | indent 10 | trim }}
+        {{- end }}
       volumes:
         - name: ledger
           {{- if $shared }}
@@ -135,6 +120,18 @@ spec:
         - name: secret-{{ $index }}
           secret:
             secretName: {{ $name | quote }}
+        {{- end }}
+        {{- if (.Values.controller).enabled }}
+        - name: controller-token
+          secret:
+            secretName: {{ include "gpuledger.controllerName" . }}
+            # With the keys named, the pod waits until Kubernetes has filled them in.
+            items: [{key: token, path: token}, {key: ca.crt, path: ca.crt}, {key: namespace, path: namespace}]
+        {{- with .Values.controller.existingClaim }}
+        - name: runs
+          persistentVolumeClaim:
+            claimName: {{ . | quote }}
+        {{- end }}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

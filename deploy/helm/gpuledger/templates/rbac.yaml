@@ -42,18 +42,9 @@ rules:
   {{- nindent 2 . }}
   {{- end }}
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ $role | quote }}
-  labels:
-    {{- include "gpuledger.labels" . | nindent 4 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ $role | quote }}
-subjects:
-  - kind: ServiceAccount
-    name: {{ .Values.serviceAccountName | default (include "gpuledger.name" .) | quote }}
-    namespace: {{ .Release.Namespace | quote }}
+{{- $account := .Values.serviceAccountName | default (include "gpuledger.name" .) }}
+{{ include "gpuledger.roleBinding" (dict "root" . "name" $role "account" $account) }}
+{{- range include "gpuledger.policyTestNamespaces" . | splitList " " | compact | uniq }}
+{{- include "gpuledger.launcherRole" (dict "root" $ "namespace" . "account" $account) }}
+{{- end }}
 {{- end }}

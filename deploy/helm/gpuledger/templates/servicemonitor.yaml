@@ -1,5 +1,5 @@
 {{- $monitor := .Values.metrics.serviceMonitor }}
-{{- if and .Values.service.enabled $monitor.enabled }}
+{{- if include "gpuledger.hasServiceMonitor" . }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
@@ -8,15 +8,26 @@ metadata:
   labels:
     {{- merge dict $monitor.labels (include "gpuledger.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
+  jobLabel: app.kubernetes.io/name
+  {{- with $monitor.sampleLimit }}
+  sampleLimit: {{ int . }}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "gpuledger.selector" . | nindent 6 }}
   endpoints:
     - port: http
       path: /metrics
-      interval: {{ $monitor.interval }}
+      {{- with $monitor.interval }}
+      interval: {{ . }}
+      {{- end }}
+      {{- with $monitor.scrapeTimeout }}
+      scrapeTimeout: {{ . }}
+      {{- end }}
+      # The certifications' series have a `job` and a `namespace` of their own.
+      honorLabels: {{ dig "honorLabels" true $monitor }}
       authorization:
         credentials:
-          name: {{ $monitor.tokenSecret.name | default (include "gpuledger.adminSecret" .) | quote }}
-          key: {{ ternary .Values.adminToken.key $monitor.tokenSecret.key (empty $monitor.tokenSecret.name) | quote }}
+          name: {{ include "gpuledger.metricsSecret" . | quote }}
+          key: {{ $monitor.tokenSecret.key | quote }}
 {{- end }}
