@@ -13,6 +13,7 @@ from benchmarks import (
     capacity,
     cpu_pods,
     doctor,
+    health,
     inference,
     ingest,
     isolation,
@@ -60,6 +61,7 @@ BENCHMARKS = {
     "doctor": doctor,
     "panels": panels,
     "agent": agent,
+    "health": health,
     "against": against,
 }
 

@@ -1,7 +1,8 @@
 """The node agent beside `gcm nvml_monitor`, on 8 busy stand-in GPUs with a Slurm job's process on each.
 
 Both run at the same time, with the stdout sink, a sample every 10 s and windows of 60 s that follow each other. CPU is
-counted from the end of the first window, so that starting up is left out, and includes children.
+counted from the end of the first window, so that starting up is left out, and includes children. The agent also runs
+its health checks in each window, on this machine's own kernel log and sysfs.
 """
 
 import json
@@ -45,10 +46,11 @@ class _Cost(NamedTuple):
 def measure(bench: Bench) -> list[Row]:
     if missing := [program for program in ("gcc", "sudo", "free") if not shutil.which(program)]:
         raise BenchmarkError(f"{missing[0]} is not installed. The stand-in needs gcc, and GCM needs sudo and free.")
-    gcm = _install_gcm()
+    gcm = install_gcm()
     with tempfile.TemporaryDirectory() as name, _busy_node(folder := Path(name)) as environment:
         ours = [Path(sys.executable).with_name("gpuledger"), "agent", *_FLAGS, "--kubelet-socket=none", "--no-squeue"]
         ours += [f"--job-mapping-dir={folder / 'mapping'}", f"--config={os.devnull}"]
+        ours += [f"--state-dir={folder / 'state'}", f"--health-config={os.devnull}"]
         theirs = [gcm, f"--config={os.devnull}", "nvml_monitor", *_FLAGS, f"--log-folder={folder}"]
         rounds = []
         for number in range(bench.repeat):
@@ -66,7 +68,7 @@ def measure(bench: Bench) -> list[Row]:
     ]
 
 
-def _install_gcm() -> Path:
+def install_gcm() -> Path:
     home = CACHE / "gcm"
     marker = home / "installed"
     if not marker.exists() or marker.read_text() != " ".join(_GCM):
@@ -113,6 +115,8 @@ def _check_window(program: Path | str, lines: list[bytes]) -> None:
     ]
     if found != [(100 + index, _UTILIZATION) for index in range(_GPUS)]:
         raise BenchmarkError(f"{program} gave these jobs and utilizations: {found}. GCM needs sudo with no password.")
+    if Path(program).name == "gpuledger" and not any(one.get("record") == "health" for one in json.loads(lines[-1])):
+        raise BenchmarkError("The agent gave no health verdict.")
 
 
 def _cpu_seconds(pid: int) -> float:

@@ -24,7 +24,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.metrics += ExportMetricsServiceRequest.FromString(body).resource_metrics
         self.send_response(status)
         self.send_header("Location", "/elsewhere")
+        for name, value in self.server.reply_headers.items():
+            self.send_header(name, value)
         self.end_headers()
+        self.wfile.write(self.server.reply)
 
     def log_message(self, *_):
         pass
@@ -34,6 +37,7 @@ class Collector(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.status, self.requests, self.logs, self.metrics = 200, [], [], []
+        self.reply, self.reply_headers = b"", {}
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     def points(self, name):

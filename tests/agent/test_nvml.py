@@ -53,6 +53,12 @@ def test_what_each_kind_of_card_gives(node):
     subset(host, {"min_gpu_util": 0, "max_gpu_util": 80, "avg_gpu_util": 30, "ram_util": 0.25, "host_faults": None})
 
 
+@pytest.mark.parametrize("generation", [1, 2], ids=["only the deprecated calls", "only their replacements"])
+def test_drivers_of_either_generation(node, generation):
+    node.driver.state.generation, node.cards[0].throttled = generation, 0x4
+    subset(node.window()[0], {"temperature_celsius": 61, "throttled_ratio": {"power_cap": 1}, "faults": None})
+
+
 @pytest.mark.parametrize("missing", ["library", "driver", "cards"])
 def test_no_driver(node, missing):
     node.driver.state.no_driver, node.driver.state.card_count = missing == "driver", missing != "cards"

@@ -6,17 +6,20 @@ import ssl
 import subprocess
 import threading
 import time
+from email.utils import formatdate
 
 import httpx
 import pytest
 import trustme
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
 
 from gpuledger import InputError
 from gpuledger.agent.sinks import choose_sinks, lines, open_sinks, prometheus
+from gpuledger.agent.sinks.otlp_http import Exporter
 from gpuledger.agent.sinks.outbox import Outbox, Unavailable
 from gpuledger.model.metrics import AGENT_INFO
 from tests.agent.collector import attributes, collecting
-from tests.agent.node import assert_no_gap, subset
+from tests.agent.node import assert_no_gap, eventually, subset
 from tests.agent.script import CARDS, busy, jobs, play
 from tests.scenario import unix
 from tests.testbed.servers import require
@@ -153,6 +156,70 @@ def test_what_is_refused_is_not_sent_again_or_elsewhere(collector, status):
     _, lost = sent(f"otel_endpoint={collector.url}?key=hunter2")
     assert (len(collector.requests), "hunter2" in lost) == (2, False)
     assert f"answered {status}" in lost and "OTEL_LOGS_EXPORTER=none" in lost
+
+
+@pytest.mark.parametrize("status", [401, 408, 500])
+def test_a_window_that_otlp_forbids_retrying_holds_up_no_other(collector, monkeypatch, status):
+    monkeypatch.setenv("OTEL_LOGS_EXPORTER", "none")
+    collector.status = status
+    (sink,) = open_sinks(choose_sinks(["otel"], [f"otel_endpoint={collector.url}"]))
+    first, second = windows(2)
+    sink.put(first)
+    eventually(lambda: sink.dropped)
+    collector.status = 200
+    sink.put(second)
+    assert f"lost 1 window. {collector.url}/v1/metrics answered {status}" in sink.finish(time.monotonic() + 30)
+    assert (len(collector.requests), len(collector.metrics)) == (2, 1)
+
+
+def test_a_busy_server_says_how_long_to_wait(collector):
+    collector.status, waits = 429, []
+    for header in ("120", formatdate(time.time() + 600, usegmt=True), "soon"):
+        collector.reply_headers = {"Retry-After": header}
+        with pytest.raises(Unavailable) as raised:
+            Exporter("metrics", collector.url, None).send(b"")
+        waits.append(raised.value.wait_seconds)
+    assert waits == [120, pytest.approx(600, abs=60), 0]
+
+    def deliver(_):
+        tries.append(time.monotonic())
+        if len(tries) == 1:
+            raise Unavailable("It is busy.", 0.3)
+
+    tries = []
+    outbox = Outbox("test", deliver, pause_seconds=0.001)
+    outbox.put([{}])
+    eventually(lambda: len(tries) == 2)
+    assert (tries[1] - tries[0] >= 0.3, outbox.finish(time.monotonic() + 30)) == (True, None)
+
+
+def test_points_that_a_server_rejects_are_a_loss(collector, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_LOGS_EXPORTER", "none")
+
+    def lost_after(**partial_success):
+        collector.reply = ExportMetricsServiceResponse(partial_success=partial_success).SerializeToString()
+        return sent(f"otel_endpoint={collector.url}")
+
+    assert lost_after(rejected_data_points=500, error_message="too old") == [
+        "The otel metrics sink lost 1 window. The server rejected 500 of a window's metrics. too old"
+    ]
+    assert (lost_after(error_message="mind the quota"), "mind the quota" in caplog.text) == ([], True)
+    collector.reply = b"{}"
+    assert (sent(f"otel_endpoint={collector.url}"), len(collector.requests)) == ([], 3)
+
+
+def test_a_counter_starts_at_its_first_point_and_again_after_a_reset(collector):
+    def describe(t):
+        reading = busy(0.5)
+        reading.totals["energy_joules"] = 1000 + t if t <= 120 else t
+        return {CARDS[0]: (reading, jobs())}
+
+    metrics, _ = open_sinks(choose_sinks(["otel"], [f"otel_endpoint={collector.url}"]))
+    for window in play(describe, 240):
+        metrics.put(window)
+    assert metrics.finish(time.monotonic() + 30) is None
+    points = collector.points("gpuledger_agent_energy_joules_total")
+    assert [point.start_time_unix_nano / 10**9 - unix(0) for point in points] == [0, 0, 120, 120]
 
 
 def test_otlp_over_tls(tmp_path, monkeypatch):
