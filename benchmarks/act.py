@@ -21,7 +21,8 @@ from benchmarks.large_ledger import FLEET, SETTINGS, kept, large_copy
 from benchmarks.table import Row, at_most, ratio, seconds
 from gpuledger import ActionRound, Ledger, Period
 from gpuledger.actions import registry
-from gpuledger.actions.engine import Round, Surroundings
+from gpuledger.actions.engine import Round
+from gpuledger.actions.surroundings import Surroundings
 from gpuledger.actions.surveys import Surveyor
 from gpuledger.core.clock import Clock
 from gpuledger.core.times import to_datetime

@@ -2,9 +2,10 @@
 
 from contextlib import contextmanager
 
-from gpuledger.actions.engine import Round, Surroundings
+from gpuledger.actions.engine import Round
 from gpuledger.actions.idle import IdlePolicies
 from gpuledger.actions.protocols import Actionable, Due, LeverError, Spared, Survey
+from gpuledger.actions.surroundings import Surroundings
 from gpuledger.core.clock import DEFAULT_CLOCK
 from gpuledger.core.errors import GpuLedgerError
 from gpuledger.model.cases import Change, Subject

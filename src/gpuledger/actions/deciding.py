@@ -60,7 +60,8 @@ def decide(
     enforced = {(policy.when, policy.name) for policy in settings.policy if policy.enforce}
     for case in cases:
         own_key, is_enforced = (case.when, case.subject.key), (case.when, case.policy) in enforced
-        over = surveys.get(case.when, Survey()).over.get(case.id)
+        survey = surveys.get(case.when, Survey())
+        over = survey.over.get(case.id)
         if case.stage in ("acting", "undoing"):
             due.pop(own_key, None)
             yield _go_on_with_lever(case, settings.actions, now_ms)
@@ -75,6 +76,8 @@ def decide(
                 yield Move("wait", "There is too little data to tell.", case)
         elif not over:
             due.pop(own_key, None)
+            if waiting := survey.waiting.get(case.id):
+                yield Move("wait", waiting, case, is_enforced=is_enforced)
         elif case.stage == "applied" and case.when in lifting:
             due.pop(own_key, None)
             yield Move("lift", over, case, is_enforced=is_enforced)
@@ -105,7 +108,10 @@ def _count_down(due: Due, case: Case | None, settings: Settings, breaker: Breake
         return moment(to_datetime(instant_ms), settings.timezone)
 
     is_warned = case is not None and case.stage == "warned"
-    if case and is_warned:
+    if not due.policy.warns:
+        if now_ms < (due_ms := (due.since_ms or now_ms) + due.policy.act_after_ms):
+            return Move("wait", f"{due.reason} The action is due at {format_time(due_ms)}.", case, due)
+    elif case and is_warned:
         if case.change is None:
             return Move("wait", f"{due.reason} It was warned, and no lever can act on it.", case, due)
         if now_ms < (due_ms := action_ms(case, due.policy)):
@@ -119,11 +125,12 @@ def _count_down(due: Due, case: Case | None, settings: Settings, breaker: Breake
     if breaker.tripped_ms is not None:
         # Whoever resets the breaker must be able to tell what that will stop.
         step = case.change.action if case and case.change and is_warned else "warn its owner"
+        step = step if due.policy.warns else "take it out of service"
         detail = f"{due.reason} The breaker has tripped. After a reset, the policy would {step}."
         return Move("held_back", detail, case, due)
     if case and _has_given_up(case, settings.actions, now_ms):
         return Move("held_back", f"{due.reason} Its lever has failed {counted(case.attempts, 'time')}.", case, due)
-    return Move("act" if is_warned else "warn", due.reason, case, due)
+    return Move("act" if is_warned or not due.policy.warns else "warn", due.reason, case, due)
 
 
 def _rehearse(due: Due, now_ms: int) -> Move:
@@ -131,7 +138,7 @@ def _rehearse(due: Due, now_ms: int) -> Move:
     if obstacle := _find_obstacle(due, now_ms):
         return Move("held_back", f"{due.reason} {obstacle}", None, due, is_enforced=False)
     lasted_ms = due.seen_ms - due.since_ms if due.since_ms else 0
-    name: MoveName = "act" if lasted_ms >= due.policy.act_after_ms else "warn"
+    name: MoveName = "act" if lasted_ms >= due.policy.act_after_ms else "warn" if due.policy.warns else "wait"
     return Move(name, due.reason, None, due, is_enforced=False)
 
 

@@ -1,9 +1,8 @@
 """Runs one round of all policies: it decides, looks at the live objects, checks again, and then acts or warns."""
 
 import secrets
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace as replace_fields
 from typing import NamedTuple
 
@@ -11,23 +10,23 @@ from msgspec.structs import replace
 
 from gpuledger.actions import notices
 from gpuledger.actions.deciding import Move, action_ms, recent_pulls, why_trip
-from gpuledger.actions.notices import Messenger
-from gpuledger.actions.protocols import Actionable, Lever, LeverError, PolicyKind, Spared, Survey
+from gpuledger.actions.drained_nodes import DrainedNodes
+from gpuledger.actions.protocols import Actionable, LeverError, Spared, Survey
 from gpuledger.actions.pulling import Levers
 from gpuledger.actions.records import Overtaken, new_case, swap, swap_in, with_step
 from gpuledger.actions.requests import with_snooze
+from gpuledger.actions.surroundings import Surroundings
 from gpuledger.actions.surveys import Surveyor, count_fleet_gpus, describe, pulls_of
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.core.errors import GpuLedgerError
 from gpuledger.core.findings import Finding
-from gpuledger.core.times import DAY_MS, Interval
+from gpuledger.core.times import DAY_MS
 from gpuledger.ledger import cases
-from gpuledger.ledger.store import Snapshot, Store, Transaction
+from gpuledger.ledger.store import Transaction
 from gpuledger.ledger.tokens import digest
 from gpuledger.model.cases import Case, Change, Notice, Pull
 from gpuledger.model.results.actions import Action, ActionRound, ActionStep
-from gpuledger.model.settings.schema import Settings
 
 _MOST_WARNINGS_A_ROUND = 200
 # A warning whose delivery failed may have arrived all the same, so the last few links stay good.
@@ -36,26 +35,6 @@ _KEY_BYTES = 24
 # This is also the most warnings that a kill can make the next round repeat.
 _WARNINGS_A_BATCH = 10
 _LONGEST_UNRECORDED_MS = 1000
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """All that a round touches."""
-
-    store: Store
-    settings: Settings
-    clock: Callable[[], int]
-    kinds: Mapping[str, PolicyKind]
-    levers: Sequence[Lever]
-    messenger: Messenger
-    open_metered: Callable[[Sequence[Interval]], AbstractContextManager[Snapshot]]
-    """Opens a snapshot whose usage in the intervals is true to the settings."""
-    read_newest: Callable[[], Sequence[Finding]]
-    """Reads the sources up to the present, and returns a finding for each that failed."""
-    require_lead: Callable[[], None]
-    """Raises if this process is stopping, or if another has taken over. It is called before each outward step."""
-    doubt_settings: Callable[[], str | None] = lambda: None
-    """Says why the round's policies may no longer be what the admin wants, or returns None."""
 
 
 class _Delivered(NamedTuple):
@@ -79,6 +58,10 @@ class Round:
 
     def run(self) -> ActionRound:
         self._settle_interrupted()
+        # Jobs go on landing on a bad node until it is drained, so that must not wait for readings to settle.
+        if any(policy.enforce and policy.when == "unhealthy" for policy in self._settings.policy):
+            self._findings += self._around.read_newest_telemetry()
+        self._follow_drained_nodes()
         self._survey()
         self._keep_records()
         wanted = [move for move in self._decide() if move.name in ("warn", "act") and move.is_enforced]
@@ -151,6 +134,13 @@ class Round:
                 with self._attempting(move := Move("act", "", case)):
                     if (settled := self._levers.settle(case)).stage == "applied":
                         self._note(move, settled, "act", f"{case.reason} {settled.steps[-1].detail}")
+
+    def _follow_drained_nodes(self) -> None:
+        nodes = DrainedNodes(self._store, self._settings, self._levers, self._clock, self._around.folder)
+        for case in filter(nodes.must_follow, self._open_cases()):
+            with self._attempting(move := Move("wait", "", case)):
+                for changed, step in nodes.follow(case):
+                    self._note(move, changed, step, changed.steps[-1].detail)
 
     def _keep_records(self, lifts: bool = True) -> None:
         """Makes the moves that take nothing from anybody."""
@@ -296,7 +286,7 @@ class Round:
     def _act_on_all(self, keys: Collection[tuple[str, ...]]) -> set[tuple[str, ...]]:
         """Makes the actions that are due among those with these keys, and returns their keys."""
         moves = [move for move in self._decide() if move.name == "act" and move.is_enforced and move.key in keys]
-        if not moves:
+        if not (moves := self._give_cases(moves)):
             return set()
         with self._store.read() as snapshot:
             fleet_gpus = count_fleet_gpus(snapshot)
@@ -309,6 +299,17 @@ class Round:
                     done = self._levers.apply(case)
                     self._note(move, done, "act", f"{move.detail} {done.steps[-1].detail}")
         return {move.key for move in moves}
+
+    def _give_cases(self, moves: Sequence[Move]) -> list[Move]:
+        """Returns the moves, each with a case. An action that needs no warning has none until now."""
+        opened = [move for move in moves if move.case]
+        if new := [(move, move.due) for move in moves if move.due and not move.case]:
+            with self._store.write() as transaction:
+                for move, due in new:
+                    with suppress(Overtaken):
+                        case = swap_in(transaction, None, new_case(due, self._clock()))
+                        opened.append(replace_fields(move, case=case))
+        return opened
 
     def _intend(self, move: Move, change: Change, fleet_gpus: float) -> Case | None:
         """Commits the intent to act, and returns the case. It returns None if the action may not go ahead after all."""

@@ -12,6 +12,7 @@ from gpuledger.actions.idle_minutes import STILL_MINUTES, Holder, SubjectMinutes
 from gpuledger.actions.idle_rule import Stretch, current_stretch
 from gpuledger.actions.matching import EXEMPT_KEY, KeyValues, keys_of, policy_for, says_true
 from gpuledger.actions.protocols import Due, Survey
+from gpuledger.actions.surveys import usual_lag_ms
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.books.reconciliation.doubts import Doubt
 from gpuledger.books.reconciliation.reconciler import Doubts, Reconciler
@@ -52,18 +53,11 @@ def idle_policy_for(policies: Sequence[Policy], parts: Sequence[KeyValues]) -> P
     return None if any(says_true(part[EXEMPT_KEY]) for part in parts) else policy_for(policies, parts)
 
 
-def _usual_lag_ms(settings: Settings) -> int:
-    """Returns how far the ledger's readings can be behind while all is well, allowing for one missed round."""
-    rounds = [settings.schedule.every, *(source.every for source in settings.source if source.every)]
-    telemetry = settings.telemetry
-    return parse_duration_ms(telemetry.settle) + 2 * max(map(parse_duration_ms, rounds)) + telemetry.max_gap_ms
-
-
 def _hours_to_judge(settings: Settings, policies: Sequence[Policy], cases: Sequence[Case], now_ms: int) -> Interval:
     """Returns enough hours to see a policy's whole wait, a freeze, and any work since a warning."""
     longest_ms = max([parse_duration_ms(settings.waste.frozen_for), *(policy.act_after_ms for policy in policies)])
     warned_on = [case.seen_ms - MINUTE_MS for case in cases if case.stage == "warned"]
-    start_ms = min([now_ms - longest_ms - _usual_lag_ms(settings), *warned_on])
+    start_ms = min([now_ms - longest_ms - usual_lag_ms(settings), *warned_on])
     return times.hour_start_ms(start_ms, settings.zone), times.hour_end_ms(now_ms, settings.zone)
 
 
@@ -105,7 +99,7 @@ class _IdleSurvey:
         finds_still = is_last_check or not all(policy.enforce for policy in policies)
         self._minutes = SubjectMinutes(biller, self._during, finds_still=finds_still)
         self._keys = keys_to_match(policies)
-        self._lag_ms = _usual_lag_ms(settings)
+        self._lag_ms = usual_lag_ms(settings)
         self._fresh_ms = parse_duration_ms(settings.actions.fresh_within)
 
     def result(self) -> Survey:

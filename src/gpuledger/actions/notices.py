@@ -5,7 +5,7 @@ from typing import Protocol
 from gpuledger.core.findings import Finding
 from gpuledger.core.formatting import moment
 from gpuledger.core.times import to_datetime
-from gpuledger.model.cases import Breaker, Case, Change, Notice, Subject
+from gpuledger.model.cases import NODE, Breaker, Case, Change, Notice, Subject
 from gpuledger.model.settings.schema import Settings
 
 SNOOZE_PATH = "/snooze"
@@ -52,7 +52,12 @@ def snooze_link(settings: Settings, key: str) -> str:
 def write_action_notice(case: Case, change: Change) -> Notice:
     message = f"{case.reason} So the policy {case.policy!r} had gpuledger {change.action}."
     command = f"`gpuledger act undo {case.id}`"
-    if _is_hold(case):
+    if case.subject.kind == NODE:
+        remedy = (
+            f"What is running goes on. Once it is mended, run `gpuledger repair {case.subject.name} --note TEXT`. "
+            f"It returns when it passes a certification, or at once with {command}."
+        )
+    elif _is_hold(case):
         remedy = f"The hold ends when the budget renews or is raised. An admin can end it sooner with {command}."
     else:
         remedy = f"If you still need it, {change.undo}, or ask an admin to run {command}." if change.undo else ""
@@ -62,6 +67,13 @@ def write_action_notice(case: Case, change: Change) -> Notice:
 def write_undo_notice(case: Case, detail: str) -> Notice:
     message = f"What the policy {case.policy!r} did to {case.subject.title} is over. {detail}"
     return _for_owner(case, "undo", Finding("action_undone", "info", case.subject.title, message, ""))
+
+
+def write_test_notice(case: Case, run_id: str, detail: str) -> Notice:
+    """Returns the notice that a node stays out of service after the policy's certification of it."""
+    message = f"The policy {case.policy!r} keeps {case.subject.title} out of service. {detail}"
+    remedy = f"`gpuledger certify report {run_id}` has the result."
+    return _for_owner(case, run_id, Finding("node_not_returned", "warning", case.subject.title, message, remedy))
 
 
 def say_failure(policy: str, subject: Subject, error: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core.errors import GpuLedgerError
@@ -41,6 +41,8 @@ class Survey:
     over: Mapping[str, str] = field(default_factory=dict)
     """For the id of each case whose condition has ended, a sentence that says how."""
     findings: Sequence[Finding] = ()
+    waiting: Mapping[str, str] = field(default_factory=dict)
+    """For the id of a case whose action is in force, a sentence that says what it waits for."""
 
 
 class PolicyKind(Protocol):
@@ -117,3 +119,18 @@ class Lever(Protocol):
 
         It leaves alone what anyone else has changed since, and is safe to repeat.
         """
+
+
+Hold = Literal["ours", "returned", "theirs"]
+"""Whether a node is still out for its case, is back in service, or is gone or out for somebody else's reason."""
+
+
+@runtime_checkable
+class NodeLever(Lever, Protocol):
+    """A lever that takes a node out of service."""
+
+    def find_hold(self, case: Case) -> Hold:
+        """Tells what has become of the action. It changes nothing."""
+
+    def note_repair(self, case: Case, repaired_ms: int) -> None:
+        """Tells the node's own health checks that its faults up to this time are over. It is safe to repeat."""

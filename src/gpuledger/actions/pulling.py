@@ -10,7 +10,7 @@ from gpuledger.actions.protocols import Lever, LeverError
 from gpuledger.actions.records import Overtaken, swap, with_step
 from gpuledger.core.errors import GpuLedgerError
 from gpuledger.ledger.store import Store
-from gpuledger.model.cases import Case, Change, Notice, Subject
+from gpuledger.model.cases import NODE, Case, Change, Notice, Subject
 
 
 class Levers:
@@ -25,7 +25,7 @@ class Levers:
     def apply(self, case: Case) -> Case:
         """Makes the change of a case whose intent is stored. After a failure it is still `acting`, until `settle`."""
         try:
-            change = self._lever_of(case).apply(case)
+            change = self.lever_of(case).apply(case)
         except GpuLedgerError as error:
             self.record_failure(case, case, error)
             raise LeverError(str(error)) from None
@@ -35,7 +35,7 @@ class Levers:
         """Finds out whether an action that failed or was interrupted took effect. If not, it can be decided again."""
         assert case.change
         try:
-            has_applied = self._lever_of(case).has_applied(case)
+            has_applied = self.lever_of(case).has_applied(case)
         except GpuLedgerError as error:
             if case.steps[-1].name != "fail":
                 self.record_failure(case, case, error)
@@ -44,6 +44,9 @@ class Levers:
             return self._record_action(case, case.change)
         if self._clock() < case.attempted_ms + IN_FLIGHT_MS:
             return case
+        if case.subject.kind == NODE:
+            # A node is drained with no warning, so there is no countdown to go back to.
+            return swap(self._store, case, replace(case, stage="noticed"))
         if case.warned_ms is None:
             detail = "The action had not taken effect, and the ledger was restored from a backup."
             return swap(
@@ -61,7 +64,7 @@ class Levers:
             )
         case = swap(self._store, case, replace(intended, attempts=intended.attempts + 1, attempted_ms=now_ms))
         try:
-            detail = self._lever_of(case).undo(case)
+            detail = self.lever_of(case).undo(case)
         except GpuLedgerError as error:
             self.record_failure(case, case, error)
             raise LeverError(str(error)) from None
@@ -88,7 +91,8 @@ class Levers:
             # Either another process has recorded the action, or the case is still `acting` and will be settled.
             return replace(done, stage="applied")
 
-    def _lever_of(self, case: Case) -> Lever:
+    def lever_of(self, case: Case) -> Lever:
+        """Returns the lever that made a case's change."""
         assert case.change
         for lever in self._levers:
             if lever.name == case.change.lever and lever.handles(case.subject):

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gpuledger.actions import notices
 from gpuledger.actions.deciding import Move, decide, why_trip
 from gpuledger.actions.protocols import PolicyKind, Survey
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core.findings import Finding
-from gpuledger.core.times import HOUR_MS, MINUTE_MS, Interval, to_datetime
+from gpuledger.core.times import HOUR_MS, MINUTE_MS, Interval, parse_duration_ms, to_datetime
 from gpuledger.ledger import cases
 from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.query.usage import UsageFiles
@@ -118,18 +119,41 @@ def describe(move: Move, step: ActionStep | None = None, detail: str | None = No
 
 
 def pulls_of(moves: Sequence[Move], now_ms: int) -> list[Pull]:
-    return [Pull(move.case.id, now_ms, move.subject.gpus) for move in moves if move.name == "act" and move.case]
+    """Returns what the breaker counts. In a preview, an action that needs no warning has no case yet."""
+    actions = (move for move in moves if move.name == "act" and move.is_enforced)
+    return [Pull(move.case.id if move.case else repr(move.key), now_ms, move.subject.gpus) for move in actions]
+
+
+def usual_lag_ms(settings: Settings) -> int:
+    """Returns how far the ledger's readings can be behind while all is well, allowing for one missed round."""
+    rounds = [settings.schedule.every, *(source.every for source in settings.source if source.every)]
+    telemetry = settings.telemetry
+    return parse_duration_ms(telemetry.settle) + 2 * max(map(parse_duration_ms, rounds)) + telemetry.max_gap_ms
 
 
 def count_fleet_gpus(snapshot: Snapshot) -> float:
     """Returns the most GPUs that the fleet had, on average, in any of the last few hours of its data."""
+    return _count_gpus(snapshot, ()).get((), 0.0)
+
+
+def count_node_gpus(snapshot: Snapshot) -> dict[tuple[Any, ...], float]:
+    """Returns the same for each node, by its cluster's id and its name."""
+    return _count_gpus(snapshot, ("cluster_id", "node"))
+
+
+def _count_gpus(snapshot: Snapshot, by: Sequence[str]) -> dict[tuple[Any, ...], float]:
     if not (data := snapshot.catalog.all_data()):
-        return 0.0
+        return {}
     during = data[1] - _HOURS_OF_FLEET_SIZE * HOUR_MS, data[1]
     hours = UsageFiles(snapshot, snapshot.catalog.files(FileKind.USAGE, during), during).rows(
-        "SELECT sum(time_us)::BIGINT AS time_us, bit_count(bit_or(minutes)) AS minutes FROM usage GROUP BY hour_ms"
+        f"SELECT {', '.join(['hour_ms', *by])}, sum(time_us)::BIGINT AS time_us, "
+        "bit_count(bit_or(minutes)) AS minutes FROM usage GROUP BY ALL"
     )
     # A last hour that has barely begun has too few minutes to divide by.
-    longest = max((hour["minutes"] or 0 for hour in hours), default=0)
-    sizes = (hour["time_us"] / (longest * MINUTE_MS * 1000) for hour in hours if longest)
-    return round(float(max(sizes, default=0)), 1)
+    most: dict[tuple[Any, ...], tuple[int, int]] = {}
+    for hour in hours:
+        time_us, minutes = most.get(key := tuple(hour[column] for column in by), (0, 0))
+        most[key] = max(time_us, hour["time_us"]), max(minutes, hour["minutes"] or 0)
+    return {
+        key: round(time_us / (minutes * MINUTE_MS * 1000), 1) for key, (time_us, minutes) in most.items() if minutes
+    }

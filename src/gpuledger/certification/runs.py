@@ -240,7 +240,8 @@ class Certifier:
     def _give_up(self, run_id: str, folder: Path) -> Certification:
         """Marks a run whose state is lost as inconclusive."""
         message = f"The run's state in {folder} is gone, so its jobs could not be stopped."
-        finding = Finding("run_halted", "warning", run_id, message, "Look for jobs named certify-*, and stop them.")
+        remedy = "Look for jobs named certify-*, and stop them. On Slurm, also for reservations named gpuledger-*."
+        finding = Finding("run_halted", "warning", run_id, message, remedy)
         with self.store.write() as transaction:
             record = transaction.state.get(STATE_KIND, run_id, Certification)
             assert record

@@ -11,10 +11,12 @@ from msgspec import Struct
 from gpuledger.core.findings import Finding
 
 # These are the kinds of subject that are not an owner in Kubernetes, such as `Deployment` or `Notebook`.
-POD, SLURM_JOB = "Pod", "SlurmJob"
+POD, SLURM_JOB, NODE = "Pod", "SlurmJob", "Node"
 
 Stage = Literal["noticed", "warned", "acting", "applied", "undoing", "undone", "cancelled"]
-StepName = Literal["notice", "warn", "snooze", "intend", "act", "fail", "cancel", "intend_undo", "undo", "lift"]
+StepName = Literal[
+    "notice", "warn", "snooze", "intend", "act", "fail", "cancel", "intend_undo", "undo", "lift", "repair", "certify"
+]
 
 
 class Member(Struct, frozen=True, order=True):
@@ -49,6 +51,8 @@ class Subject(Struct, frozen=True, kw_only=True):
         """What messages call the subject, such as `vision/Notebook/ann` or `job 1234`."""
         if self.kind == SLURM_JOB:
             return f"job {self.name}"
+        if self.kind == NODE:
+            return f"node {self.name}"
         return "/".join(filter(None, (self.namespace, None if self.kind == POD else self.kind, self.name)))
 
 
@@ -117,6 +121,12 @@ class Case(Struct, frozen=True, kw_only=True):
     steps: tuple[Step, ...] = ()
     untold: tuple[Notice, ...] = ()
     """The notices that have not been delivered yet."""
+    repaired_ms: int | None = None
+    """For a node, the latest repair that the case has taken note of."""
+    certifications: int = 0
+    """How many certifications the policy has started since that repair."""
+    certifying: str | None = None
+    """The id of the one among them that has not ended yet."""
 
     @property
     def is_counting_down(self) -> bool:
@@ -125,7 +135,7 @@ class Case(Struct, frozen=True, kw_only=True):
     @property
     def is_open(self) -> bool:
         """Whether a round may still have something to do for the case."""
-        return not self.is_over or self.stage in ("acting", "undoing") or bool(self.untold)
+        return not self.is_over or self.stage in ("acting", "undoing") or bool(self.untold or self.certifying)
 
 
 class Pull(Struct, frozen=True):

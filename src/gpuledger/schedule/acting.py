@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from gpuledger.actions import registry
-from gpuledger.actions.engine import Round, Surroundings
+from gpuledger.actions.engine import Round
+from gpuledger.actions.surroundings import Surroundings
 from gpuledger.core.errors import GpuLedgerError, InputError, LedgerError
 from gpuledger.core.findings import Finding
 from gpuledger.core.formatting import listed
@@ -46,6 +47,7 @@ class ActionTask(Task):
     def run_round(self) -> ActionRound:
         context = self.context
         store, settings = context.store, context.settings
+        telemetry = [source for source in self._sources if source.kind != "sacct"]
         with registry.open_levers(store, settings, context.folder) as levers:
             around = Surroundings(
                 store=store,
@@ -55,15 +57,18 @@ class ActionTask(Task):
                 levers=levers,
                 messenger=_Messenger(context, self._receivers),
                 open_metered=lambda intervals: MeteredReader().read(store, settings, intervals, context.progress),
-                read_newest=lambda: list(self._read_newest()),
+                read_newest=lambda: list(self._read_newest(self._sources)),
+                read_newest_telemetry=lambda: list(self._read_newest(telemetry)),
                 require_lead=self._require_lead,
                 doubt_settings=self._doubt_settings,
+                folder=context.folder,
             )
             return Round(around).run()
 
-    def _read_newest(self) -> Iterator[Finding]:
+    @staticmethod
+    def _read_newest(sources: Sequence[SourceTask]) -> Iterator[Finding]:
         # Records go last, so that they cover all of the readings.
-        for source in sorted(self._sources, key=lambda source: source.kind == "sacct"):
+        for source in sorted(sources, key=lambda source: source.kind == "sacct"):
             try:
                 source.read_newest()
             except GpuLedgerError as error:

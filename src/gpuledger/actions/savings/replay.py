@@ -46,7 +46,8 @@ def replay_holds(biller: Biller, kinds: Mapping[str, PolicyKind], during: Interv
     """Yields an outcome for each hold that would have stood at the end of each month in the period."""
     settings = biller.pricing.settings
     for when, kind in kinds.items():
-        if kind.lifts and (policies := on_trial(settings, when)):
+        # A drain is lifted too, but it saves nothing and is not due by the month.
+        if kind.lifts and when != "unhealthy" and (policies := on_trial(settings, when)):
             for at_ms in month_ends_ms(settings, during, biller.pricing.now_ms):
                 then = Biller(biller.snapshot, replace_fields(biller.pricing, now_ms=at_ms))
                 for due in kind.survey(then, policies, [], False).due:

@@ -9,7 +9,7 @@ from gpuledger.core.findings import Finding
 from gpuledger.model.cases import Member, Stage, StepName
 from gpuledger.model.results.base import Result
 
-ActionStep = Literal["warn", "wait", "snooze", "act", "held_back", "cancel", "fail", "lift", "undo"]
+ActionStep = Literal["warn", "wait", "snooze", "act", "held_back", "cancel", "fail", "lift", "undo", "certify"]
 # The keys that actions and cases can be filtered on.
 ACTION_KEYS = ("team", "user", "cluster", "namespace")
 

@@ -9,7 +9,7 @@ from gpuledger.core.times import parse_duration_ms
 from gpuledger.model.settings.sections.schedule import Access, check_duration, check_url
 from gpuledger.model.settings.types import Match, Name
 
-Condition = Literal["idle", "over_budget"]
+Condition = Literal["idle", "over_budget", "unhealthy"]
 Hold = Literal["quota", "kueue", "slurm"]
 # On a Kubernetes object, "true" in the first keeps every policy away, and a time in the second snoozes a countdown.
 EXEMPT_ANNOTATION, SNOOZE_ANNOTATION = "gpuledger.io/exempt", "gpuledger.io/snooze-until"
@@ -17,6 +17,7 @@ _KEYS_OF_PLACES = (
     *("team", "department", "cost_centre", "cluster", "namespace", "queue", "account", "parent_account"),
     "namespace_label",
 )
+_KEYS_OF_NODES = "cluster", "node", "node_label"
 _DEFAULTS_FOR_IDLE = {"warn_after": "2h", "act_after": "4h", "max_snooze": "24h"}
 
 
@@ -43,6 +44,8 @@ class Policy(Struct, frozen=True, kw_only=True):
     """For `over_budget`, globs of the names of the budgets to enforce. It can stand in for `match`."""
     hold: Annotated[tuple[Hold, ...], Meta(min_length=1)] | None = None
     """For `over_budget`, how new work is held: by `quota`, `kueue` or `slurm`. By default it is `quota` and `slurm`."""
+    plan: Name | None = None
+    """For `unhealthy`, the certification plan to run on a repaired node. Without one, you certify the node yourself."""
 
     def __post_init__(self) -> None:
         for name in _DEFAULTS_FOR_IDLE:
@@ -55,9 +58,14 @@ class Policy(Struct, frozen=True, kw_only=True):
                 f"a hold stops all new work in a namespace, a queue or an account, so it cannot go by {key}. "
                 f"Use {', '.join(_KEYS_OF_PLACES)}:KEY"
             )
+        if self.when == "unhealthy":
+            self._check_keys_for_nodes()
+        elif self.plan:
+            raise ValueError('plan applies only to when = "unhealthy". Remove it')
         conditions = *self.match.values(), self.budget or "*"
         if all(any(not glob.strip("*?") for glob in globs_in(globs)) for globs in conditions):
-            raise ValueError('match fits everything. Say what the policy is for, as in match = { team = "vision" }')
+            example = 'cluster = "berlin"' if self.when == "unhealthy" else 'team = "vision"'
+            raise ValueError(f"match fits everything. Say what the policy is for, as in match = {{ {example} }}")
         if not all(self.exempt):
             raise ValueError("exempt has an empty table, which fits everything. Give it a key, or remove it")
         # Only a policy that stops nothing may act as soon as it has warned.
@@ -66,6 +74,21 @@ class Policy(Struct, frozen=True, kw_only=True):
                 f"act_after is {self._duration('act_after')}, so the policy would act before its warning is read. "
                 f"Make it longer than warn_after, which is {self._duration('warn_after')}"
             )
+
+    def _check_keys_for_nodes(self) -> None:
+        if self.warn_after or self.max_snooze:
+            key = "warn_after" if self.warn_after else "max_snooze"
+            raise ValueError(f"a node is drained with no warning, so {key} does not apply. Remove it")
+        for key in (key for match in (self.match, *self.exempt) for key in match):
+            if key.partition(":")[0] not in _KEYS_OF_NODES:
+                raise ValueError(
+                    f"a whole node is drained, so it cannot go by {key}. Use {', '.join(_KEYS_OF_NODES)}:KEY"
+                )
+
+    @property
+    def warns(self) -> bool:
+        """Whether a warning must be delivered before the action. A drain ends no work, and must wait for no mail."""
+        return self.when != "unhealthy"
 
     @property
     def warn_after_ms(self) -> int:
@@ -119,8 +142,12 @@ class Actions(Struct, frozen=True, kw_only=True):
     """The time over which the breaker counts, from 1m to 30d."""
     fresh_within: str = "3m"
     """How old the newest readings may be at a warning or an action for idleness, from 2m to 15m."""
+    verdict_within: str = "15m"
+    """How recently a node's fault must have been confirmed for the node to be drained, from 2m to 1d."""
+    certification_folder: Name | None = None
+    """Where the certifications of repaired nodes keep their state and logs. On Slurm, the nodes must share it."""
     attempts: Annotated[int, Meta(ge=1, le=100)] = 3
-    """How often a lever that fails is tried, before it is left for a day."""
+    """How often a lever that fails is tried before it is left for a day, and how often an inconclusive test is."""
     snooze_for: str = "4h"
     """How long a snooze lasts unless it says otherwise, from 1m to 30d."""
     saving_cap: str = "8h"
@@ -133,6 +160,7 @@ class Actions(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         check_duration(self, "per", "1m", "30d")
         check_duration(self, "fresh_within", "2m", "15m")
+        check_duration(self, "verdict_within", "2m", "1d")
         check_duration(self, "snooze_for", "1m", "30d")
         check_duration(self, "saving_cap", "1m", "7d")
         if self.service_url:
