@@ -22,11 +22,9 @@ from gpuledger.core.findings import Finding
 from gpuledger.core.money import minor_digits
 from gpuledger.core.times import Interval
 from gpuledger.ledger.store import Snapshot
-from gpuledger.model.results.rows import ComparisonRow, ComparisonTotals
+from gpuledger.model.results.rows import COMPARED, ComparisonRow, ComparisonTotals
 from gpuledger.model.results.usage import Comparison, Report
 from gpuledger.model.settings.schema import BILLING_MODELS
-
-COMPARED = ("billed_gpu_hours", "estimated_gpu_hours", "cost", "change", "change_at_same_total")
 
 
 def compare_models(snapshot: Snapshot, pricing: Pricing, period: Interval, where: Filter) -> Comparison:

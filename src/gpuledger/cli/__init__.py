@@ -48,7 +48,8 @@ from gpuledger.cli import (
     verify,
     waste,
 )
-from gpuledger.core.errors import GpuLedgerError
+from gpuledger.cli.options import NEEDS_LEDGER
+from gpuledger.core.errors import GpuLedgerError, InputError
 from gpuledger.core.process import tune_process
 
 _SECTIONS: dict[str, tuple[Callable[..., None] | typer.Typer, ...]] = {
@@ -103,6 +104,15 @@ def _name_of(command: Callable[..., None] | typer.Typer) -> str:
 
 class _SectionedGroup(TyperGroup):
     """Lists the commands under the job that they are for."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # Typer does not export the class of the error for an unknown option.
+            if getattr(error, "option_name", None) == "--service":
+                raise InputError(NEEDS_LEDGER) from None
+            raise
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))

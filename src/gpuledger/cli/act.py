@@ -9,6 +9,7 @@ from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import View, progress_bar, show
 from gpuledger.cli.savings import saved
+from gpuledger.cli.service import open_ledger
 from gpuledger.core.errors import InputError
 from gpuledger.core.formatting import moment, printable
 
@@ -34,6 +35,7 @@ def run_policies(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Show what the policies would do, or do it.
 
@@ -41,11 +43,11 @@ def run_policies(
     """
     if context.invoked_subcommand:
         # To ignore --ledger here would have the subcommand change another ledger.
-        if apply or where or ledger or config or output != Format.TABLE:
+        if apply or where or ledger or config or service or output != Format.TABLE:
             raise InputError(f"Give the options after `{context.invoked_subcommand}`, and not before it.")
         return
     with progress_bar() as progress:
-        result = gpuledger.Ledger(ledger, config=config, progress=progress).act(apply=apply, where=where or ())
+        result = open_ledger(ledger, config, service, progress).act(apply=apply, where=where or ())
     rows, columns = [one.to_dict() for one in result.actions], (*_ABOUT, "enforced", "detail")
     show(View(result, columns, rows, lambda console: _print_round(console, result, apply), result.findings), output)
     if any(finding.severity == "error" for finding in result.findings):
@@ -65,9 +67,10 @@ def log(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """List what the policies have done, and why."""
-    books = gpuledger.Ledger(ledger, config=config)
+    books = open_ledger(ledger, config, service)
     result = books.action_log(options.period_of(month, last, start, end), where=where or (), case_id=case_id)
 
     def print_log(console: "Console") -> None:

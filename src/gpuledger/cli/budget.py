@@ -6,6 +6,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import Row, View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core import formatting
 
 if TYPE_CHECKING:
@@ -18,15 +19,16 @@ def budget(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Show spending against the budgets, and where it is heading.
 
     With no month, it shows the budgets as they stand now.
     """
-    from gpuledger.books.budgets.report import BUDGET_COLUMNS
+    from gpuledger.model.results.rows import BUDGET_COLUMNS
 
     with progress_bar() as progress:
-        result = gpuledger.Ledger(ledger, config=config, progress=progress).budget(month, team=team)
+        result = open_ledger(ledger, config, service, progress).budget(month, team=team)
     show(View(result, BUDGET_COLUMNS, result.rows, lambda console: _print(console, result), result.findings), output)
 
 

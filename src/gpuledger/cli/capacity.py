@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import View, console, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core.formatting import printable, time_range
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ def capacity(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Show supply and demand, forecast it, and say whether to buy or reclaim."""
     from msgspec import to_builtins
@@ -51,7 +52,7 @@ def capacity(
 
     period = options.period_of(month, last, start, end)
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         result = books.capacity(period, by=by or (), where=where or (), headroom=headroom, rate=rate, html=html)
     if html:
         console(stderr=True).print(f"Wrote {printable(str(html))}", soft_wrap=True)

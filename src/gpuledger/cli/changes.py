@@ -8,6 +8,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import Row, View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core.formatting import printable
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def changes(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Show why each team's bill differs from the month before.
 
@@ -40,7 +42,7 @@ def changes(
     from gpuledger.model.results.changes import Change
 
     with progress_bar() as progress:
-        result = gpuledger.Ledger(ledger, config=config, progress=progress).changes(month, team=team, where=where or ())
+        result = open_ledger(ledger, config, service, progress).changes(month, team=team, where=where or ())
     rows = [asdict(row) | {"workloads": "; ".join(one.name for one in row.workloads)} for row in result.rows]
     columns = ["team", *Change.__struct_fields__, "largest", "workloads"]
     show(View(result, columns, rows, lambda console: _print(console, result), result.findings), output)

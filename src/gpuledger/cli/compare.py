@@ -7,6 +7,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import Row, View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core import formatting
 
 if TYPE_CHECKING:
@@ -24,13 +25,14 @@ def compare(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Show each team's bill under the four billing models, and who gains by a switch."""
-    from gpuledger.books.comparison import COMPARED
+    from gpuledger.model.results.rows import COMPARED
     from gpuledger.model.settings.schema import BILLING_MODELS
 
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         result = books.compare(options.period_of(month, last, start, end), where=where or (), rate=rate)
     rows = [
         {"team": row["team"], "model": key, **outcome}

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import Row, View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core import formatting
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def departments(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Show the tree of departments and teams, with subtotals.
 
@@ -43,7 +44,7 @@ def departments(
 
     period = options.period_of(month, last, start, end)
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         tree = books.departments(period, where=where or (), statement=statement)
     rows = [asdict(row) for row in tree.rows]
 

@@ -10,6 +10,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import Row, View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core import formatting
 from gpuledger.core.formatting import printable
 
@@ -41,14 +42,15 @@ def explain(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Break a statement line, a team or a workload down into its rules, holdings, cards, hours and gaps."""
-    from gpuledger.books.explain.samples import SAMPLE_COLUMNS
     from gpuledger.model.measures import REPORT_COLUMNS
+    from gpuledger.model.results.rows import SAMPLE_COLUMNS
 
     period, most = options.period_of(month, last, start, end), _ROWS_IN_A_TABLE if limit is None else limit
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         limit = most if output == Format.TABLE else limit
         result = books.explain(
             line, period, team=team, workload=workload, cluster=cluster, samples=samples, limit=limit

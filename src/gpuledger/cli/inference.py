@@ -8,6 +8,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import Row, View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core import formatting
 
 if TYPE_CHECKING:
@@ -33,10 +34,11 @@ def inference(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Show the tokens that models served, and what a million of them cost."""
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         period = options.period_of(month, last, start, end)
         result = books.inference(period, by=by, where=where or (), api_price=api_price)
     columns = [*result.by, *result.totals]

@@ -8,6 +8,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.cli.waste import print_findings
 from gpuledger.core import formatting
 from gpuledger.core.formatting import printable
@@ -35,10 +36,11 @@ def job(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Show what one workload held, used and cost."""
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         result = books.job(name, options.period_of(month, last, start, end), cluster=cluster, model=model, rate=rate)
     columns = list(result.runs[0]) if result.runs else ["workload"]
     show(

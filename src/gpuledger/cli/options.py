@@ -1,13 +1,18 @@
 """The options that several commands share."""
 
+import os
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
+from gpuledger.core.errors import InputError
 from gpuledger.core.period import Period
+
+SERVICE_VARIABLE = "GPULEDGER_SERVICE"
+NEEDS_LEDGER = "A service cannot be asked to do this, so run it where the ledger is, with --ledger."
 
 
 class Format(StrEnum):
@@ -26,6 +31,14 @@ def completing(*words: str) -> Callable[[str], list[str]]:
     return complete
 
 
+def _refuse_to_ignore_service(context: Context, ledger: str | None) -> str | None:
+    """Keeps a command that no service can answer from using a local ledger, when the user means the service's."""
+    can_ask_service = any(parameter.name == "service" for parameter in context.command.params)
+    if not ledger and os.environ.get(SERVICE_VARIABLE) and not can_ask_service and not context.resilient_parsing:
+        raise InputError(NEEDS_LEDGER.replace("A service", f"The service in ${SERVICE_VARIABLE}"))
+    return ledger
+
+
 Text = str | None
 File = Path | None
 
@@ -36,6 +49,15 @@ LedgerPath = Annotated[
         metavar="PLACE",
         help="Use the ledger in this folder, or at this postgresql:// URL. "
         "[default: $GPULEDGER_LEDGER, or your data folder]",
+        callback=_refuse_to_ignore_service,
+    ),
+]
+Service = Annotated[
+    Text,
+    Option(
+        "--service",
+        metavar="URL",
+        help=f"Ask the service at this address, with the token in $GPULEDGER_TOKEN. [default: ${SERVICE_VARIABLE}]",
     ),
 ]
 Config = Annotated[

@@ -8,6 +8,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import View, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.model.keys import QUEUE_KEYS, list_for_help
 
 if TYPE_CHECKING:
@@ -33,11 +34,12 @@ def queue(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Show how long work waits for GPUs."""
     from gpuledger.model.results.rows import QUEUE_MEASURES
 
-    books = gpuledger.Ledger(ledger, config=config)
+    books = open_ledger(ledger, config, service)
     result = books.queue(
         options.period_of(month, last, start, end), by=by or (), where=where or (), objective=objective
     )

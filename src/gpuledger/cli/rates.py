@@ -8,6 +8,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import Row, View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core import formatting
 
 if TYPE_CHECKING:
@@ -38,10 +39,11 @@ def rates(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Show what each GPU model cost, and the rate at which it breaks even."""
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         period = options.period_of(month, last, start, end)
         result = books.rates(period, by=by, where=where or (), occupancy=occupancy)
     columns = [*result.by, *result.totals]

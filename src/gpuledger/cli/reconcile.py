@@ -9,6 +9,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format, Text
 from gpuledger.cli.output import View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core import formatting
 from gpuledger.core.errors import InputError
 from gpuledger.core.formatting import printable
@@ -56,6 +57,7 @@ def reconcile(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Check the sources against one another, and list where the bill is in doubt.
 
@@ -66,7 +68,7 @@ def reconcile(
     if not accept and (nodes or cluster or until):
         raise InputError("--nodes, --cluster and --until go with --accept. To list some breaks only, use --where.")
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         if reason is None:
             result = books.reconcile(options.period_of(month, last, start, end), where=where or (), rate=rate)
             view = _view_breaks(result, books.timezone, every_break)

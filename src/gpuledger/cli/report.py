@@ -8,6 +8,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import Row, View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core import formatting
 from gpuledger.model.keys import REPORT_KEYS, list_for_help
 
@@ -42,6 +43,7 @@ def report(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Show what each team held, used and owes.
 
@@ -49,7 +51,7 @@ def report(
     """
     period = options.period_of(month, last, start, end)
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         result = books.report(
             period, by=by or (), where=where or (), model=model, rate=rate, sort=sort or (), limit=limit
         )

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -25,13 +25,14 @@ def saved(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Estimate what the policies saved, and what those that are not enforced would have.
 
     With no period, it covers the last 30 days.
     """
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         result = books.savings(options.period_of(month, last, start, end), where=where or (), rate=rate)
     tables = {"saved": result.saved, "would_save": result.would_save}
     rows = [{"basis": basis, **row, "estimated": True} for basis, table in tables.items() for row in table["rows"]]

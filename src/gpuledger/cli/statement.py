@@ -11,6 +11,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core import formatting
 from gpuledger.core.errors import InputError
 from gpuledger.core.formatting import printable
@@ -47,6 +48,7 @@ def statement(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Show what is owed for a month.
 
@@ -55,7 +57,7 @@ def statement(
     if each_team and not html:
         raise InputError("--each-team writes pages. Name their folder with --html.")
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         if html:
             paths = books.write_statement(month, html, team=team, department=department, each_team=each_team)
             rows = [{"file": str(path)} for path in paths]
@@ -164,10 +166,13 @@ def credit(
 
 
 def log(
-    output: options.Output = Format.TABLE, ledger: options.LedgerPath = None, config: options.Config = None
+    output: options.Output = Format.TABLE,
+    ledger: options.LedgerPath = None,
+    config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Show who changed the settings, closed a month or gave a credit."""
-    books = gpuledger.Ledger(ledger, config=config)
+    books = open_ledger(ledger, config, service)
     rows = [entry.to_dict() for entry in books.log()]
 
     def table(console: "Console") -> None:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import Row, View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core.errors import InputError
 from gpuledger.core.formatting import printable, time_range
 
@@ -65,6 +65,7 @@ def waste(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Find wasted GPU-hours, with their owner, cost and remedy."""
     if bool(accept or withdraw) != (reason is not None) or bool(accept) != bool(until) or (accept and withdraw):
@@ -74,7 +75,7 @@ def waste(
     if limit is None and output == Format.TABLE:
         limit = _SHOWN_IN_A_TABLE
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         period = options.period_of(month, last, start, end)
         if reason is None:
             result = books.waste(period, where=where or (), rate=rate, checks=check or (), limit=limit)

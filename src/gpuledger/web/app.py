@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import anyio
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import FileResponse, Response
@@ -18,7 +18,7 @@ from gpuledger.web import actions, hardware, openapi, pages, routes
 from gpuledger.web.auth import sign_in
 from gpuledger.web.auth.middleware import AccessMiddleware
 from gpuledger.web.background import BackgroundTasks
-from gpuledger.web.dependencies import Scoped
+from gpuledger.web.dependencies import Scoped, refuse_unknown_parameters
 from gpuledger.web.forms import routes as forms
 from gpuledger.web.responses import as_json, respond_to_error
 from gpuledger.web.state import AppState
@@ -39,7 +39,9 @@ def create_app(app_state: AppState, *, prefix: str = "", host: str = "localhost"
         finally:
             await anyio.to_thread.run_sync(tasks.stop)
 
-    app = FastAPI(openapi_url=None, lifespan=lifespan, redirect_slashes=False)
+    app = FastAPI(
+        openapi_url=None, lifespan=lifespan, redirect_slashes=False, dependencies=[Depends(refuse_unknown_parameters)]
+    )
     app.state.app_state, app.state.document = app_state, cache(lambda: openapi.build_document(app, prefix))
     for router in (_probes, routes.router, actions.router, hardware.router, sign_in.router, pages.router, forms.router):
         app.include_router(router)

@@ -4,7 +4,9 @@ import hmac
 from typing import Annotated
 
 from fastapi import Depends, Query, Request
+from fastapi.dependencies.utils import get_flat_params
 
+from gpuledger.core.errors import InputError
 from gpuledger.core.period import Period
 from gpuledger.web.errors import Forbidden
 from gpuledger.web.views import Views
@@ -37,6 +39,14 @@ def read_period(start: str | None, end: str | None, month: str | None, last: str
     return (
         Period(month=month or None, last=last or None, start=start, end=end) if any((start, end, month, last)) else None
     )
+
+
+async def refuse_unknown_parameters(request: Request) -> None:
+    """Refuses a parameter that the route would ignore, if the client sends `Prefer: handling=strict` (RFC 7240)."""
+    if "handling=strict" in request.headers.get("prefer", ""):
+        known = {parameter.alias for parameter in get_flat_params(request.scope["route"].dependant)}
+        if unknown := [name for name in request.query_params if name not in known]:
+            raise InputError(f"The service cannot answer with `{unknown[0]}`, which needs the ledger itself.")
 
 
 async def is_own_form(request: Request) -> bool:

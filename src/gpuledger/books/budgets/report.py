@@ -22,18 +22,12 @@ from gpuledger.core.formatting import money, number, percent
 from gpuledger.core.globs import is_literal
 from gpuledger.core.money import minor_digits
 from gpuledger.core.times import DAY_MS, HOUR_MS, Interval
-from gpuledger.model.results.rows import BudgetRow
+from gpuledger.model.results.rows import SPENDING_COLUMNS, BudgetRow
 from gpuledger.model.results.statements import PLATFORM
 from gpuledger.model.results.usage import BudgetReport
 from gpuledger.model.settings.sections.budgets import Budget
 
 _BURN_DAYS = 7
-_SPENDING_COLUMNS = ("spent", "balance", "spent_ratio", "burn_per_day", "forecast", "runs_out", "status")
-BUDGET_COLUMNS = (
-    *("name", "team", "unit", "from", "until", "budget"),
-    *_SPENDING_COLUMNS,
-    *("department", "topped_up", "carried_over"),
-)
 # A day of samples ends with its last scrape, a little short of the day.
 _LEAST_HISTORY_MS = DAY_MS - HOUR_MS
 _UNIT_NAMES = {"gpu_hours": "GPU-hours", "service_units": "service units"}
@@ -211,7 +205,7 @@ class Budgets:
         }
         # With no spending, nothing was spent only if there is data, and none of it lacks its amount.
         if not account.spent and (account.unknown or not times.within([during], self._ingested)):
-            row |= dict.fromkeys(_SPENDING_COLUMNS)
+            row |= dict.fromkeys(SPENDING_COLUMNS)
         return row
 
     def _find_warnings(self, budget: Budget, row: dict[str, Any]) -> Iterator[Finding]:

@@ -14,7 +14,6 @@ from gpuledger.model.metrics import UNITS
 from gpuledger.model.readings import DROPPED
 from gpuledger.model.results.rows import SampleRow
 
-SAMPLE_COLUMNS = tuple(SampleRow.__annotations__)
 _MOST_SAMPLES = 500_000
 
 

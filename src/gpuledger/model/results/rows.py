@@ -11,6 +11,8 @@ from typing import Literal, TypedDict
 from gpuledger.model.keys import KeyValues
 from gpuledger.model.measures import FleetMeasures, HealthMeasures, PricedMeasures
 
+COMPARED = ("billed_gpu_hours", "estimated_gpu_hours", "cost", "change", "change_at_same_total")
+
 
 class ReportRow(KeyValues, PricedMeasures):
     """The usage of one holder, with its value of each key in `by`."""
@@ -143,6 +145,8 @@ BudgetRow = TypedDict(
         "days": list[BudgetDay],
     },
 )
+BUDGET_COLUMNS = tuple(name for name in BudgetRow.__annotations__ if name != "days")
+SPENDING_COLUMNS = ("spent", "balance", "spent_ratio", "burn_per_day", "forecast", "runs_out", "status")
 GapRow = TypedDict("GapRow", {"from": str, "to": str, "unmeasured_gpu_hours": float, "estimated_gpu_hours": float})
 
 
@@ -172,6 +176,9 @@ class SampleRow(TypedDict):
     signal: str
     value: float | None
     metric: str
+
+
+SAMPLE_COLUMNS = tuple(SampleRow.__annotations__)
 
 
 class WasteSums(TypedDict):

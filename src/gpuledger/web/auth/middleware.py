@@ -214,6 +214,8 @@ class AccessMiddleware:
         headers.setdefault("Cache-Control", "no-cache" if state.path.startswith("/static/") else "no-store")
         if state.is_secure:
             headers["Strict-Transport-Security"] = "max-age=31536000"
+        if state.views and is_for_scripts(request):
+            headers["Gpuledger-Timezone"] = state.views.timezone
         if state.views and state.views.is_stale:
             headers["Gpuledger-Stale"] = "true"
         if state.new_visitor and not is_for_scripts(request):
