@@ -11,6 +11,7 @@ from gpuledger.web.dependencies import Scoped
 from gpuledger.web.pages.layout import Soon, filter_choices, show, show_pending
 from gpuledger.web.pages.links import Links
 from gpuledger.web.pages.scope import WasteScope, exactly
+from gpuledger.web.pages.waste import CHECK_TITLES
 from gpuledger.web.tables import Column
 from gpuledger.web.tables.usage_columns import MEASURES, key_column
 from gpuledger.web.views.base import ALL_ROWS
@@ -18,6 +19,15 @@ from gpuledger.web.views.base import ALL_ROWS
 router = APIRouter()
 
 _COLUMNS = [key_column("workload"), key_column("team", spare=True), Column("cluster"), Column("namespace"), *MEASURES]
+_FINDING_COLUMNS = [
+    key_column("workload"),
+    Column("code", "Cause", value=lambda finding: CHECK_TITLES.get(finding.code, finding.code)),
+    Column("start", "From", "time", spare=True),
+    Column("gpu_hours", "Wasted h", "number"),
+    Column("cost", "Cost", "money", strong=True),
+    Column("message"),
+    Column("remedy"),
+]
 
 
 @router.get("/me")
@@ -41,6 +51,8 @@ def own_work(request: Request, views: Scoped, soon: Soon, scope: WasteScope) -> 
         user=views.caller.user,
         report=report,
         columns=_COLUMNS,
+        finding_columns=_FINDING_COLUMNS,
+        titles=CHECK_TITLES,
         waste=waste,
         no_waste=no_waste,
         choices=filter_choices(views, scope.period),
