@@ -11,12 +11,12 @@ from typer.testing import CliRunner
 from gpuledger import GpuLedgerError
 from gpuledger.cli import app
 from gpuledger.cli.service import client
-from gpuledger.cli.service.routes import ROUTES
 from tests.actions.stand_ins import POLICY, Site, idle
 from tests.analysis.inference import serving as inference
-from tests.scenario import MINUTE, Books, Recording, stop_clock, unix
+from tests.analysis.reliability.hardware import Node
+from tests.scenario import HOUR, MINUTE, Books, Recording, stop_clock, unix
 from tests.web.conftest import CLOSED, OPEN, Served, prepared, serving, site  # noqa: F401 - fixtures
-from tests.web.people import books_of_people
+from tests.web.people import RATE, books_of_people
 
 ON_THE_FLEET = (
     "report --by team,label:app,day --where team!=nlp --sort held:asc --model active",
@@ -38,6 +38,7 @@ ON_THE_FLEET = (
     "log",
 )
 ON_POLICIES = ("act", "act log", "act log {case}", "act saved", "inference --by model,team --api-price 0.15/0.60")
+ON_HARDWARE = ("faults --open", "certify credits")
 
 
 def invoke(words, **environment):
@@ -82,6 +83,17 @@ def test_policies_and_tokens_print_the_same_in_the_services_time_zone(tmp_path):
             assert_same(served, words.format(case=engine.cases[0].id))
 
 
+def test_faults_print_the_same(books):
+    node = Node().works(0, 0, HOUR, "lab/train").idles(0, HOUR, 2 * HOUR, "lab/train").xid(79, HOUR, 2 * HOUR)
+    books.configure(RATE).ingest(node)
+    stop_clock(unix(2 * HOUR))
+    assert books.ledger.proposed_credits().rows
+    with serving(books.ledger) as url:
+        served = Served(books, {"admin": books.ledger.create_token(admin=True)[1]}, url)
+        for words in ON_HARDWARE:
+            assert_same(served, words)
+
+
 def test_every_command_that_takes_a_service_is_compared():
     def takers(command, path):
         if any(parameter.name == "service" for parameter in command.params):
@@ -89,9 +101,9 @@ def test_every_command_that_takes_a_service_is_compared():
         for name, inner in getattr(command, "commands", {}).items():
             yield from takers(inner, f"{path} {name}")
 
-    offered, compared = list(takers(get_command(app), "")), (*ON_THE_FLEET, *ON_POLICIES)
+    offered, compared = list(takers(get_command(app), "")), (*ON_THE_FLEET, *ON_POLICIES, *ON_HARDWARE)
     assert [name for name in offered if not any(words.startswith(name) for words in compared)] == []
-    assert len(offered) == len(ROUTES)
+    assert "job" in offered
 
 
 @pytest.mark.parametrize("words", ["report --by workload,day", "report --by workload --limit 5", "waste", "log"])

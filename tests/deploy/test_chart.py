@@ -177,6 +177,7 @@ def test_by_default_there_is_a_monitor_where_the_operator_is_and_no_controller()
         ("", "gpuledger"),
         ('[service] # ours\npath_prefix = "/a"', "gpuledger"),
         ('[service.proxy]\naddresses = ["10.0.0.0/8"]', "gpuledger"),
+        ('[service.oidc]\nclient_id = "gpuledger"', "gpuledger"),
         ('[service]\nhosts = ["mine"]', "mine"),
         ('service.hosts = ["mine"]', "mine"),
     ],

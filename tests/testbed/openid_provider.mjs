@@ -9,6 +9,7 @@ const key = generateKeyPairSync("rsa", { modulusLength: 2048 }).privateKey.expor
 
 const provider = new Provider(issuer, {
   clients,
+  clientAuthMethods: clients.map((client) => client.token_endpoint_auth_method),
   jwks: { keys: [key] },
   cookies: { keys: ["only-for-tests"] },
   pkce: { required: () => true },

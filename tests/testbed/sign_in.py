@@ -23,14 +23,26 @@ def _program(name: str) -> str:
 
 @contextmanager
 def openid_provider(
-    folder: Path, accounts: dict[str, dict], redirect_urls: Sequence[str], *, claims_in_id_token: bool = False
+    folder: Path,
+    accounts: dict[str, dict],
+    redirect_urls: Sequence[str],
+    *,
+    claims_in_id_token: bool = False,
+    auth_method: str = "client_secret_basic",
 ) -> Iterator[str]:
     """Gives the issuer. `accounts` has each login's claims, which by default only the userinfo endpoint gives."""
     node, address = _program("node"), _free_address()
     settings = {
         "library": (_HOME / "provider/node_modules/oidc-provider/lib/index.js").as_uri(),
         "issuer": f"http://{address}",
-        "clients": [{"client_id": CLIENT_ID, "client_secret": CLIENT_SECRET, "redirect_uris": list(redirect_urls)}],
+        "clients": [
+            {
+                "client_id": CLIENT_ID,
+                "client_secret": CLIENT_SECRET,
+                "redirect_uris": list(redirect_urls),
+                "token_endpoint_auth_method": auth_method,
+            }
+        ],
         "accounts": accounts,
         "claimsInIdToken": claims_in_id_token,
     }

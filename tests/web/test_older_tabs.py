@@ -9,7 +9,8 @@ from tests.web.test_browser import browser, press  # noqa: F401 - a fixture
 
 @pytest.fixture
 def tab(browser, site):  # noqa: F811
-    context = browser.new_context()
+    # No script is needed, and drawing the charts would take most of the time.
+    context = browser.new_context(java_script_enabled=False)
     context.set_default_timeout(90_000)
     page = context.new_page()
     page.goto(f"{site.url}/statements?month={CLOSED}")

@@ -32,7 +32,7 @@ DEPARTMENT = '[[department]]\nname = "science"\nteams = ["nlp"]\n'
 CALLBACK = "http://127.0.0.1:1/sign-in/callback"
 
 
-def oidc_settings(issuer, more="", callback=CALLBACK):
+def oidc_settings(issuer, callback=CALLBACK):
     return f"""{RATE}{DEPARTMENT}
 [service.oidc]
 issuer = "{issuer}"
@@ -40,7 +40,7 @@ client_id = "{CLIENT_ID}"
 client_secret_file = "secret"
 redirect_url = "{callback}"
 scopes = ["profile", "email", "groups"]
-{more}{MAPPED}"""
+{MAPPED}"""
 
 
 @pytest.fixture(scope="module")
@@ -183,6 +183,23 @@ def test_a_wrong_secret_or_issuer_is_named_in_the_log(company, tmp_path, caplog)
             books.configure(oidc_settings(issuer))
             assert (browser.get("/sign-in/provider").status_code, said in caplog.text) == (502, True)
     assert "a-wrong-secret" not in caplog.text
+
+
+@pytest.mark.parametrize("method", ["client_secret_post", "none"])
+def test_other_kinds_of_client_with_the_claims_in_the_id_token(tmp_path, method):
+    with openid_provider(tmp_path, ACCOUNTS, [CALLBACK], claims_in_id_token=True, auth_method=method) as issuer:
+        settings = oidc_settings(issuer)
+        settings = settings.replace('client_secret_file = "secret"', "") if method == "none" else settings
+        with other_service(tmp_path / "other", settings) as (_, browser):
+            sign_in(browser, "bo")
+            assert browser.get("/api/v1/me").json()["teams"] == ["speech"]
+
+
+def test_behind_an_ingress_cookies_keep_to_https(company, tmp_path):
+    settings = oidc_settings(company.issuer, callback="https://gpus.example.org/sign-in/callback")
+    with other_service(tmp_path / "other", settings) as (_, browser):
+        cookie = browser.get("/sign-in/provider", headers={"Host": "gpus.example.org"}).headers["set-cookie"]
+    assert "attempt" in cookie and "Secure" in cookie and "HttpOnly" in cookie
 
 
 def test_replicas_share_a_sign_in_and_a_sign_out(company, tmp_path, new_shared_ledger):

@@ -9,6 +9,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core import formatting
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ def credits(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Propose and accept credits for lost work, and for hours on faulty hardware."""
     from msgspec.structs import fields
@@ -36,7 +38,7 @@ def credits(
 
     period = options.period_of(month, last, start, end)
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         added = books.accept_credits(accept, period) if accept else None
         result = books.proposed_credits(period)
     names = {field.encode_name: field.name for field in fields(ProposedCredit) if field.name != "jobs"}

@@ -8,6 +8,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import Row, View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core import formatting
 from gpuledger.core.findings import counted, some_of
 
@@ -28,12 +29,13 @@ def faults(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """List the hardware faults, and what ended each. Exits 1 if a critical one is open."""
     from gpuledger.model.results.faults import Fault
 
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         result = books.faults(options.period_of(month, last, start, end), where=where or (), open_only=open_only)
     listed = (fault for node in result.to_dict()["nodes"] for fault in node["faults"])
     rows = [fault | {"areas": " ".join(fault["areas"])} for fault in listed]

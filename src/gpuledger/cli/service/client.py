@@ -66,7 +66,8 @@ class ServiceLedger:
 
     def _get_pages(self, path: str, parameters: dict[str, Any], field: str) -> Any:
         """Returns the last page, with the rows of all pages in `field`."""
-        wanted, rows, totals = parameters.pop("limit", None), [], None
+        wanted, totals = parameters.pop("limit", None), None
+        rows: list[Any] = []
         while True:
             size = limits.PAGE_ROWS if wanted is None else min(wanted - len(rows), limits.PAGE_ROWS)
             page, has_more = self._get(path, parameters | {"limit": size, "offset": len(rows)})

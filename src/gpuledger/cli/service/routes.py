@@ -40,4 +40,6 @@ ROUTES = {
     "act": Route("actions", "ActionRound", ()),
     "action_log": Route("actions/log", "ActionLog", paged="actions", renamed={"case_id": "id"}),
     "savings": Route("actions/saved", "Savings"),
+    "faults": Route("faults", "HealthReport", renamed={"open_only": "open"}),
+    "proposed_credits": Route("faults/credits", "ProposedCredits"),
 }
