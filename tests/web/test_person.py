@@ -75,6 +75,7 @@ def test_every_link_of_a_persons_pages_leads_somewhere(people, groups):
         client.headers.update({"X-Forwarded-User": "ana", "X-Forwarded-Groups": groups})
         page = client.get("/me").text
         assert "You held 14.0 GPU-hours, for $28.00" in page and "bos-secret" not in page
+        assert re.search(r"\$8\.00</b><small>1 finding.*?Held and idle\.</b> Stop it", page, re.S)
         page += client.get("/workload?name=tuning").raise_for_status().text
         links = {html.unescape(link) for link in re.findall(r'<a [^>]*href="(/[^"#]*)', page) if ".sort=" not in link}
         assert any("name=tuning" in link for link in links)

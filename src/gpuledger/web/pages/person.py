@@ -19,15 +19,6 @@ from gpuledger.web.views.base import ALL_ROWS
 router = APIRouter()
 
 _COLUMNS = [key_column("workload"), key_column("team", spare=True), Column("cluster"), Column("namespace"), *MEASURES]
-_FINDING_COLUMNS = [
-    key_column("workload"),
-    Column("code", "Cause", value=lambda finding: CHECK_TITLES.get(finding.code, finding.code)),
-    Column("start", "From", "time", spare=True),
-    Column("gpu_hours", "Wasted h", "number"),
-    Column("cost", "Cost", "money", strong=True),
-    Column("message"),
-    Column("remedy"),
-]
 
 
 @router.get("/me")
@@ -51,7 +42,6 @@ def own_work(request: Request, views: Scoped, soon: Soon, scope: WasteScope) -> 
         user=views.caller.user,
         report=report,
         columns=_COLUMNS,
-        finding_columns=_FINDING_COLUMNS,
         titles=CHECK_TITLES,
         waste=waste,
         no_waste=no_waste,
