@@ -100,7 +100,9 @@ def test_a_node_is_drained_with_no_warning_and_returns_only_on_a_pass(books):
     assert fleet.lever.applied == fleet.lever.undone == ["n1"]
     [case] = fleet.cases
     assert [step.step for step in case.steps] == ["notice", "intend", "act", "repair", "intend_undo", "lift"]
-    assert (case.gpus, case.evidence["faults"][0]["gpu"]) == (1, "GPU-n1") and "79" in case.reason
+    assert (
+        case.gpus == 1 and "on GPU-n1, since 2026-11-02T00:10:00Z" in case.evidence["faults"][0] and "79" in case.reason
+    )
     assert fleet.inbox.codes == ["action_taken", "action_undone"]
 
 

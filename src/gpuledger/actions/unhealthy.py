@@ -75,7 +75,7 @@ class _NodeSurvey:
             good_until_ms = FOREVER_MS
         stale = f"That was last confirmed at {moment(to_datetime(seen_ms), self._settings.timezone)}, too long ago."
         evidence = [
-            {"id": one.id, "cause": one.cause, "gpu": one.gpu, "source": one.source, "from": rfc3339(to_ms(one.start))}
+            f"{one.cause} on {one.gpu or 'the node'}, since {rfc3339(to_ms(one.start))} ({one.source}, fault {one.id})"
             for one in faults
         ]
         return Due(

@@ -34,3 +34,6 @@ class CordonLever(SwitchLever):
 
     def note_repair(self, case: Case, repaired_ms: int) -> None:
         """Does nothing, since no hook on a Kubernetes node would refuse work over an old fault."""
+
+    def _say_restored(self, title: str, field: str) -> str:
+        return f"Uncordoned {title}."

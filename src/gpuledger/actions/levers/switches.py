@@ -75,9 +75,12 @@ class SwitchLever:
                 self._patch(case, found, no_mark, {})
                 return f"Somebody else has since set {field} of {title}, and it was left as it is."
             self._patch(case, found, no_mark, _nest(data["path"], data["before"]))
-            return f"{title} has its {field} as it was before."
+            return self._say_restored(title, field)
 
         return retry_on_conflict(write)
+
+    def _say_restored(self, title: str, field: str) -> str:
+        return f"{title} has its {field} as it was before."
 
     def _read(self, case: Case) -> Manifest | None:
         assert case.change
