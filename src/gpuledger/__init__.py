@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from gpuledger.model.results.monitoring import Diagnosis, RenderedStack, StackSize
     from gpuledger.model.results.reassignments import ReassignResult
     from gpuledger.model.results.reconciliation import Acceptance, Break, ReconciledPart, Reconciliation
+    from gpuledger.model.results.reliability import ReliabilityReport
     from gpuledger.model.results.savings import Savings
     from gpuledger.model.results.service import Token
     from gpuledger.model.results.settings import SettingsChange, SettingsCheck
@@ -95,6 +96,7 @@ __all__ = [
     "ReassignResult",
     "ReconciledPart",
     "Reconciliation",
+    "ReliabilityReport",
     "RenderedStack",
     "Repair",
     "Report",
@@ -137,6 +139,7 @@ _HOMES = (
     "model.results.workload_costs",
     "model.results.departments",
     "model.results.faults",
+    "model.results.reliability",
     "model.results.costs",
     "model.results.inference",
     "model.results.actions",

@@ -31,6 +31,7 @@ COMMANDS = {
     "reassign": "train --refund --reason test",
     "certify history": "",
     "faults": "",
+    "reliability": "",
     "repair": "h2 --note test",
     "apply": "",
     "act log": "",

@@ -31,6 +31,7 @@ READS = {
     "reconcile": lambda ledger: ledger.reconcile(),
     "credits": lambda ledger: ledger.proposed_credits(),
     "faults": lambda ledger: ledger.faults(),
+    "reliability": lambda ledger: ledger.reliability(),
     "init": lambda ledger: ledger.draft_settings(),
     "check": lambda ledger: gpuledger.check_settings(ledger._file, ledger=ledger._place),
 }

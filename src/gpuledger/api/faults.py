@@ -1,13 +1,13 @@
 """The calls of `Ledger` about hardware faults, their repairs, and the credits that they call for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from gpuledger.analysis.reliability.evidence import NodeEvidence, read_evidence
 from gpuledger.analysis.reliability.health import node_history
-from gpuledger.api.arguments import Where, parse_where
+from gpuledger.api.arguments import Conditions, Where, parse_where
 from gpuledger.api.base import LedgerBase
-from gpuledger.api.queries.faults import FaultsQuery, ProposedCreditsQuery
+from gpuledger.api.queries.faults import FaultsQuery, ProposedCreditsQuery, ReliabilityQuery
 from gpuledger.billing.pricing.keys import split_list
 from gpuledger.books.corrections.fault_credits import accept_credits
 from gpuledger.core import hostlist, times
@@ -16,6 +16,7 @@ from gpuledger.core.errors import InputError, did_you_mean
 from gpuledger.core.findings import some_of
 from gpuledger.core.period import Period, instant_ms
 from gpuledger.model.results.faults import FAULT_KEYS, HealthReport, NodeEvent, ProposedCredits, Repair
+from gpuledger.model.results.reliability import RELIABILITY_KEYS, ReliabilityReport
 from gpuledger.model.results.statements import Credit
 from gpuledger.pipeline.ingest.repairs import RepairedNode, store_repair
 
@@ -25,7 +26,11 @@ _LONGEST_NOTE = 1000
 class Faults(LedgerBase):
     def faults(self, period: Period | None = None, *, where: Where = (), open_only: bool = False) -> HealthReport:
         """Returns each node's health and faults, as known at the end of the period, or with no period now."""
-        return self._ask(make_faults_query(period, where, open_only))
+        return self._ask(FaultsQuery(period, parse_node_conditions(where, FAULT_KEYS), open_only))
+
+    def reliability(self, period: Period | None = None, *, where: Where = ()) -> ReliabilityReport:
+        """Returns availability, MTBF and MTTR, the causes of failures, the lemon nodes, and what failures cost."""
+        return self._ask(ReliabilityQuery(period, parse_node_conditions(where, RELIABILITY_KEYS)))
 
     def node_history(self, node: str | None = None, *, cluster: str | None = None) -> list[NodeEvent]:
         """Returns the verdicts, repairs and XID errors of one node or of all, newest first."""
@@ -73,12 +78,12 @@ class Faults(LedgerBase):
             return accept_credits(transaction, pricing, interval, split_list(ids))
 
 
-def make_faults_query(period: Period | None, where: Where, open_only: bool) -> FaultsQuery:
-    """Returns the query for these arguments, or raises InputError."""
-    conditions = parse_where(where, FAULT_KEYS)
-    if others := [key for key in conditions.to_filter().keys if key not in FAULT_KEYS]:
-        raise InputError(f"Faults are not known by the key {others[0]!r}. Use {' or '.join(FAULT_KEYS)}.")
-    return FaultsQuery(period, conditions, open_only)
+def parse_node_conditions(where: Where, keys: Sequence[str]) -> Conditions:
+    """Reads conditions on nodes, which have none of the labels that conditions on usage may name."""
+    conditions = parse_where(where, keys)
+    if others := [key for key in conditions.to_filter().keys if key not in keys]:
+        raise InputError(f"--where has no key {others[0]!r} here. Use {', '.join(keys)}.")
+    return conditions
 
 
 def _find_nodes(known: list[NodeEvidence], hostlists: str | Iterable[str]) -> list[NodeEvidence]:

@@ -37,6 +37,7 @@ from gpuledger.cli import (
     rates,
     reassign,
     reconcile,
+    reliability,
     report,
     schedule,
     serve,
@@ -86,7 +87,14 @@ _SECTIONS: dict[str, tuple[Callable[..., None] | typer.Typer, ...]] = {
         statement.log,
     ),
     "Run the service": (serve.serve, serve.token, schedule.schedule, act.act),
-    "Monitor and certify hardware": (stack.stack, health.health, certify.certify, faults.faults, faults.repair),
+    "Monitor and certify hardware": (
+        stack.stack,
+        health.health,
+        certify.certify,
+        faults.faults,
+        faults.repair,
+        reliability.reliability,
+    ),
     "Look after the ledger": (
         verify.verify,
         maintenance.compact,

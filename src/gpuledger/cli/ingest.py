@@ -132,6 +132,8 @@ def _print(console: "Console", results: "list[gpuledger.IngestResult]", zone: st
     for result in results:
         done = result.ingest
         console.print(printable(f"Ingest {done.id}: {done.source}"), style="bold", soft_wrap=True)
+        if any(finding.code == "outages_read" for finding in result.findings):
+            continue
         console.print(f"  {moment(done.start, zone)} to {moment(done.end, zone)} {zone}")
         if result.cards:
             read = f"{counted(done.samples, 'sample')} of {counted(result.cards, 'GPU')}"

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
 from gpuledger.model.results.faults import HealthReport, ProposedCredits, Repair
+from gpuledger.model.results.reliability import ReliabilityReport
 from gpuledger.model.results.statements import Credit
 from gpuledger.web import limits
 from gpuledger.web.dependencies import ChosenPeriod, Scoped, require_csrf
@@ -50,6 +51,12 @@ def faults(
 ) -> Response:
     """Each node's health and faults, at the end of the period or else now. Not for tenants."""
     return as_json(views.faults(period, where=where or (), open_only=open_only))
+
+
+@router.get("/reliability", responses=describe_responses(ReliabilityReport))
+def reliability(views: Scoped, period: ChosenPeriod, where: Where = None) -> Response:
+    """Availability, MTBF and MTTR, the causes of failures, the lemon nodes, and what failures cost. Not for tenants."""
+    return as_json(views.reliability(period, where=where or ()))
 
 
 @router.post("/repairs", dependencies=_CHANGES, responses=describe_responses(RepairList))

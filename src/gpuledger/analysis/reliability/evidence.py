@@ -13,7 +13,7 @@ from gpuledger.core.times import Interval
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.nodes.fleet import NodeNames
 from gpuledger.metering.nodes.node_state import time_scraped
-from gpuledger.metering.spans import latest
+from gpuledger.metering.spans import end_of, latest
 from gpuledger.model.evidence import DEFAULT_CLUSTER, NAMELESS_HOST, OUTAGE_TABLES, SPAN_GAP_MS, Facts, Kind, Span
 
 
@@ -23,7 +23,9 @@ class CardEvidence:
 
     gpu_model: str
     seen: list[Interval]
-    """When the card gave readings."""
+    """When the card gave readings, up to just after the last of each run."""
+    read: list[Interval] = field(default_factory=list)
+    """The same, with each last reading lasting for its interval (rule 1)."""
     errors: list[Span] = field(default_factory=list)
     """Its XID errors."""
 
@@ -118,9 +120,9 @@ class _Gatherer:
                 by_node[node_of_host(span.get("name"))].append(span)
             model = latest(span for span in spans if span.fact == "model")
             for name, own in by_node.items():
-                self._node(name).cards[uuid] = CardEvidence(
-                    model.get("name") if model else "", time_scraped(own, gap_ms)
-                )
+                read = times.union((span.first_ms, end_of(span, gap_ms)) for span in own)
+                card = CardEvidence(model.get("name") if model else "", time_scraped(own, gap_ms), read)
+                self._node(name).cards[uuid] = card
             stays[uuid] = sorted((span.first_ms, name) for name, own in by_node.items() for span in own)
         for uuid, spans in self._of_kind(Kind.FAULT):
             own_stays = stays.get(uuid) or [(0, NAMELESS_HOST + uuid)]
@@ -128,9 +130,9 @@ class _Gatherer:
                 _, name = max((stay for stay in own_stays if stay[0] <= span.first_ms), default=own_stays[0])
                 self._node(name).cards.setdefault(uuid, CardEvidence("", [])).errors.append(span)
         node_of_name, spellings = NodeNames(set(self._nodes), self._votes), dict[str, str]()
-        for name, spans in self._of_kind(Kind.HEALTH):
+        for name, spans in sorted(self._of_kind(Kind.HEALTH), reverse=True):
             if (own_name := node_of_name(name)) not in self._nodes:
-                # A table that people typed may spell one node in two letter cases.
+                # A table that people typed may spell one node in two letter cases, of which the lower is kept.
                 own_name = spellings.setdefault(name.lower(), name)
             self._node(own_name).health += spans
         return self._nodes.values()
@@ -139,11 +141,11 @@ class _Gatherer:
         return self._nodes.setdefault(name, NodeEvidence(*self._cluster, name))
 
     def _of_kind(self, kind: Kind) -> Iterator[tuple[str, list[Span]]]:
-        """Yields each subject of a kind, with its spans cut at the instant."""
+        """Yields each subject of a kind, with its spans cut at the instant. An outage's times are in its detail."""
         until_ms = self._until_ms
         for subject, spans in self._facts.items():
             if subject.kind == kind:
-                begun = (span for span in spans if span.first_ms <= until_ms)
+                begun = (span for span in spans if span.first_ms <= until_ms or span.fact == "outage")
                 yield (
                     subject.name,
                     [one if one.last_ms <= until_ms else replace(one, last_ms=until_ms) for one in begun],

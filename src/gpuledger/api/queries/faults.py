@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from gpuledger.analysis.reliability.health import read_health
+from gpuledger.analysis.reliability.report import build_report
 from gpuledger.api.arguments import Conditions
+from gpuledger.api.queries.catalog import ExtentQuery
 from gpuledger.api.queries.context import PeriodQuery, Query, QueryContext
 from gpuledger.books.corrections.fault_credits import propose_credits
 from gpuledger.core.period import Period
 from gpuledger.core.times import BEGINNING_MS, Interval
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.results.faults import HealthReport, ProposedCredits
+from gpuledger.model.results.reliability import ReliabilityReport
 
 
 @dataclass(frozen=True)
@@ -47,3 +50,19 @@ class ProposedCreditsQuery(PeriodQuery[ProposedCredits]):
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> ProposedCredits:
         return propose_credits(context.fleet_biller(snapshot, context.pricing()), context.interval(self.period))
+
+
+@dataclass(frozen=True)
+class ReliabilityQuery(Query[ReliabilityReport]):
+    """The nodes' availability and failures in a period, or with no period in all that was ingested."""
+
+    period: Period | None
+    where: Conditions
+
+    def usage_needed(self, context: QueryContext) -> Sequence[Interval]:
+        return [context.interval(self.period) if self.period else context.ask(ExtentQuery()).whole_hours]
+
+    def answer(self, snapshot: Snapshot, context: QueryContext) -> ReliabilityReport:
+        biller, all_data = context.fleet_biller(snapshot, context.pricing()), ExtentQuery().answer(snapshot, context)
+        period = context.interval(self.period) if self.period else None
+        return build_report(biller, period, all_data.whole_hours, self.where.to_filter())

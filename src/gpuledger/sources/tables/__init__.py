@@ -1,6 +1,11 @@
-"""Job tables, CSV or xlsx, as people save them. No row is dropped in silence, and no ambiguous value is guessed."""
+"""Tables of jobs or outages, CSV or xlsx, as people save them.
 
+No row is dropped in silence, and no ambiguous value is guessed.
+"""
+
+import shlex
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import IO
 
 from gpuledger.core.errors import SourceError
@@ -8,8 +13,9 @@ from gpuledger.model.evidence import DEFAULT_CLUSTER
 from gpuledger.model.readings import Batch
 from gpuledger.sources.formats.detect import whole
 from gpuledger.sources.run_options import Notes, RecordOptions
-from gpuledger.sources.tables import delimited, workbook
-from gpuledger.sources.tables.header import STANDARD_COLUMNS, HeaderFinder
+from gpuledger.sources.tables import delimited, outages, workbook
+from gpuledger.sources.tables.cells import Grid
+from gpuledger.sources.tables.header import HEADER_WITHIN_ROWS, REQUIRED_COLUMNS, STANDARD_COLUMNS, Header, HeaderFinder
 from gpuledger.sources.tables.jobs import covered_by, read_jobs, run_table
 from gpuledger.sources.tables.rows import job_columns
 
@@ -19,20 +25,23 @@ MAX_BYTES = 2**28
 
 
 def recognises(head: bytes, options: RecordOptions) -> bool:
-    """Returns whether a file is a job table, or nearly one, for which `read` has a clear error."""
-    return workbook.is_workbook(head) or delimited.looks_like_table(head, HeaderFinder(options.columns))
+    """Returns whether a file is a table of jobs or outages, or nearly one, for which `read` has a clear error."""
+    if workbook.is_workbook(head) or outages.is_asked_for(options):
+        return True
+    if delimited.looks_like_table(head, HeaderFinder(options.columns)):
+        return True
+    return outages.may_be_meant(delimited.header_in(head, outages.make_finder(options.columns)))
 
 
 def read(stream: IO[bytes], options: RecordOptions, notes: Notes) -> Iterator[Batch]:
-    """Yields a table's runs as one batch, so that all rows of a job come together."""
-    finder = HeaderFinder(options.columns)
+    """Yields a table's runs or outages as one batch, so that all rows of a job come together."""
     if (data := whole(stream, MAX_BYTES)) is None:
         raise SourceError(f"{notes.where} is a job table of over {MAX_BYTES // 2**20} MiB. Split it, by month say.")
-    if workbook.is_workbook(data[: 2**16]):
-        grid = workbook.open_grid(data, finder, options.sheet, notes)
-    else:
-        grid = delimited.open_grid(data, finder, notes)
+    finder, grid = _open_table(data, options, notes)
     del data
+    if finder.layout is outages.OUTAGE_TABLE:
+        yield outages.read(grid, finder, options, notes)
+        return
     columns = job_columns(grid, finder, notes)
     del grid
     jobs = read_jobs(columns, options, notes)
@@ -41,3 +50,33 @@ def read(stream: IO[bytes], options: RecordOptions, notes: Notes) -> Iterator[Ba
     yield Batch(
         options.cluster or DEFAULT_CLUSTER, runs=run_table(jobs, options), covered=covered_by(jobs, options.zone)
     )
+
+
+def _open_table(data: bytes, options: RecordOptions, notes: Notes) -> tuple[HeaderFinder, Grid]:
+    """Opens a table as one of jobs, unless it lacks their columns and has those of outages."""
+    of_outages = outages.make_finder(options.columns)
+    if outages.is_asked_for(options):
+        return of_outages, _open_grid(data, of_outages, options, notes)[1]
+    of_jobs = HeaderFinder(options.columns)
+    header, grid = _open_grid(data, of_jobs, options, notes)
+    if header is None or (header.missing and "job" not in header.candidates):
+        header, other_grid = _open_grid(data, of_outages, options, Notes(notes.where))
+        if header and outages.may_be_meant(header):
+            if not outages.has_titles_of_jobs(header):
+                return of_outages, other_grid
+            raise SourceError(
+                f"{notes.where} could be a table of jobs or one of outages. For jobs, map the columns "
+                f"{', '.join(REQUIRED_COLUMNS)} with --column job=NAME and so on. For outages, pass "
+                f"--column {shlex.quote('node=' + header.title('node'))}."
+            )
+    return of_jobs, grid
+
+
+def _open_grid(data: bytes, finder: HeaderFinder, options: RecordOptions, notes: Notes) -> tuple[Header | None, Grid]:
+    """Returns the row that is most like a header, and all rows."""
+    if workbook.is_workbook(data[: 2**16]):
+        grid = workbook.open_grid(data, finder, options.sheet, notes)
+    else:
+        grid = delimited.open_grid(data, finder, notes)
+    top = list(islice(grid.rows, HEADER_WITHIN_ROWS))
+    return finder.best(top), Grid(chain(top, grid.rows), grid.delimiter)

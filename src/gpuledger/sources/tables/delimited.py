@@ -11,13 +11,18 @@ from gpuledger.core.errors import SourceError
 from gpuledger.core.findings import Finding
 from gpuledger.sources.run_options import Notes
 from gpuledger.sources.tables.cells import Grid, Row, tidy
-from gpuledger.sources.tables.header import HEADER_WITHIN_ROWS, HeaderFinder
+from gpuledger.sources.tables.header import HEADER_WITHIN_ROWS, Header, HeaderFinder
 
 DELIMITERS = ",;\t|"
 MAX_LINES, MAX_LINE_CHARACTERS = 5_000_000, 2**20
 _HEAD_CHARACTERS = 2**16
 _DECLARATION = re.compile(r'"?sep=([^\r\n"])"?[,;\t ]*(?=[\r\n])', re.IGNORECASE)
 _LINE = re.compile(r"[^\r\n]*(?:\r\r\n|\r\n?|\n)|[^\r\n]+")
+
+
+def header_in(head: bytes, finder: HeaderFinder) -> Header | None:
+    text = decode_head(head)
+    return finder.best(top_rows(text, _choose_delimiter(text, finder)))
 
 
 def looks_like_table(head: bytes, finder: HeaderFinder) -> bool:

@@ -1,16 +1,28 @@
-"""Finds a job table's header among the rows at its top, and says which column is which."""
+"""Finds a table's header among the rows at its top, and says which column is which."""
 
 import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpuledger.core.errors import InputError, SourceError, did_you_mean
 from gpuledger.core.findings import Finding
 from gpuledger.sources.run_options import Notes
 from gpuledger.sources.tables.cells import Cell, Row, is_number, quoted, text_of, tidy
 
-# Each column's other usual names, without case, spaces or punctuation. Names with a second meaning are left out.
+
+class Layout(NamedTuple):
+    """The columns of one kind of table."""
+
+    rows: str
+    """What its rows are, in the plural."""
+    synonyms: Mapping[str, str]
+    """Each column's other usual names, without case, spaces or punctuation."""
+    required: tuple[str, ...]
+
+
+# Names with a second meaning are left out.
 _SYNONYMS = {
     "job": "jobid",
     "team": "teamname",
@@ -28,6 +40,7 @@ _SYNONYMS = {
 }
 STANDARD_COLUMNS = tuple(_SYNONYMS)
 REQUIRED_COLUMNS = STANDARD_COLUMNS[:5]
+JOB_TABLE = Layout("jobs", _SYNONYMS, REQUIRED_COLUMNS)
 TIME_COLUMNS = ("submitted", "start", "end")
 HEADER_WITHIN_ROWS = 100
 MAX_COLUMNS = 1000
@@ -44,10 +57,11 @@ class Header:
     titles: tuple[str, ...]
     candidates: Mapping[str, list[int]]
     """The positions that fit each standard column best. Several are a fault."""
+    layout: Layout = JOB_TABLE
 
     @property
     def missing(self) -> list[str]:
-        return [column for column in REQUIRED_COLUMNS if column not in self.candidates]
+        return [column for column in self.layout.required if column not in self.candidates]
 
     @property
     def fit(self) -> tuple[int, int, int]:
@@ -73,7 +87,7 @@ def title_key(title: str) -> str:
     return re.sub(r"[\W_]+", "", title.casefold()) or title
 
 
-def _score_title(title: str, column: str, own_name: str | None) -> int:
+def _score_title(title: str, column: str, own_name: str | None, synonyms: str) -> int:
     """Returns how well a title names a column, or 0 if it does not."""
     if own_name is not None and title_key(title) == title_key(own_name):
         return 5 if title == own_name else 4
@@ -85,13 +99,14 @@ def _score_title(title: str, column: str, own_name: str | None) -> int:
         bare = title[: remark.start()] if remark and re.match("(?i)local|yy|dd|mm", remark[1]) else _UTC.sub("", title)
     else:
         bare = _PERCENT.sub("", _REMARK.sub("", title))
-    return 2 if title_key(bare) == title_key(column) else int(title_key(bare) in _SYNONYMS[column].split())
+    return 2 if title_key(bare) == title_key(column) else int(title_key(bare) in synonyms.split())
 
 
 class HeaderFinder:
-    def __init__(self, own_names: Mapping[str, str]) -> None:
+    def __init__(self, own_names: Mapping[str, str], layout: Layout = JOB_TABLE) -> None:
+        self.layout = layout
         for column in own_names:
-            if column not in STANDARD_COLUMNS:
+            if column not in layout.synonyms:
                 raise InputError(
                     f"A job table has no standard column {column!r}.{did_you_mean(column, STANDARD_COLUMNS)} Write "
                     f"--column STANDARD=YOURS, where STANDARD is one of {', '.join(STANDARD_COLUMNS)}."
@@ -105,16 +120,16 @@ class HeaderFinder:
         short = [(position, title) for position, title in enumerate(titles[:MAX_COLUMNS]) if 0 < len(title) <= 200]
         taken = {title_key(name) for name in self._own_names.values()}
         candidates = {}
-        for column in STANDARD_COLUMNS:
+        for column, synonyms in self.layout.synonyms.items():
             own = self._own_names.get(column)
             fits = {
-                position: _score_title(title, column, own)
+                position: _score_title(title, column, own, synonyms)
                 for position, title in short
                 if title_key(title) not in taken or (own is not None and title_key(title) == title_key(own))
             }
             if best := max(fits.values(), default=0):
                 candidates[column] = [position for position, fit in fits.items() if fit == best]
-        return Header(row[0], titles, candidates)
+        return Header(row[0], titles, candidates, self.layout)
 
     def best(self, top: Iterable[Row]) -> Header | None:
         """Returns the first complete header, or else the row that comes closest."""
@@ -136,7 +151,8 @@ class HeaderFinder:
 
     def check(self, header: Header, location: str, notes: Notes) -> None:
         if len(header.titles) > MAX_COLUMNS:
-            raise SourceError(f"{notes.where}, {location}, has over {MAX_COLUMNS:,} columns. Keep those of the jobs.")
+            rows = self.layout.rows
+            raise SourceError(f"{notes.where}, {location}, has over {MAX_COLUMNS:,} columns. Keep those of the {rows}.")
         for column, positions in header.candidates.items():
             if len(positions) > 1:
                 rivals = " and ".join(quoted(header.titles[position]) for position in positions)
@@ -162,7 +178,7 @@ class HeaderFinder:
                 f"{', '.join(titles[:30])}{more}. Add what is missing, or map your own "
                 f"names with {flags}."
             )
-        for column in STANDARD_COLUMNS:
+        for column in self.layout.synonyms:
             if column not in header.candidates:
                 self._note_absence(column, spare, notes)
 

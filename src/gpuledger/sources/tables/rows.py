@@ -20,7 +20,7 @@ _TOTAL = re.compile(
     r"( ?[:(].*| .*)?",
     re.IGNORECASE,
 )
-_RULE = re.compile(r"[-=_:+ ]*")
+RULE = re.compile(r"[-=_:+ ]*")
 
 
 @dataclass
@@ -35,7 +35,10 @@ class Columns:
     """A hash of each row's titled cells. Rows that differ in a column that is not read are still not repeats."""
 
     def location(self, index: int) -> str:
-        return _location(self.numbers[index], self.delimiter)
+        return self.location_of(self.numbers[index])
+
+    def location_of(self, number: int) -> str:
+        return _location(number, self.delimiter)
 
 
 def job_columns(grid: Grid, finder: HeaderFinder, notes: Notes) -> Columns:
@@ -66,11 +69,11 @@ def _words(cells: Sequence[Cell]) -> str:
     return " ".join(text_of(cell) for cell in cells if cell != "")
 
 
-def _says_total(text: str) -> bool:
+def says_total(text: str) -> bool:
     return len(text) <= _LONGEST_LABEL and bool(_TOTAL.fullmatch(text))
 
 
-def _has_digit(cell: Cell) -> bool:
+def has_digit(cell: Cell) -> bool:
     return not isinstance(cell, str) or any(map(str.isdigit, cell))
 
 
@@ -96,7 +99,7 @@ class _RowClassifier:
         cells = row[1]
         if len(cells) >= self._least_width:
             job, _, gpus, start, _ = (cells[position] for position in self._required)
-            if job != "" and is_number(gpus) and _has_digit(start):
+            if job != "" and is_number(gpus) and has_digit(start):
                 self._reject(row, "it looks like a job, but is above the header")
 
     def add(self, row: Row) -> None:
@@ -122,12 +125,12 @@ class _RowClassifier:
     def _handle_non_job(self, row: Row, job: Cell, team: Cell, gpus: Cell, times: tuple[Cell, Cell]) -> bool:
         """Deals with a row that is no job, and says whether it did."""
         filled = [text_of(cell) for cell in row[1] if cell != ""]
-        timed = any(map(_has_digit, times))
-        if all(map(_RULE.fullmatch, filled)):
+        timed = any(map(has_digit, times))
+        if all(map(RULE.fullmatch, filled)):
             return True
         if not timed and not is_number(gpus) and len(filled) >= len(REQUIRED_COLUMNS) and self._is_header(row):
             return True
-        labelled = _says_total(text_of(job)) or (job == "" and any(map(_says_total, filled[:2])))
+        labelled = says_total(text_of(job)) or (job == "" and any(map(says_total, filled[:2])))
         if (labelled and not (timed and job != "" and team != "")) or (filled[0][0] == "#" and not is_number(gpus)):
             self._left_out.append(row)
             return True

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from gpuledger.api.arguments import Where
-from gpuledger.api.faults import make_faults_query
-from gpuledger.api.queries.faults import ProposedCreditsQuery
+from gpuledger.api.faults import parse_node_conditions
+from gpuledger.api.queries.faults import FaultsQuery, ProposedCreditsQuery, ReliabilityQuery
 from gpuledger.core.actor import acting_as
 from gpuledger.core.period import Period
 from gpuledger.core.times import MINUTE_MS
-from gpuledger.model.results.faults import HealthReport, ProposedCredits, Repair
+from gpuledger.model.results.faults import FAULT_KEYS, HealthReport, ProposedCredits, Repair
+from gpuledger.model.results.reliability import RELIABILITY_KEYS, ReliabilityReport
 from gpuledger.model.results.statements import Credit
 from gpuledger.web.views.base import ViewsBase
 
@@ -17,8 +18,14 @@ class HardwareViews(ViewsBase):
     def faults(self, period: Period | None = None, *, where: Where = (), open_only: bool = False) -> HealthReport:
         """Returns each node's health at the end of the period, or with no period now."""
         self.require_fleet("The hardware's health")
-        query = make_faults_query(period and self._period(period), where, open_only)
+        query = FaultsQuery(period and self._period(period), parse_node_conditions(where, FAULT_KEYS), open_only)
         return self._answers.ask(query if period else replace(query, minute=self._served.now_ms() // MINUTE_MS), None)
+
+    def reliability(self, period: Period | None, *, where: Where = ()) -> ReliabilityReport:
+        """Returns the report for the period, or with no period for all that was ingested."""
+        self.require_fleet("The hardware's reliability")
+        query = ReliabilityQuery(period and self._period(period), parse_node_conditions(where, RELIABILITY_KEYS))
+        return self._answers.ask(query, None, is_large=True)
 
     def proposed_credits(self, period: Period | None) -> ProposedCredits:
         self.require_fleet("The list of proposed credits")

@@ -1,4 +1,4 @@
-"""A saved file as a source: samples, sacct's output or a job table."""
+"""A saved file as a source: samples, sacct's output, or a table of jobs or outages."""
 
 import dataclasses
 from collections.abc import Generator, Iterator
@@ -9,6 +9,7 @@ from typing import Self
 from gpuledger.core.errors import GpuLedgerError, SourceError
 from gpuledger.core.findings import Finding
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, Interval
+from gpuledger.model.evidence import OUTAGE_TABLES
 from gpuledger.model.object_metadata import telemetry_for_ingest
 from gpuledger.model.readings import Batch
 from gpuledger.pipeline.ingest.commit import Committed, Window
@@ -63,7 +64,11 @@ class FileSource(AddressedSource):
         # A file with nothing in it is refused before the transaction begins, which would create the ledger.
         if (first := next(batches, None)) is None:
             raise self._no_data_error(period)
-        yield Window(chain([first], batches), None, replace=self._replace, shows_progress=True)
+        interval = None
+        if listed := first.facts.get(OUTAGE_TABLES):
+            # Outages say nothing of who held what, so they cover no time.
+            self.needs_gpu_series, interval = False, (listed[0].last_ms, listed[0].last_ms)
+        yield Window(chain([first], batches), interval, replace=self._replace, shows_progress=True)
 
     def conclude(self, plan: ReadPlan, committed: Committed) -> list[Finding]:
         return [*self._notes.findings, *self._normaliser.tally.findings(self.display_name)]

@@ -1,0 +1,126 @@
+"""Joins what the schedulers, the faults and a site's own table say of one node into its outages."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gpuledger.analysis.reliability.faults import FoundFault
+from gpuledger.analysis.reliability.members import Member
+from gpuledger.core import times
+from gpuledger.core.times import FOREVER_MS, MINUTE_MS, Interval
+from gpuledger.metering.spans import by_fact, observed_timeline
+from gpuledger.model.health import Check
+
+# A node is not Ready for some minutes while it joins the cluster, and while it is taken away.
+_JOINS_WITHIN_MS = 15 * MINUTE_MS
+_PLANNED_STATES = ("maintenance", "powered down")
+# These are planned by themselves, and part of the repair where they follow an outage.
+_FOLLOW_UP_STATES = ("rebooting", "certification")
+# Of an outage's causes, the one from the source that is first here is reported.
+_TABLE, _FAULT, _SCHEDULER, _FOLLOW_UP = range(4)
+
+
+class _Spell(NamedTuple):
+    """Time out of service by one source."""
+
+    start_ms: int
+    end_ms: int
+    source: int
+    cause: str = ""
+    gpu: str = ""
+
+
+class Outage(NamedTuple):
+    """One unbroken time out of service, cut to the period. It can be an instant."""
+
+    during: Interval
+    cause: str
+    gpu_ms: int | None
+    """The GPU time that was lost, or None if the node's size is not known. A card's fault loses only that card."""
+
+
+class Downtime(NamedTuple):
+    outages: list[Outage]
+    up_ms: int
+    planned_ms: int
+
+
+def find_downtime(member: Member, faults: Sequence[FoundFault], period: Interval, max_gap_ms: int) -> Downtime:
+    """Returns a node's outages that overlap the period, which must end no later than the ledger's knowledge does."""
+    spells = [*_from_table(member), *_from_faults(member, faults), *_from_schedulers(member, max_gap_ms)]
+    outages = [outage for group in _join(spells) if (outage := _as_outage(group, member.gpus, period))]
+    down = [outage.during for outage in outages]
+    events = member.node.spans("out_of_service")
+    planned = [(one.first_ms, one.last_ms) for one in events if one.get("state") in _PLANNED_STATES]
+    planned += [spell[:2] for spell in spells if spell.source == _FOLLOW_UP]
+    planned = times.without(times.within(planned, [period]), down)
+    up = times.without(times.within(member.watched, [period]), [*down, *planned])
+    return Downtime(outages, _length_ms(up), _length_ms(planned))
+
+
+def _from_table(member: Member) -> Iterator[_Spell]:
+    """Yields the rows of tables. One with no end gives way to a row with the same start that has one."""
+    rows = [(int(one.get("since_ms")), one.get("until_ms"), one.get("cause")) for one in member.node.spans("outage")]
+    closed = {start_ms for start_ms, until, _ in rows if until}
+    for start_ms, until, cause in rows:
+        if until or start_ms not in closed:
+            yield _Spell(start_ms, int(until or FOREVER_MS), _TABLE, cause)
+
+
+def _from_faults(member: Member, faults: Sequence[FoundFault]) -> Iterator[_Spell]:
+    for fault in (one for one in faults if one.symptom.check != Check.PROCESSES):
+        for start_ms, end_ms in times.within(fault.bad, member.existed):
+            yield _Spell(start_ms, end_ms, _FAULT, fault.cause, fault.symptom.gpu)
+
+
+def _from_schedulers(member: Member, max_gap_ms: int) -> Iterator[_Spell]:
+    node = member.node
+    for event in node.spans("out_of_service"):
+        if (state := event.get("state")) not in _PLANNED_STATES:
+            source = _FOLLOW_UP if state in _FOLLOW_UP_STATES else _SCHEDULER
+            yield _Spell(event.first_ms, event.last_ms, source, event.get("reason") or state)
+    facts = by_fact([*node.spans("cordoned"), *node.spans("down")], max_gap_ms)
+    for fact, spans in facts.items():
+        timeline = observed_timeline(spans, max_gap_ms)
+        for start_ms, end_ms, detail in timeline:
+            if dict(detail).get("value") == "0":
+                continue
+            is_at_edge = start_ms == timeline[0][0] or end_ms == timeline[-1][1]
+            is_planned = fact == "cordoned" or (is_at_edge and end_ms - start_ms <= _JOINS_WITHIN_MS)
+            yield _Spell(start_ms, end_ms, _FOLLOW_UP if is_planned else _SCHEDULER, "NotReady")
+
+
+def _join(spells: list[_Spell]) -> Iterator[list[_Spell]]:
+    """Yields the spells that overlap or touch. A follow-up only prolongs an outage, and never begins one."""
+    group: list[_Spell] = []
+    end_ms = 0
+    follow_ups = times.union(spell[:2] for spell in spells if spell.source == _FOLLOW_UP)
+    for spell in sorted(one for one in spells if one.source != _FOLLOW_UP):
+        if group and spell.start_ms > end_ms:
+            yield group
+            group = []
+        end_ms = max(end_ms, spell.end_ms) if group else spell.end_ms
+        group.append(spell)
+        for start_ms, until_ms in follow_ups:
+            if start_ms <= end_ms and until_ms > spell.start_ms:
+                group.append(_Spell(max(start_ms, spell.start_ms), until_ms, _FOLLOW_UP))
+                end_ms = max(end_ms, until_ms)
+    if group:
+        yield group
+
+
+def _as_outage(group: list[_Spell], gpus: int | None, period: Interval) -> Outage | None:
+    start_ms, end_ms = group[0].start_ms, max(spell.end_ms for spell in group)
+    if not (period[0] <= start_ms < period[1] or start_ms < period[0] < end_ms):
+        return None
+    whole = times.within([spell[:2] for spell in group if not spell.gpu], [period])
+    of_cards = (
+        times.without(times.within([spell[:2] for spell in group if spell.gpu == gpu], [period]), whole)
+        for gpu in {spell.gpu for spell in group if spell.gpu}
+    )
+    gpu_ms = None if whole and gpus is None else _length_ms(whole) * (gpus or 0) + sum(map(_length_ms, of_cards))
+    named = min((spell for spell in group if spell.cause), key=lambda spell: spell.source, default=None)
+    return Outage((max(start_ms, period[0]), min(end_ms, period[1])), named.cause if named else "not given", gpu_ms)
+
+
+def _length_ms(intervals: list[Interval]) -> int:
+    return sum(end_ms - start_ms for start_ms, end_ms in intervals)
