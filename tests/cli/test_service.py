@@ -38,7 +38,7 @@ ON_THE_FLEET = (
     "log",
 )
 ON_POLICIES = ("act", "act log", "act log {case}", "act saved", "inference --by model,team --api-price 0.15/0.60")
-ON_HARDWARE = ("faults --open", "certify credits")
+ON_HARDWARE = ("faults --open", "reliability", "certify credits")
 
 
 def invoke(words, **environment):

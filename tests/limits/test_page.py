@@ -42,6 +42,7 @@ CONSTANTS = {
     "One list": ["core.hostlist.MOST_HOSTS", "LONGEST_NAME"],
     "All in a settings, plan or fleet file": ["core.hostlist.MOST_HOSTS_A_FILE"],
     "A file": ["sources.tables.MAX_BYTES", "sources.tables.rows.MAX_ROWS"],
+    "A table of outages": ["sources.tables.outages.MAX_OUTAGES"],
     "The header": ["sources.tables.header.MAX_COLUMNS", "HEADER_WITHIN_ROWS"],
     "CSV": ["sources.tables.delimited.MAX_LINES", "MAX_LINE_CHARACTERS", csv.field_size_limit()],
     "xlsx, unpacked": ["sources.tables.workbook_limits.MAX_UNPACKED_BYTES", "MAX_PART_BYTES"],

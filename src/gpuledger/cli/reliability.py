@@ -10,6 +10,7 @@ import gpuledger
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
 from gpuledger.cli.output import Row, View, progress_bar, show
+from gpuledger.cli.service import open_ledger
 from gpuledger.core import formatting
 
 if TYPE_CHECKING:
@@ -41,12 +42,13 @@ def reliability(
     output: options.Output = Format.TABLE,
     ledger: options.LedgerPath = None,
     config: options.Config = None,
+    service: options.Service = None,
 ) -> None:
     """Show availability, MTBF and MTTR, the nodes that keep failing, and what failures cost."""
     from gpuledger.model.results.reliability import FailureCause, HurtTeam, Reliability
 
     with progress_bar() as progress:
-        books = gpuledger.Ledger(ledger, config=config, progress=progress)
+        books = open_ledger(ledger, config, service, progress)
         result = books.reliability(options.period_of(month, last, start, end), where=where or ())
     columns = (FailureCause if by == By.CAUSE else HurtTeam if by == By.TEAM else Reliability).__struct_fields__
 

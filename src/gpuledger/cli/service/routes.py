@@ -41,5 +41,6 @@ ROUTES = {
     "action_log": Route("actions/log", "ActionLog", paged="actions", renamed={"case_id": "id"}),
     "savings": Route("actions/saved", "Savings"),
     "faults": Route("faults", "HealthReport", renamed={"open_only": "open"}),
+    "reliability": Route("reliability", "ReliabilityReport"),
     "proposed_credits": Route("faults/credits", "ProposedCredits"),
 }
