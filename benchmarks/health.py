@@ -6,6 +6,7 @@ The cards are Ampere's, which in the stand-in have both retired pages and remapp
 import os
 import resource
 import subprocess
+import sys
 import tempfile
 import time
 from functools import partial
@@ -14,7 +15,6 @@ from typing import NamedTuple
 
 from benchmarks.agent import install_gcm
 from benchmarks.bench import Bench
-from benchmarks.commands import GPULEDGER
 from benchmarks.errors import BenchmarkError
 from benchmarks.table import Row, at_most, ratio, seconds
 from tests.agent.stand_in import Driver, compile_library
@@ -50,8 +50,8 @@ def measure(bench: Bench) -> list[Row]:
         lines = (f"6,{number},{number},-;eth0: link becomes ready\n" for number in range(_KERNEL_LOG_LINES))
         (folder / "kmsg").write_text("".join(lines))
         (folder / "sys/class").mkdir(parents=True)
-        everything = [GPULEDGER, "health", f"--health-config={folder}/health.toml", f"--state-dir={folder}/state"]
-        everything += [f"--kernel-log={folder}/kmsg", f"--sysfs={folder}/sys"]
+        everything = [sys.executable, "-m", "gpuledger", "health", f"--health-config={folder}/health.toml"]
+        everything += [f"--kernel-log={folder}/kmsg", f"--sysfs={folder}/sys", f"--state-dir={folder}/state"]
         theirs = [gcm, f"--config={os.devnull}", "check-nvidia-smi", "lab", "app", f"--log-folder={folder}"]
         theirs += ["--gpu_temperature_threshold=87", *(f"-c{one}" for names in _SHARED.values() for one in names)]
         commands = {"the same checks": [*everything, "--only", ",".join(_SHARED)], "all": everything, "GCM": theirs}

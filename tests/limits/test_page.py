@@ -64,6 +64,9 @@ CONSTANTS = {
     "Its `--config`": ["agent.gcm.config_file._LARGEST_CONFIG_BYTES"],
     "A file in `/proc`; a variable's value": ["agent.procfs._LARGEST_FILE_BYTES", "_LONGEST_VALUE"],
     "The kubelet's reply": ["agent.grpc_call._LARGEST_REPLY_BYTES"],
+    "health.toml": ["agent.health.settings._LARGEST_FILE_BYTES"],
+    "A line of a saved log": ["agent.health.saved_logs.LONGEST_LINE_CHARACTERS"],
+    "The node's own Fabric Manager log": ["agent.health.checks.sxid.FABRIC_LOG_TAIL_BYTES"],
     "An address; the headers; a body": ["web.limits.URL_CHARACTERS", "HEADER_BYTES", "BODY_BYTES"],
     "Open connections": ["web.limits.CONNECTIONS"],
     "The wait for a first request; for a client that then stalls": [

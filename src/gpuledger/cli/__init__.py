@@ -131,12 +131,13 @@ class _SectionedGroup(TyperGroup):
                 formatter.write_dl(rows)
 
 
-_STYLE: dict[str, Any] = {
-    "rich_markup_mode": None,
-    "pretty_exceptions_enable": False,
-    "context_settings": {"help_option_names": ["-h", "--help"], "max_content_width": 110},
-}
-app = typer.Typer(cls=_SectionedGroup, no_args_is_help=True, **_STYLE)
+app = typer.Typer(
+    cls=_SectionedGroup,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 for command in chain.from_iterable(_SECTIONS.values()):
     if isinstance(command, typer.Typer):
         app.add_typer(command)
@@ -167,22 +168,12 @@ def _root(
     """
 
 
-def _check_health() -> None:
-    """Runs `health` without building the other commands, since every job's prolog waits for it."""
-    alone = typer.Typer(add_completion=False, **_STYLE)
-    alone.command(cls=health.NagiosCommand, context_settings=_STYLE["context_settings"])(health.health)
-    alone(sys.argv[2:], prog_name="gpuledger health")
-
-
 def main() -> None:
     tune_process()
     # Or Python would search all its objects for cycles as it exits, which takes a fifth of a second.
     atexit.register(gc.freeze)
     try:
-        if sys.argv[1:2] == ["health"]:
-            _check_health()
-        else:
-            app(prog_name="gpuledger")
+        app(prog_name="gpuledger")
     except GpuLedgerError as error:
         from gpuledger.core.formatting import printable
 

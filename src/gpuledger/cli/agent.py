@@ -10,8 +10,9 @@ from typer import Context, Option
 
 from gpuledger.agent.sinks import describe_sinks
 from gpuledger.cli import options
-from gpuledger.cli.health import KERNEL_LOG, STATE_DIR, SYSFS, HealthConfig, KernelLog, StateDir, Sysfs
+from gpuledger.cli.health import HealthConfig, KernelLog, StateDir, Sysfs
 from gpuledger.core.errors import InputError
+from gpuledger.model.health import KERNEL_LOG, STATE_DIR, SYSFS
 
 _GCM_CONFIG = Path("/etc/fb-gcm/config.toml")
 
@@ -97,7 +98,7 @@ def agent(
         raise InputError("An interval is not a number. Give seconds.")
     if health_only and not health:
         raise InputError("--health-only and --no-health leave nothing to do. Drop one of them.")
-    places = Places(kernel_log or KERNEL_LOG, sysfs or SYSFS, proc_dir, state_dir or STATE_DIR)
+    places = Places(Path(kernel_log or KERNEL_LOG), Path(sysfs or SYSFS), proc_dir, Path(state_dir or STATE_DIR))
     start.start_logging(log_level.value, log_folder, stdout)
     start.run(
         sink or (),

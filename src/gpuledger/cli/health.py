@@ -1,28 +1,15 @@
-"""The command that judges this node. It exits as a Nagios plugin does, so its errors are 3 and never 2."""
+"""The options and the help of the command that judges this node. `agent/health/command.py` does its work."""
 
-import os
-import socket
-import sys
-import time
-from enum import StrEnum
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import BadParameter, Exit, Option
 from typer.core import TyperCommand
 
 from gpuledger.cli import options
 from gpuledger.cli.options import Format
-from gpuledger.core.errors import GpuLedgerError, InputError, did_you_mean
-from gpuledger.core.formatting import printable
-from gpuledger.model.health import STATUS_NUMBERS, Check, Status
+from gpuledger.model.health import KERNEL_LOG, STATE_DIR, STATUS_NUMBERS, SYSFS, Check, Hook, Status
 
-if TYPE_CHECKING:
-    from gpuledger.agent.health.verdicts import Verdict
-
-KERNEL_LOG, SYSFS, STATE_DIR = Path("/dev/kmsg"), Path("/sys"), Path("/var/lib/gpuledger-health")
-_UNKNOWN, _CRITICAL = STATUS_NUMBERS[Status.UNKNOWN], STATUS_NUMBERS[Status.CRITICAL]
 # Typer exports this class only through its subclass.
 _UsageError: Any = BadParameter.__base__
 
@@ -40,12 +27,6 @@ HealthConfig = Annotated[
 ]
 
 
-class Hook(StrEnum):
-    CHECK = "check"
-    PROLOG = "prolog"
-    EPILOG = "epilog"
-
-
 class NagiosCommand(TyperCommand):
     """A command whose usage errors exit with "unknown", since 2 would say that the node is broken."""
 
@@ -53,7 +34,7 @@ class NagiosCommand(TyperCommand):
         try:
             return super().make_context(*arguments, **more)
         except _UsageError as error:
-            error.exit_code = _UNKNOWN
+            error.exit_code = STATUS_NUMBERS[Status.UNKNOWN]
             raise
 
 
@@ -78,7 +59,7 @@ def health(
         Option(case_sensitive=False, help="Run as this hook of Slurm, and drain the node if it is critical."),
     ] = None,
     node_name: Annotated[
-        options.Text, Option(metavar="NAME", envvar="SLURMD_NODENAME", help="As Slurm knows it. [default: the host's]")
+        options.Text, Option(metavar="NAME", help="As Slurm knows it. [default: $SLURMD_NODENAME, or the host's]")
     ] = None,
     output: options.Output = Format.TABLE,
     ledger: options.UnusedPath = None,
@@ -89,77 +70,7 @@ def health(
     The exit status is 0 for ok, 1 for a warning, 2 for critical and 3 for unknown. With --slurm it is 0, unless Slurm
     has to keep a job off the node.
     """
-    from gpuledger.agent.health.history import record_repair
-    from gpuledger.agent.health.once import check_once
-    from gpuledger.agent.health.settings import Places, read_settings
+    from gpuledger.agent.health.command import Request, run
 
-    # Files that may come from another node must neither enter this node's history nor be judged by it.
-    is_own = slurm or repaired or state_dir or not (kernel_log or fabric_log or sysfs)
-    state = state_dir or STATE_DIR
-    places = Places(kernel_log or KERNEL_LOG, sysfs or SYSFS, proc_dir, state if is_own else None, fabric_log)
-    try:
-        settings, codes = read_settings(health_config), _checks_in(only or [])
-        if repaired:
-            record_repair(state, time.time_ns() // 10**6)
-        job = os.environ.get("SLURM_JOB_ID", "") if slurm == Hook.EPILOG else ""
-        check = partial(check_once, settings, places, codes, int(job) if job.isdecimal() else None)
-        if slurm is None:
-            verdict = check()
-            status = STATUS_NUMBERS[verdict.status]
-        else:
-            from gpuledger.agent.health.slurm_hook import run_hook
-
-            may_resume = settings.resume and slurm == Hook.CHECK and not codes
-            name = node_name or socket.gethostname().partition(".")[0]
-            verdict, is_out_of_service, note = run_hook(check, name, state, may_resume)
-            if note:
-                print(printable(note), file=sys.stderr)
-            # A prolog must fail to keep its job from starting. Failing also makes Slurm drain a node that we could not.
-            must_fail = verdict.status == Status.CRITICAL and (slurm == Hook.PROLOG or not is_out_of_service)
-            status = _CRITICAL if must_fail else 0
-    except GpuLedgerError as error:
-        print("Error: " + "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
-        # A mistake in the settings must not drain a whole cluster.
-        raise Exit(0 if slurm else _UNKNOWN) from None
-    try:
-        _show(verdict, output)
-    except OSError:
-        # The verdict's status stands, even if nobody reads the output. Python would try to flush it again.
-        os._exit(status)
-    raise Exit(status)
-
-
-def _checks_in(lists: list[str]) -> list[Check]:
-    names = [name.strip().lower() for one in lists for name in one.split(",") if name.strip()]
-    for name in names:
-        if name not in list(Check):
-            choices = did_you_mean(name, map(str, Check)) or f" The checks are {', '.join(Check)}."
-            raise InputError(f"There is no check {name!r}.{choices}")
-    return [Check(name) for name in names]
-
-
-def _show(verdict: "Verdict", output: Format) -> None:
-    from gpuledger.core.times import rfc3339
-
-    if output == Format.TABLE:
-        # The library that draws the other commands' tables takes longer to import than all the checks take to run.
-        lines = [f"{verdict.status.upper()}: {verdict.headline}", ""]
-        for check in verdict.checks:
-            lines.append(f"{check.code:<15}{check.status.replace('_', ' '):<16}{check.message}")
-            lines += [f"{'':<31}Since {rfc3339(fault.first_ms)}: {fault.evidence}" for fault in check.faults]
-        sys.stdout.buffer.write("".join(f"{printable(line)}\n" for line in lines).encode())
-        sys.stdout.flush()
-        return
-    from gpuledger.cli.output import View, show
-
-    columns = ("code", "status", "message", "action")
-    rows = [{column: getattr(check, column) for column in columns} for check in verdict.checks]
-    for row, check in zip(rows, verdict.checks, strict=True):
-        row["faults"] = [
-            {name: getattr(fault, name) for name in ("cause", "status", "action", "part", "gpu_uuid", "evidence")}
-            | {"first_seen": rfc3339(fault.first_ms), "last_seen": rfc3339(fault.last_ms)}
-            for fault in check.faults
-        ]
-    repaired = rfc3339(verdict.repair_ms) if verdict.repair_ms else None
-    document = {"status": verdict.status, "at": rfc3339(verdict.at_ms), "repaired": repaired, "checks": rows}
-    show(View(document, columns, rows, lambda _: None), output)
+    places = kernel_log, fabric_log, sysfs, proc_dir, state_dir, health_config
+    raise Exit(run(Request(only or (), *places, repaired, slurm, node_name, output)))

@@ -73,6 +73,16 @@ def is_over(last_seen_ms: int, boot_or_repair_ms: int) -> bool:
     return last_seen_ms <= boot_or_repair_ms
 
 
+class Hook(StrEnum):
+    """The ways in which Slurm runs the checks. The first is its HealthCheckProgram."""
+
+    CHECK = "check"
+    PROLOG = "prolog"
+    EPILOG = "epilog"
+
+
+# A node's checks look in these places, unless they are told otherwise.
+KERNEL_LOG, SYSFS, STATE_DIR = "/dev/kmsg", "/sys", "/var/lib/gpuledger-health"
 # The reason with which Slurm's hooks drain a node starts with this. They leave any other reason alone.
 HOOK_REASON_PREFIX = "gpuledger health: "
 # A node does not read the ledger, so a repair reaches Slurm's hooks as this word in the node's Comment.

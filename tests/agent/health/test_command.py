@@ -1,18 +1,20 @@
 """The real command and the real binding, against the stand-in library."""
 
 import csv
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from gpuledger import InputError
 from gpuledger.agent.health.checks import CHECKS, fabric
+from gpuledger.agent.health.command import Request, places_of, read_request
 from gpuledger.agent.health.settings import SiteCommand, read_settings
-from gpuledger.model.health import Check
+from gpuledger.cli import app
+from gpuledger.model.health import STATE_DIR, Check
 from tests.agent.node import eventually, job_variables
 
 XID_79 = "NVRM: Xid (PCI:0000:91:00): 79, pid=1, name=python, GPU has fallen off the bus."
@@ -168,21 +170,22 @@ def test_a_repair_ends_an_xid_until_the_next(node, health):
     assert health()["node"] == "critical"
 
 
-def test_another_nodes_log_stays_out_of_the_history(node, monkeypatch):
-    from typer.testing import CliRunner
+def test_another_nodes_files_stay_out_of_the_history():
+    lines = ("", "--kernel-log x", "--sysfs x", "--sysfs x --state-dir y", "--kernel-log x --slurm check")
+    states = [places_of(read_request(line.split())).state for line in lines]
+    assert states == [Path(STATE_DIR), None, None, Path("y"), Path(STATE_DIR)]
 
-    from gpuledger.agent.health import once
-    from gpuledger.cli import app, health
 
-    def note(settings, places, *_):
-        states.append(places.state)
-        raise InputError("That is all.")
-
-    states = []
-    monkeypatch.setattr(once, "check_once", note)
-    for flags in ([], ["--kernel-log", "x"], ["--sysfs", "x"], ["--sysfs", "x", "--state-dir", "y"]):
-        assert CliRunner().invoke(app, ["health", "--health-config", os.devnull, *flags]).exit_code == 3
-    assert states == [health.STATE_DIR, None, None, Path("y")]
+def test_the_quick_reading_of_arguments_agrees_with_the_command_line(monkeypatch):
+    requests = []
+    monkeypatch.setattr("gpuledger.agent.health.command.run", lambda request: requests.append(request) or 1)
+    line = "--only a --only=b,c --kernel-log d --fabric-log e --sysfs f --proc-dir g --state-dir h --health-config i"
+    arguments = f"{line} --repaired --slurm epilog --node-name j --format csv".split()
+    assert CliRunner().invoke(app, ["health", *arguments]).exit_code == 1
+    assert requests == [read_request(arguments)]
+    assert all(given != default for given, default in zip(requests[0], Request(), strict=True))
+    left_to_it = ("--help", "--rep", "--format JSON", "--slurm other", "--ledger x", "--sysfs", "word")
+    assert [line for line in left_to_it if read_request(line.split())] == []
 
 
 def test_the_table_and_csv_keep_a_users_text_as_text(node, command):
@@ -232,4 +235,4 @@ def test_a_prolog_imports_no_heavy_library(node):
     done = subprocess.run(command, env=node.environment, capture_output=True, text=True)
     imported = set(re.findall(r"\| +(\w+)", done.stderr))
     assert (done.returncode, "pynvml" in imported) == (0, True)
-    assert imported & {"numpy", "pyarrow", "duckdb", "rich", "httpx", "fastapi", "yaml"} == set()
+    assert imported & {"typer", "numpy", "pyarrow", "duckdb", "rich", "httpx", "fastapi", "yaml"} == set()

@@ -60,6 +60,11 @@ def test_a_log_that_was_saved_on_windows(judge, encoding):
     assert judge(f"[1.0] {XID_79}", "", "[2.0] café", encoding=encoding, end="\r\n").faults[0].evidence == XID_79
 
 
+def test_a_log_that_was_copied_from_a_terminal(judge):
+    coloured = "\x1b[32m[1.0]\N{NO-BREAK SPACE}\x1b[0m\x1b[33m" + XID_79.replace(":", "\x1b[0m:", 1)
+    assert judge("[0.5] eth0: link up", coloured, end="\r").faults[0].evidence == XID_79
+
+
 def test_times(judge):
     (fault,) = judge(f"2025-02-23T16:24:18+0100 n kernel: {XID_79}", f"2025-02-23T17:00:00Z n kernel: {XID_79}").faults
     times = [datetime.fromtimestamp(at_ms / 1000, UTC).isoformat() for at_ms in (fault.first_ms, fault.last_ms)]
@@ -232,3 +237,13 @@ def test_switch_errors(judge, check, tmp_path):
         ("0000:c4:00", "critical")
     ]
     assert check("sxid", fabric_log=tmp_path / "missing").status == "unknown"
+    assert check("sxid", fabric_log=tmp_path / "log").status == "unknown"
+
+
+def test_fabric_managers_own_log_counts_since_the_boot(judge, check, tmp_path, monkeypatch):
+    monkeypatch.setattr("gpuledger.agent.health.checks.sxid.OWN_FABRIC_LOG", tmp_path / "fm")
+    line = "[{}] [ERROR] [tid 1] detected NVSwitch fatal error {} on fid 0 on NVSwitch pci bus id 00000000:C4:00.0\n"
+    now = time.strftime("%b %d %Y %H:%M:%S")
+    (tmp_path / "fm").write_text(line.format("Feb 27 2025 15:10:02", 20034) + line.format(now, 24007))
+    assert judge(f"[0.0] {BOOT}", code="sxid").status == "ok"
+    assert [fault.cause for fault in check("sxid", state=tmp_path / "state").faults] == ["sxid_24007"]

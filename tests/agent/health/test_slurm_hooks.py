@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
@@ -19,6 +20,11 @@ REASON = "gpuledger health: XID 79 (fallen off the bus) on 0000:91:00"
 def write_script(path, *lines):
     path.write_text("\n".join(["#!/bin/sh", *lines, ""]))
     path.chmod(0o755)
+
+
+def verdicts_on(node, status):
+    """How many of the node's hooks have ended with this status."""
+    return (node.folder / "out").read_text().count(f"{status}: ")
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +45,7 @@ def site(library, tmp_path_factory):
         for name in NODES:
             (folder / name).mkdir()
             node = nodes[name] = Node(library, folder / name)
+            (node.folder / "out").touch()
             variables = node.driver.environment | {"SLURM_CONF": cluster.environment["SLURM_CONF"]}
             words = ["env", *(f"{key}={value}" for key, value in variables.items()), script, *node.health_files]
             write_script(node.folder / "hook", f"exec {shlex.join(map(str, words))} >>{node.folder}/out 2>&1")
@@ -63,8 +70,10 @@ def test_a_warning_drains_nothing_and_the_epilog_drains_the_node_that_a_job_saw_
     node, cluster = site.nodes["n1"], site.cluster
     node.cards[0].celsius = 90
     cluster.submit("-w n1 --gres=gpu:1", f"touch {node.folder}/ran")
-    cluster.wait("the job and its epilog", lambda: (node.folder / "ran").exists() and not cluster.run("squeue -h"))
-    assert ((node.folder / "out").read_text().count("WARNING: "), site.state_of("n1")) == (2, ("idle", "none"))
+    cluster.wait(
+        "the prolog and the epilog", lambda: verdicts_on(node, "WARNING") == 2 and not cluster.run("squeue -h")
+    )
+    assert ((node.folder / "ran").exists(), site.state_of("n1")[1]) == (True, "none")
 
     cluster.submit("-w n1 --gres=gpu:1", f"echo '[999999999.0] {XID_79}' >>{node.kernel_log}")
     cluster.wait("the drain", lambda: site.state_of("n1")[0] == "drain")
@@ -76,30 +85,41 @@ def test_the_prolog_keeps_a_job_off_a_faulty_node_until_slurm_tells_of_its_repai
     node.log_kernel(XID_79)
     job = cluster.submit("-w n2 --gres=gpu:1", f"touch {node.folder}/ran")
     cluster.wait("the requeue", lambda: "held" in cluster.run(f"squeue -h -j {job} -t PD -o %r").lower())
-    assert (site.state_of("n2"), (node.folder / "ran").exists()) == (("drain", REASON), False)
+    cluster.wait("the drain", lambda: site.state_of("n2")[0] == "drain")
+    assert (site.state_of("n2")[1], (node.folder / "ran").exists()) == (REASON, False)
     cluster.run(f"scancel {job}")
 
     comment = with_repair_mark("ticket 12", time.time_ns() // 10**6)
     cluster.run(f"scontrol update NodeName=n2 Comment='{comment}' State=RESUME")
     cluster.submit("-w n2 --gres=gpu:1", f"touch {node.folder}/ran")
-    cluster.wait("the job and its epilog", lambda: (node.folder / "ran").exists() and not cluster.run("squeue -h"))
-    assert site.state_of("n2") == ("idle", "none")
+    cluster.wait("the prolog and the epilog", lambda: verdicts_on(node, "OK") >= 2 and not cluster.run("squeue -h"))
+    assert ((node.folder / "ran").exists(), site.state_of("n2")[1]) == (True, "none")
 
 
 def test_the_periodic_check_drains_and_resumes_only_its_own_node(site):
     node, cluster = site.nodes["n3"], site.cluster
+
+    def check_now():
+        """Runs the same check without waiting for Slurm's timer."""
+        command = [sys.executable, "-m", "gpuledger", "health", "--slurm=check", "--node-name=n3", *node.health_files]
+        subprocess.run(command, env=node.environment | cluster.environment, check=True, capture_output=True)
+        return site.state_of("n3")
+
     ours = ("drain", "gpuledger health: Uncorrected ECC errors on 0000:92:00")
     node.cards[1].uncorrected = 1
     assert site.check_periodically("n3") == ours
     node.cards[1].uncorrected = 0
-    assert site.check_periodically("n3") == ours
+    assert check_now() == ours
     node.health_config.write_text("resume = true")
-    assert site.check_periodically("n3") == ("idle", "none")
+    node.driver.state.no_driver = 1
+    assert check_now() == ours
+    node.driver.state.no_driver = 0
+    assert check_now() == ("idle", "none")
 
     cluster.run("scontrol update NodeName=n3 State=DRAIN Reason=firmware")
     for errors in (1, 0):
         node.cards[1].uncorrected = errors
-        assert site.check_periodically("n3") == ("drain", "firmware")
+        assert check_now() == ("drain", "firmware")
 
 
 def test_without_slurms_help_a_hook_fails_so_that_slurm_drains_the_node(node, command):

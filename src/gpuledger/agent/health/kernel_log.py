@@ -10,18 +10,18 @@ import stat
 import time
 from collections.abc import Iterator
 from datetime import datetime
-from io import BufferedReader, TextIOWrapper
+from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gpuledger.agent.health.error_codes import pci_address, sxid_fault, xid_fault
+from gpuledger.agent.health.saved_logs import LONGEST_LINE_CHARACTERS, read_lines
 from gpuledger.agent.health.verdicts import Fault
 from gpuledger.core.times import DAY_MS
 from gpuledger.model.health import Check
 
-LONGEST_LINE_CHARACTERS = 16_384
 _FALLEN_OFF_THE_BUS = 79
 # A priority above 7 marks a message that a program wrote, and not the kernel.
 _HIGHEST_KERNEL_PRIORITY = 7
@@ -141,11 +141,9 @@ def fault_in(text: str) -> tuple[Check, Fault] | None:
 
 def read_messages(file: BufferedReader) -> Iterator[Message]:
     """Yields the kernel's messages in a saved log. Lines that continue a message are joined to it."""
-    from gpuledger.core.documents.text import unicode_encoding_of
-
     pending: Message | None = None
     is_stamped = False
-    for line in _lines(TextIOWrapper(file, unicode_encoding_of(file.peek(2)), "replace", newline="\n")):
+    for line in read_lines(file):
         message = _parse_line(line)
         is_stamped = is_stamped or bool(message and message.stamp)
         is_continuation = line[:1].isspace() or (message and is_stamped and not message.stamp)
@@ -164,15 +162,6 @@ def read_messages(file: BufferedReader) -> Iterator[Message]:
 
 def _continues_probe(text: str) -> bool:
     return text.lstrip().startswith(("NVRM: (PCI ID", "NVRM: fallen off", "NVRM: system has fallen off"))
-
-
-def _lines(text: TextIOWrapper) -> Iterator[str]:
-    """Yields the start of each line. The rest of a very long line is skipped, so that it cannot pass for a line."""
-    at_start = True
-    while piece := text.readline(LONGEST_LINE_CHARACTERS):
-        if at_start and piece.strip():
-            yield piece.rstrip()
-        at_start = piece.endswith("\n")
 
 
 def _parse_line(line: str) -> Message | None:
