@@ -143,6 +143,24 @@ def test_alertmanager_takes_each_teams_alert(books, tmp_path):
     assert all(alert["generatorURL"] == "https://gpus.example.org" for alert in passed)
 
 
+def test_an_alert_is_kept_firing_while_its_cause_stands(books, hook, set_clock):
+    notify = f'[[notify]]\nkind = "alertmanager"\nteam = "*"\nurl = "{hook.url}"\nevents = ["budget"]\n'
+    books.configure(BUDGETS + notify).ingest(job_table(EIGHTY_FIVE_HOURS))
+
+    def posted_at(hour):
+        set_clock(hour * HOUR)
+        hook.taken.clear()
+        one_round(books)
+        alerts = [alert for _, body in hook.taken for alert in body]
+        return [alert for alert in alerts if alert["labels"]["alertname"] == "GpuledgerBudgetThreshold"]
+
+    (first,), (later,) = posted_at(12), posted_at(15)
+    assert later["labels"] == first["labels"]
+    assert (first["endsAt"][11:16], later["endsAt"][11:16]) == ("13:00", "16:00")
+    books.configure(BUDGETS.replace("100", "1000000") + notify)
+    assert posted_at(16) == []
+
+
 @contextmanager
 def mail_server(folder, security):
     """Yields its settings, and the envelopes that it has taken."""

@@ -26,6 +26,7 @@ TIMEOUT_SECONDS = 10
 _MAIL_PORTS = {"starttls": 587, "tls": 465, "none": 25}
 _ACTION_HEADLINES = {"action_warning": "A policy warns about", "action_taken": "A policy has acted on"}
 _MOST_CHARACTERS = 600
+_ROUNDS_AN_ALERT_LASTS = 4
 
 
 class DeliveryError(GpuLedgerError):
@@ -75,8 +76,9 @@ def slack_message(notifications: Sequence[Notification], link: str | None) -> di
     return {"text": text, "mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
 
 
-def alerts(notifications: Sequence[Notification], link: str | None, now_ms: int) -> list[dict[str, Any]]:
-    """Returns alerts for Alertmanager. Each lasts long enough to be sent on, but not to be repeated."""
+def alerts(notifications: Sequence[Notification], link: str | None, now_ms: int, round_ms: int) -> list[dict[str, Any]]:
+    """Returns alerts for Alertmanager. Each outlasts a few missed rounds, and then ends unless it is posted again."""
+    lasting_ms = max(HOUR_MS, _ROUNDS_AN_ALERT_LASTS * round_ms)
     return [
         {
             "labels": {
@@ -92,7 +94,7 @@ def alerts(notifications: Sequence[Notification], link: str | None, now_ms: int)
                 "description": _line(notification.finding.remedy),
             },
             "startsAt": rfc3339(now_ms - now_ms % 1000),
-            "endsAt": rfc3339(now_ms - now_ms % 1000 + HOUR_MS),
+            "endsAt": rfc3339(now_ms - now_ms % 1000 + lasting_ms),
             **({"generatorURL": link} if link else {}),
         }
         for notification in notifications

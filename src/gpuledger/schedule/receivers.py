@@ -45,6 +45,8 @@ class _ReceiverState(Struct, frozen=True, kw_only=True):
     kept_until: dict[str, int] = {}
     """For each notification's key, the last UTC day on which it is not sent again."""
     waiting: list[Notification] = []
+    raised: list[str] = []
+    """The keys of the notifications that Alertmanager gets again in each round in which their cause stands."""
 
 
 class Receiver(Task):
@@ -69,23 +71,36 @@ class Receiver(Task):
             )
         # A new receiver is not told of the months that were closed before it existed.
         state = stored or _ReceiverState(months=closed)
+        standing: list[Notification] = []
         try:
             state = replace(self._enqueue(state, self._statements(state, closed)), months=closed)
-            if "budget" in self._notify.events:
-                state = self._enqueue(state, self._finder.budgets())
-            if "break" in self._notify.events:
-                state = self._enqueue(state, self._finder.breaks())
-            if "waste" in self._notify.events and len(state.waiting) < _MOST_WAITING:
-                least = self._notify.min_waste_gpu_hours
-                state = self._enqueue(
-                    state, [notification for notification in self._finder.waste() if notification.gpu_hours >= least]
-                )
+            for event, find in (
+                ("budget", self._finder.budgets),
+                ("break", self._finder.breaks),
+                ("waste", self._waste),
+            ):
+                if event in self._notify.events and (event != "waste" or len(state.waiting) < _MOST_WAITING):
+                    found = find()
+                    state = self._enqueue(state, found)
+                    standing += found
         finally:
             # A failure to work out one kind of notification does not hold back those that are known.
             if state != stored:
                 self._save_state(state, stored)
             findings = self._send_waiting(state)
+            self._keep_firing(state, standing)
         return findings
+
+    def _waste(self) -> list[Notification]:
+        return [one for one in self._finder.waste() if one.gpu_hours >= self._notify.min_waste_gpu_hours]
+
+    def _keep_firing(self, state: _ReceiverState, standing: list[Notification]) -> None:
+        """Posts the earlier alerts whose cause stands again, or Alertmanager would report them as resolved."""
+        keys = set(state.raised) - {one.key for one in state.waiting}
+        firing, most = [one for one in standing if one.key in keys], _MOST_IN_A_MESSAGE["alertmanager"]
+        for first in range(0, len(firing), most):
+            self.context.stop_signal.check()
+            self.deliver(firing[first : first + most])
 
     def test_notification(self) -> Notification:
         whose = f"the team {self._notify.team}" if self._notify.team else "the fleet"
@@ -112,7 +127,9 @@ class Receiver(Task):
         else:
             base, mark, query = url.partition("?")
             url = f"{base.rstrip('/').removesuffix('/api/v2/alerts')}/api/v2/alerts{mark}{query}"
-            delivery.post(url, delivery.alerts(notifications, link, context.clock()), connection, "Alertmanager")
+            round_ms = parse_duration_ms(context.settings.schedule.every)
+            alerts = delivery.alerts(notifications, link, context.clock(), round_ms)
+            delivery.post(url, alerts, connection, "Alertmanager")
         return []
 
     def _save_state(self, state: _ReceiverState, before: _ReceiverState | None) -> None:
@@ -168,7 +185,10 @@ class Receiver(Task):
                 new.append(notification)
             if days := _REMEMBERED_DAYS.get(notification.event):
                 kept_until[notification.key] = today + days
-        return replace(state, kept_until=kept_until, waiting=[*state.waiting, *self.shorten(new)])
+        listed = self.shorten(new)
+        keys = [*state.raised, *(one.key for one in listed)] if self._notify.kind == "alertmanager" else []
+        raised = [key for key in keys if key in kept_until]
+        return replace(state, kept_until=kept_until, waiting=[*state.waiting, *listed], raised=raised)
 
     def is_own(self, notification: Notification) -> bool:
         wanted = self._notify.team
