@@ -76,6 +76,7 @@ def render(
     retention: Retention = None,
     profile: Profile = None,
     tenant_namespaces: Annotated[Text, Option(metavar="REGEX", help="Such as 'tenant-.*'. [default: all]")] = None,
+    agent_only: Annotated[bool, Option("--agent-only", help="gpuledger's agent in place of dcgm-exporter.")] = False,
     existing: Annotated[bool, Option("--existing", help="Only what a running kube-prometheus-stack lacks.")] = False,
     release: Annotated[Text, Option(metavar="NAME", help="The chart's Helm release.")] = None,
     namespace: Annotated[Text, Option(metavar="NAME", help="That release's namespace.")] = None,
@@ -94,6 +95,7 @@ def render(
         "retention": retention,
         "profile": profile,
         "tenant_namespaces": tenant_namespaces,
+        "dcgm": False if agent_only else None,
         "kubernetes": {"existing": existing or None, "release": release, "namespace": namespace},
     }
     result = render_stack(out, target=target, fleet=fleet, changes=changes, rate=rate, config=config)

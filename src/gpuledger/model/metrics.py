@@ -288,6 +288,10 @@ def counter_for(signal: Signal, gpu_model: str | None = None) -> str:
     return next(name for name, metric in (AMD_METRICS if amd else DCGM_METRICS).items() if metric.signal == signal)
 
 
+# The rendered stack has the Prometheus Operator put this label on all that a tenant's monitor or rule makes. Its value
+# is that object's namespace, and the tenant can neither change nor remove it. Some exporters copy a pod's labels onto
+# their series, so the name starts with an underscore, which no label in Kubernetes can.
+TENANT_MONITOR_LABEL = "_gpuledger_tenant"
 NODE_LABELS = ("node", "kubernetes_node", "node_name", "nodename", "k8s_node_name", "Hostname", "hostname")
 # On a clash of names Prometheus moves the exporter's label to `exported_`. A second server finds that name taken, and
 # so what it moves to `exported_exported_` is the first server's own label, which names the exporter.

@@ -91,6 +91,7 @@ def rendered(tmp_path_factory):
         sink, address = running.enter_context(stand_in(lambda _: Response())), _free_address()
         description = {
             "scrape_interval": "10s",
+            "service": False,
             "hosts": [{"nodes": ",".join(nodes), "addresses": "127.0.0.[1-3]"}],
             "bare_metal": {"prometheus": address, "alertmanager": sink.url.removeprefix("http://")}
             | {"config_dir": str(folder / "etc"), "data_dir": str(folder / "data"), "packages": "debian"}

@@ -13,6 +13,7 @@ from tests.testbed import Server, remote_write
 
 # With a head that spans years, Prometheus takes a rule's results long after the samples that they came from.
 TAKES_OLD_SAMPLES = ("--storage.tsdb.min-block-duration=1000d", "--storage.tsdb.max-block-duration=1000d")
+ALL = {"cluster": ".*", "node": ".*", "gpu": ".*", "instance": ".*", "model": ".*"}
 
 
 class _Line(msgspec.Struct):
@@ -83,7 +84,7 @@ def panels_of(dashboard: Mapping) -> dict[str, dict]:
 
 
 def step_seconds(panel: Mapping, start: int, end: int) -> int:
-    least = {"1h": 3600, "1d": 86400, None: 30}[panel.get("interval")]
+    least = {"1h": 3600, "1d": 86400, "2m": 120, None: 30}[panel.get("interval")]
     return max(least, math.ceil((end - start) / panel.get("maxDataPoints", 800)))
 
 
@@ -91,11 +92,27 @@ def draw(server: Server, panel: Mapping, start: int, end: int, **variables: str)
     """The answer to each of a panel's queries."""
     step = step_seconds(panel, start, end)
     own = {"__range": f"{end - start}s", "__interval": f"{step}s", "__rate_interval": f"{4 * step}s"}
-    steps = range(end - (end - start - 1) // step * step, end + 1, step)
+    own["__to"] = str(end * 1000)
+    # Grafana rounds both ends down to a whole step.
+    steps = range(start // step * step, end + 1, step)
     return [
         ask(server, filled(target["expr"], variables | own), end if target["instant"] else steps)
         for target in panel["targets"]
     ]
+
+
+def without_data(server: Server, board: Mapping, start: int, end: int, **variables: str) -> list[str]:
+    """Each empty query, as its panel's title and its letter.
+
+    A query also counts as empty if it has no number, or lacks a label that its legend needs.
+    """
+    empty = []
+    for title, panel in panels_of(board).items():
+        for target, lines in zip(panel["targets"], draw(server, panel, start, end, **ALL | variables), strict=True):
+            named = set(re.findall(r"{{(\w+)}}", target["legendFormat"])) - {"GPU_I_ID", "GPU_I_PROFILE"}
+            if not any(np.isfinite(line.values).any() and named <= set(line.labels) for line in lines):
+                empty.append(f"{title} {target['refId']}")
+    return empty
 
 
 def filled(expr: str, variables: Mapping[str, str]) -> str:

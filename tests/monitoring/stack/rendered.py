@@ -36,6 +36,7 @@ MONITORED = {
     "slurm_namespace": "slurm",
     "agent_namespace": "gpuledger",
     "service_namespace": "gpuledger",
+    "health_checks": True,
 }
 THANOS = {"thanos": {"image": "thanos:v1"}}
 ON_KUBERNETES = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuledger.model.metrics import DCGM_BLANKS
+from gpuledger.model.metrics import DCGM_BLANKS, FAULT_LAST, HEALTH_STATUS
 from gpuledger.model.settings.sections.waste import Waste
 from gpuledger.monitoring.stack.options import Options
 from tests.monitoring.stack.promtool import ENGINE, UTIL, all_rules, card, gpu, needed_for, run_tests, series
@@ -35,8 +35,9 @@ def idle(index, namespace, workload, host="n1", **more):
 
 
 def xid(index, code, what):
+    holder = {0: ", under a/p", 1: ", under (slurm)/41, under (slurm)/42"}.get(index, "")
     labels = {"UUID": f"GPU-n1-{index}", "gpu": str(index), "node": "n1", "xid": str(code)}
-    return labels, f"XID {code} on GPU {index} of n1: {what} GPU-n1-{index} in the last 15 minutes."
+    return labels, f"XID {code} on GPU {index} of n1{holder}: {what} GPU-n1-{index} in the last 15 minutes."
 
 
 def memory_errors(index, count):
@@ -74,12 +75,28 @@ XIDS = {
     gpu(XID, 0, "a/p"): "0 79 79 stale",
     # The code stays, on a new series for each new holder.
     gpu(XID, 0, "a/next"): "_x3 79x5",
+    # The fault ends the job, and the next one is not to blame.
+    gpu(UTIL, 0, "a/p"): "90 90 stale",
+    gpu(UTIL, 0, "a/next"): "_x2 90x6",
     gpu(XID, 1): "0 13x7",
+    **{gpu(UTIL, 1, hpc_job=job): "50x8" for job in (41, 42)},
+    # Harmless.
+    gpu(XID, 7): "0 63x7",
     gpu(XID, 2): f"{DCGM_BLANKS[0]}x8",
     gpu("DCGM_FI_DEV_XID_ERROR", 3): "0 48x7",
     gpu("gpuledger_agent_xid_events", 4, xid=94): "_ 1 stale",
     gpu(XID, 5): "0 109x7",
     gpu(XID, 6): "0 32x7",
+}
+FALLEN_OFF = {"check": "xid", "status": "critical", "cause": "xid_79", "action": "reboot", "UUID": "GPU-a"}
+FLAPPING = {"check": "infiniband", "status": "warning", "cause": "flaps", "action": "inspect", "part": "mlx5_0/1"}
+# As from the agent, a fault that is over has no staleness marker.
+VERDICTS = {
+    series(HEALTH_STATUS.name, Hostname="n1", check="xid"): "0 2 0 0 0",
+    series(FAULT_LAST.name, Hostname="n1", **FALLEN_OFF): "_ 290",
+    series(HEALTH_STATUS.name, Hostname="n1", check="infiniband"): "1 1 1 1 0",
+    series(FAULT_LAST.name, Hostname="n1", **FLAPPING): "0+300x3",
+    series(HEALTH_STATUS.name, Hostname="n2", check="xid"): "3x4",
 }
 BUDGETS = (
     budget("fast", "0.5x20", "1200x13 900x6")
@@ -166,7 +183,7 @@ CASES = [
     Case(
         "GPUXidError",
         XIDS,
-        (0, 5, 25),
+        (0, 15, 25),
         [xid(index, code, "The driver reported a fault of") for index, code in ((0, 79), (3, 48), (4, 94), (5, 109))],
     ),
     Case("GPUXidFromApplication", XIDS, (0, 15, 20), [xid(*one, "A program faulted on") for one in ((1, 13), (6, 32))]),
@@ -199,6 +216,28 @@ CASES = [
         },
         (5, 10, 15),
         [(card(0), "GPU 0 of n1 is hot: It is at 88 C, and has been at 85 or more for 10m.")],
+    ),
+    Case(
+        "GPUNodeUnhealthy",
+        VERDICTS,
+        (0, 5, 10),
+        [
+            (
+                {"node": "n1", **FALLEN_OFF},
+                "n1 is unfit for work: xid_79: The check xid found it on GPU-a. The recommended action is reboot.",
+            )
+        ],
+    ),
+    Case(
+        "GPUNodeDegraded",
+        VERDICTS,
+        (5, 10, 20),
+        [
+            (
+                {"node": "n1", **FLAPPING},
+                "n1 needs a look: flaps: The check infiniband found it on mlx5_0/1. The recommended action is inspect.",
+            )
+        ],
     ),
     Case(
         "GPUMissing",
@@ -385,7 +424,7 @@ def test_an_alert_is_silent_then_fires_then_clears(case, tmp_path):
         {"alertname": case.alert, "eval_time": f"{minute}m", "exp_alerts": expected}
         for minute, expected in zip(case.minutes, ([], firing, []), strict=True)
     ]
-    groups = [{"name": "needed", "rules": [*needed_for([alert["expr"]], rules), alert]}]
+    groups = [{"name": "needed", "rules": [*needed_for([alert["expr"], alert["annotations"]["said"]], rules), alert]}]
     run_tests(tmp_path, groups, case.inputs, "5m", alert_rule_test=checks)
 
 

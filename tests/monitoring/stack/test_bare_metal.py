@@ -2,9 +2,11 @@
 
 import json
 import re
+import tomllib
 
 import pytest
 
+from gpuledger import diagnose
 from gpuledger.model.metrics import Signal, counter_for
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.monitoring.stack.counters import counter_file
@@ -30,9 +32,9 @@ def stacks(tmp_path_factory):
 @pytest.mark.parametrize("name", FLEETS)
 def test_promtool_and_amtool_accept_it(stacks, name):
     stack = stacks[name]
-    for secret in re.findall(r"/etc/prometheus/(secrets/[\w-]+/token)", stack.text("APPLY.md")):
-        (stack.folder / "prometheus" / secret).parent.mkdir(parents=True)
-        (stack.folder / "prometheus" / secret).touch()
+    for secret in set(re.findall(r"/etc/prometheus/(secrets/[\w-]+)", stack.text("APPLY.md"))):
+        (stack.folder / "prometheus" / secret).mkdir(parents=True)
+        (stack.folder / "prometheus" / secret / "token").touch()
     configs = [*stack.folder.glob("prometheus/prometheus*.yml"), *stack.folder.glob("federation/*")]
     assert len(configs) == {"default": 1, "whole": 2, "sharded": 3}[name]
     assert "WARNING" not in tool("promtool", "check", "config", *configs)
@@ -46,6 +48,7 @@ def test_promtool_and_amtool_accept_it(stacks, name):
         ("alertname=InfoInhibitor severity=none", "null"),
         ("alertname=GPUXidError severity=critical", "critical"),
         ("alertname=GPUIdleTenant severity=warning", "default"),
+        ("alertname=GPUSaturated severity=info", "info"),
     ],
 )
 def test_routes(stacks, labels, receiver):
@@ -59,6 +62,37 @@ def test_routes(stacks, labels, receiver):
         f"--verify.receivers={receiver}",
         *labels.split(),
     )
+
+
+def test_info_alerts_reach_no_webhook_of_the_others(stacks):
+    receivers = stacks["whole"]["alertmanager/alertmanager.yml"]["receivers"]
+    assert {"name": "info"} in receivers
+
+
+@pytest.mark.parametrize("target", ["bare-metal", "kubernetes"])
+def test_a_site_with_only_the_agent_gets_nothing_of_dcgm(run, tmp_path, target):
+    run("stack", "render", "--target", target, "--agent-only", "--out", tmp_path / "out")
+    files = [
+        path
+        for path in (tmp_path / "out").rglob("*.*")
+        if path.is_file() and not re.search("rules|dashboard", str(path.relative_to(tmp_path)))
+    ]
+    assert [path.name for path in files if "dcgm" in path.read_text().lower()] == []
+    assert any(re.search("(job_name|replacement): gpuledger-agent", path.read_text()) for path in files)
+    assert [one.code for one in diagnose(tmp_path / "out").findings if one.severity != "info"] == []
+
+
+def test_the_service_gets_only_what_the_sites_settings_lack(tmp_path):
+    (tmp_path / "own.toml").write_text('currency = "EUR"\n[[rate]]\nper_gpu_hour = "2"\n')
+    stack = Stack(tmp_path / "out", "bare-metal", {"cluster": ODD_NAME}, config=tmp_path / "own.toml", rate="9")
+    source = {"url": "http://localhost:9090", "cluster": ODD_NAME, "every": "5m"}
+    assert tomllib.loads(stack.text("settings/additions.toml")) == {"source": [source]}
+    assert '"$SETTINGS" /etc/gpuledger/gpuledger.toml' in stack.text("APPLY.md")
+
+
+def test_no_price_is_made_up(stacks):
+    assert "rate" not in tomllib.loads(stacks["default"].text("settings/gpuledger.toml"))
+    assert "Put your price for a GPU-hour in `settings/gpuledger.toml`" in stacks["default"].text("APPLY.md")
 
 
 def test_systemd_finds_no_fault_but_the_programs_that_are_not_here(stacks, tmp_path):

@@ -12,6 +12,7 @@ from gpuledger.monitoring.stack.dashboards import dashboards
 from gpuledger.monitoring.stack.options import DATASOURCE_UID, Options
 from tests.monitoring.stack.history import panels_of
 from tests.monitoring.stack.promtool import RECORDED, all_rules, needed_for
+from tests.monitoring.stack.rendered import Stack
 
 BOARDS = dashboards(Options(rate=Decimal("3.50")))
 
@@ -67,6 +68,28 @@ def test_the_node_dashboard_shows_what_nvidias_does_and_more():
     more = ["PROF_DRAM_ACTIVE", "PROF_PCIE_TX_BYTES", "PROF_PCIE_RX_BYTES", "PROF_NVLINK_TX_BYTES", "PROF_SM_OCCUPANCY"]
     assert {*nvidias, *more} <= set(re.findall(r"DCGM_FI_(\w+)", read))
     assert {"Mean temperature", "Total power"} <= set(panels_of(BOARDS["nodes"]))
+
+
+def test_money_has_separators_and_cents_and_an_axis_of_its_own():
+    panels = [panel for name in ("tenant", "cost", "inference") for panel in panels_of(BOARDS[name]).values()]
+    formats = [panel["fieldConfig"]["defaults"] for panel in panels]
+    assert {(one["unit"], one["decimals"]) for one in formats if "USD" in one["unit"]} == {
+        ("currency:financial:USD ", 2)
+    }
+    burns = {
+        title: panel["targets"][0]["expr"] for title, panel in panels_of(BOARDS["cost"]).items() if "Burn" in title
+    }
+    assert [set(re.findall(r'unit="(\w+)"', expr)) for expr in burns.values()] == [{"USD"}, {"gpu_hours"}]
+
+
+def test_remote_write_keeps_all_that_the_panels_read_apart_from_the_servers_own_health(tmp_path):
+    stack = Stack(tmp_path, "bare-metal", {"remote_write": [{"url": "https://mimir.example/push"}]})
+    kept = stack["prometheus/prometheus.yml"]["remote_write"][0]["write_relabel_configs"][0]["regex"]
+    read = set(
+        re.findall(r"([\w:]+){", " ".join(expr for name in BOARDS.keys() - {"prometheus"} for expr in queries(name)))
+    )
+    assert {"nvcre_job_status", "gpuledger_team_month_cost", "node:infiniband_active:bool"} <= read
+    assert [name for name in read if not re.fullmatch(kept, name)] == []
 
 
 def test_no_cost_is_estimated_without_a_price():

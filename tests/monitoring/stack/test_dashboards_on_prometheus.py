@@ -14,13 +14,15 @@ import numpy as np
 import pytest
 
 from gpuledger import Ledger, Period
+from gpuledger.model.metrics import FAULT_LAST, HEALTH_STATUS
 from gpuledger.model.settings.sections.waste import Waste
 from gpuledger.monitoring.stack.dashboards import dashboards
+from gpuledger.monitoring.stack.dashboards.neighbours import SLURM_SERIES, WEKA_SERIES
 from gpuledger.monitoring.stack.options import Options
 from gpuledger.monitoring.stack.rules import rule_groups
 from gpuledger.monitoring.stack.rules.promql import gpu_hours
 from gpuledger.simulator import FleetSpec, Series, simulate
-from tests.monitoring.stack.history import TAKES_OLD_SAMPLES, ask, backfill, draw, filled, panels_of
+from tests.monitoring.stack.history import ALL, TAKES_OLD_SAMPLES, ask, backfill, draw, filled, panels_of, without_data
 from tests.monitoring.stack.promtool import all_rules, needed_for
 from tests.simulator.truth import truth_of
 from tests.testbed import prometheus
@@ -31,10 +33,9 @@ START, END = SPEC.start_seconds, SPEC.start_seconds + HOURS * 3600
 PERIOD = Period(start=SPEC.start, end=SPEC.start + timedelta(hours=HOURS))
 OPTIONS = Options(rate=Decimal("3.50"))
 BOARDS = dashboards(OPTIONS)
-ALL = {"cluster": ".*", "node": ".*", "gpu": ".*", "instance": ".*", "model": ".*"}
 
 
-def steady(name, value, rise=0, **labels):
+def steady(name, value, rise=0, /, **labels):
     seconds = np.arange(START, END + 60, 60)
     return Series({"__name__": name} | labels, seconds * 1000, value + rise * np.arange(len(seconds), dtype=float))
 
@@ -49,15 +50,51 @@ def counters_that_the_simulator_lacks(fleet):
 
 
 def the_services_series():
-    budget = {"budget": "vision", "team": "vision", "unit": "USD"}
+    budgets = [("vision", "vision", "USD"), ("quarter", "vision", "gpu_hours"), ("fleet", "", "USD")]
     figures = {"limit": 1000, "spent_ratio": 0.4, "forecast": 1200, "burn_per_day": 40}
     return [
         steady("gpuledger_team_month_cost", 400, team="vision", currency="USD"),
         steady("gpuledger_team_month_gpu_hours", 114, team="vision", measure="billed"),
         steady("gpuledger_fleet_month_gpu_hours", 114, status="held"),
         steady("gpuledger_fleet_month_coverage_ratio", 0.99),
-        *(steady(f"gpuledger_budget_{name}", value, **budget) for name, value in figures.items()),
+        *(
+            steady(f"gpuledger_budget_{name}", value, budget=budget, unit=unit, **({"team": team} if team else {}))
+            for name, value in figures.items()
+            for budget, team, unit in budgets
+        ),
     ]
+
+
+def what_else_is_scraped(fleet):
+    """node-exporter, the agent's checks, cAdvisor, Slurm and Weka, and a tenant whose only pod waits."""
+    node = {"cluster": "lab", "node": fleet.world.nodes[0].name}
+    port = node | {"device": "mlx5_0", "port": "1"}
+    counters = {"port_data_transmitted_bytes": 6e11, "port_data_received_bytes": 5e11}
+    counters |= {"symbol_error": 2, "port_errors_received": 0}
+    fault = {"check": "xid", "status": "critical", "cause": "xid_79", "action": "reboot"}
+    waiting = {"cluster": "lab", "namespace": "newcomer", "pod": "first", "uid": "u"}
+    every = [
+        steady("node_systemd_unit_state", 1, name="nvidia-fabricmanager.service", state="active", **node),
+        steady("node_infiniband_state_id", 4, **port),
+        *(steady(f"node_infiniband_{name}_total", 0, rise, **port) for name, rise in counters.items()),
+        *(steady(HEALTH_STATUS.name, value, check=check, **node) for check, value in (("xid", 2), ("ecc", 0))),
+        steady(FAULT_LAST.name, START, **node | fault),
+        steady("slurm_partition_jobs_pending", 14, cluster="lab", partition="gpu"),
+        steady("slurm_account_jobs_running", 6, cluster="lab", account="physics"),
+        *(steady(name, 2, cluster="lab") for name in SLURM_SERIES[2:]),
+        *(steady(name, 4e6, cluster="lab", exported_cluster="scratch") for name in WEKA_SERIES),
+        steady("kube_pod_container_resource_requests", 8, resource="nvidia_com_gpu", container="main", **waiting),
+        steady("kube_pod_created", START, **waiting),
+    ]
+    rises = {"cpu_usage_seconds": 120, "fs_reads_bytes": 6e9, "fs_writes_bytes": 6e8}
+    for namespace, name in {(pod.namespace, pod.name) for pod in fleet.world.schedule.pods}:
+        pod = {"cluster": "lab", "namespace": namespace, "pod": name}
+        every += [steady(f"container_network_{way}_bytes_total", 0, 6e7, **pod) for way in ("transmit", "receive")]
+        # The second is the pod's own cgroup.
+        for own in (pod | {"container": "main"}, pod):
+            every += [steady(f"container_{counter}_total", 0, rise, **own) for counter, rise in rises.items()]
+            every.append(steady("container_memory_working_set_bytes", 2**33, **own))
+    return every
 
 
 def two_services_series_of_models():
@@ -113,7 +150,7 @@ def history(tmp_path_factory):
     with prometheus(tmp_path_factory.mktemp("history"), flags=TAKES_OLD_SAMPLES) as server:
         server.load_fleet(fleet, stale_markers=True)
         server.load([*counters_that_the_simulator_lacks(fleet), *the_services_series(), *a_burn_in()])
-        server.load(two_services_series_of_models())
+        server.load([*two_services_series_of_models(), *what_else_is_scraped(fleet)])
         backfill(server, all_rules(OPTIONS), range(START + 1, END + 1, 60))
         yield server
 
@@ -130,30 +167,19 @@ def report(ledger):
     return ledger.report(PERIOD, by="namespace", rate="3.50")
 
 
-def without_data(server, board, start, end, **variables):
-    """A query also counts as empty if it has no number, or lacks a label that its legend needs."""
-    empty = []
-    for title, panel in panels_of(board).items():
-        for target, lines in zip(panel["targets"], draw(server, panel, start, end, **ALL | variables), strict=True):
-            named = set(re.findall(r"{{(\w+)}}", target["legendFormat"])) - {"GPU_I_ID", "GPU_I_PROFILE"}
-            if not any(np.isfinite(line.values).any() and named <= set(line.labels) for line in lines):
-                empty.append(f"{title} {target['refId']}")
-    return empty
-
-
 def figures(server, board, title, by=None, **variables):
     # A recorded value is first seen by the minute that follows it.
     (lines,) = draw(server, panels_of(BOARDS[board])[title], START + 60, END + 60, **ALL | variables)
     return {line.labels.get(by): line.values[-1] for line in lines}
 
 
-@pytest.mark.parametrize("name", ["fleet", "cost", "inference", "nodes", "readiness"])
+@pytest.mark.parametrize("name", ["fleet", "cost", "inference", "nodes", "slurm-weka", "readiness"])
 def test_every_panel_has_data(history, name):
     assert without_data(history, BOARDS[name], START, END, namespace=".*") == []
 
 
 def test_every_panel_has_data_for_a_tenant_that_runs_and_waits(history):
-    both = "tenant:gpu_occupancy:avg and tenant:scheduler_queue_time_p95:5m and tenant:gpu_hours:rate1h > 0.1"
+    both = "tenant:gpu_occupancy:avg and tenant:pods_waiting:count and tenant:gpu_hours:rate1h > 0.1"
     tenant = ask(history, both, range(START + 3600, END, 60))[0]
     end = int(tenant.times_ms[0]) // 1000
     assert without_data(history, BOARDS["tenant"], START, end, namespace=tenant.labels["namespace"]) == []
@@ -164,6 +190,35 @@ def test_every_variable_has_choices(history, name):
     for variable in BOARDS[name]["templating"]["list"][1:]:
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         assert any(label in line.labels for line in ask(history, filled(selector, ALL), END))
+
+
+def test_a_tenant_that_has_only_waited_can_be_chosen(history):
+    selector = re.fullmatch(r"label_values\((.*), \w+\)", BOARDS["tenant"]["templating"]["list"][-1]["query"])[1]
+    assert "newcomer" in {line.labels["namespace"] for line in ask(history, filled(selector, ALL), END)}
+    assert figures(history, "tenant", "Pods waiting now", namespace="newcomer") == {None: 1}
+
+
+def test_todays_bar_has_todays_hours(history, report):
+    bars = figures(history, "cost", "GPU-hours a day, by tenant and GPU model", "namespace")
+    assert bars.keys() == {row["namespace"] for row in report.rows}
+    (lines,) = draw(history, panels_of(BOARDS["cost"])["GPU-hours a day, by tenant and GPU model"], START, END, **ALL)
+    assert sum(line.values.sum() for line in lines) == pytest.approx(report.totals["held_gpu_hours"], rel=0.03)
+
+
+def test_a_budgets_legend_names_its_team_once(history):
+    names = figures(history, "cost", "Forecast against budget", "name")
+    assert names == {"vision": 1.2, "quarter vision": 1.2, "fleet": 1.2}
+
+
+def test_the_heatmap_shows_the_chosen_nodes(history):
+    node = simulate(SPEC).world.nodes[1].name
+    assert figures(history, "fleet", "Utilization by GPU", "node", node=node).keys() == {node}
+
+
+def test_a_pods_cpu_counts_once_and_only_if_it_holds_a_gpu(history):
+    cores = ask(history, "gpu:pod_cpu:cores", END - 3600)
+    holders = ask(history, "group by (namespace, workload) (gpu:workload:held)", END - 3600)
+    assert len(cores) == len(holders) and [line.values[0] for line in cores] == pytest.approx([2] * len(cores))
 
 
 def test_gpu_hours_and_their_cost_are_within_one_percent_of_the_ledger(history, report):
@@ -257,7 +312,8 @@ def test_prometheus_runs_the_rules_and_has_data_for_every_panel_on_its_health(tm
         (tmp_path / "prometheus.yml").write_text(json.dumps(config))
         os.kill(server.pid, signal.SIGHUP)
         deadline = time.time() + 60
-        while empty := without_data(server, BOARDS["prometheus"], int(time.time()) - 60, int(time.time())):
+        # The period reaches one step ahead, so that its last point is not before the newest sample.
+        while empty := without_data(server, BOARDS["prometheus"], int(time.time()) - 60, int(time.time()) + 30):
             assert time.time() < deadline, empty
             time.sleep(0.5)
         groups = server.client.get(f"{server.url}/api/v1/rules").json()["data"]["groups"]

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,7 @@ FREE_FORM = re.compile(
 UNLISTED = re.compile(
     r"grafana\.(persistence|deploymentStrategy|envValueFrom|grafana\.ini|sidecar\.datasources\.url)(\..*)?"
     r"|prometheus-node-exporter\.(hostNetwork|extraHostVolumeMounts)|"
-    r"kube-state-metrics\.metric(LabelsAllowlist|AnnotationsAllowList)"
+    r"kube-state-metrics\.(metric(LabelsAllowlist|AnnotationsAllowList)|prometheus\.monitor\.sampleLimit)"
 )
 # The keys of the chart's prometheusSpec that its template does not copy into the resource as they are.
 ONLY_IN_THE_CHART = re.compile(r".*NilUsesHelmValues|storageSpec|additionalScrapeConfigs|thanos")
@@ -44,7 +45,8 @@ def key_paths(values, above=""):
 def test_every_key_is_the_charts(stacks, field_data):
     listed = set((field_data / f"crds/kube-prometheus-stack-{CHART_VERSION}-values-keys.txt").read_text().split())
     patches = [
-        stacks["existing"][f"patches/{name}.yaml"] for name in ("label-allowlist", "node-exporter", "prometheus")
+        stacks["existing"][f"patches/{name}.yaml"]
+        for name in ("label-allowlist", "node-exporter", "prometheus", "tenants")
     ]
     keys = {
         key for values in (stacks["default"][VALUES], stacks["chart"][VALUES], *patches) for key in key_paths(values)
@@ -59,7 +61,7 @@ def test_the_api_server_accepts_every_manifest(stacks, field_data, tmp_path):
     manifests = [one for stack in stacks.values() for one in stack.documents("manifests/*")]
     namespaces = [
         {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
-        for name in {one["metadata"]["namespace"] for one in manifests}
+        for name in {one["metadata"].get("namespace", "default") for one in manifests} - {"default"}
     ]
     cluster.kubectl("apply", "--filename=-", stdin=yaml.safe_dump_all(namespaces))
     checking = ("apply", "--server-side", "--dry-run=server", "--validate=strict")
@@ -100,6 +102,19 @@ def test_the_api_server_accepts_every_manifest(stacks, field_data, tmp_path):
     assert "grafana-admin" in [one["metadata"]["name"] for one in cluster.get("secrets", "monitoring")]
     assert "gpuledger-dcgm-exporter" in [one["metadata"]["name"] for one in cluster.get("podmonitors", "monitoring")]
 
+    def is_refused(namespace, sample_limit):
+        spec = {"selector": {}, "podMetricsEndpoints": [], "sampleLimit": sample_limit}
+        monitor = {"kind": "PodMonitor", "metadata": {"name": "own", "namespace": namespace}, "spec": spec}
+        done = cluster.kubectl(*checking, "--filename=-", stdin=json.dumps(resource | monitor), check=False)
+        assert not done.returncode or "sampleLimit of 50000 at most" in done.stderr
+        return done.returncode
+
+    try:
+        cluster.until(lambda: is_refused("default", 50_001))
+        assert not is_refused("default", 50_000) and not is_refused("monitoring", 50_001)
+    finally:
+        cluster.kubectl("delete", f"--filename={stacks['default'].folder}/manifests/sample-limit.yaml")
+
 
 def test_promtool_and_amtool_accept_what_is_inside(stacks, tmp_path):
     for name in ("default", "chart", "existing", "openshift"):
@@ -138,21 +153,40 @@ def test_a_name_with_braces_comes_out_of_helms_templating_as_text(stacks, tmp_pa
     assert spec["additionalScrapeConfigs"][0]["static_configs"][0]["labels"]["cluster"] == ODD_NAME
 
 
-def test_our_own_monitors_select_the_pods_of_our_own_chart(stacks):
-    chart = Path(__file__).parents[3] / "deploy/helm/gpuledger"
+def test_our_own_chart_takes_its_values_and_its_pods_are_scraped(stacks):
+    stack, chart = stacks["chart"], Path(__file__).parents[3] / "deploy/helm/gpuledger"
+    given = [
+        f"--values={stack.folder}/values/gpuledger.yaml",
+        f"--set-file=settings={stack.folder}/settings/gpuledger.toml",
+    ]
     rendered = helm_alone(
-        "template", chart, "--set=image.repository=image,monitoring.enabled=true,monitoring.sink=prometheus"
+        "template", "gpuledger", chart, *given, "--api-versions=monitoring.coreos.com/v1/ServiceMonitor"
     ).stdout
-    workloads = (one for one in yaml.safe_load_all(rendered) if one and one["kind"] in ("Deployment", "DaemonSet"))
-    templates = [one["spec"]["template"] for one in workloads]
-    for name in ("gpuledger", "gpuledger-agent"):
-        spec = stacks["chart"][f"manifests/monitor-{name}.yaml"]["spec"]
-        (pod,) = [
-            one for one in templates if spec["selector"]["matchLabels"].items() <= one["metadata"]["labels"].items()
-        ]
-        assert spec["podMetricsEndpoints"][0]["port"] in [
-            port["name"] for port in pod["spec"]["containers"][0]["ports"]
-        ]
+    objects = {one["kind"]: one for one in yaml.safe_load_all(rendered) if one}
+    monitor, pod = objects["ServiceMonitor"], objects["DaemonSet"]["spec"]["template"]
+    assert monitor["metadata"]["labels"]["release"] == "kube-prometheus-stack"
+    assert monitor["spec"]["sampleLimit"] > stack[VALUES]["prometheus"]["prometheusSpec"]["sampleLimit"]
+    spec = stack["manifests/monitor-gpuledger-agent.yaml"]["spec"]
+    assert spec["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    assert spec["podMetricsEndpoints"][0]["port"] in [port["name"] for port in pod["spec"]["containers"][0]["ports"]]
+    sources = tomllib.loads(objects["ConfigMap"]["data"]["gpuledger.toml"])["source"]
+    assert [source["cluster"] for source in sources] == [ODD_NAME] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "order"),
+    [
+        # The service's monitor needs the operator's definitions, and the exporter needs the counters.
+        (
+            "default",
+            ["kube-prometheus-stack --version", "manifests/", "/publish", "install gpuledger", "patch", "report"],
+        ),
+        # Prometheus's pod mounts the token that the service's chart makes.
+        ("plain", ["install gpuledger", "secret generic gpuledger-metrics", "install prometheus", "doctor", "report"]),
+    ],
+)
+def test_the_steps_come_in_an_order_that_works(stacks, name, order):
+    assert re.search(".*".join(map(re.escape, order)), " ".join(stacks[name].result.commands))
 
 
 def test_the_dcgm_monitor(stacks):
@@ -200,6 +234,13 @@ def test_the_values_avoid_the_usual_mistakes(stacks):
     assert exporter["extraHostVolumeMounts"][0]["mountPath"] == "/var/run/dbus"
 
 
+def test_the_tenants_limit_is_not_that_of_the_sources_of_the_bill(stacks):
+    patched = stacks["existing"]["patches/label-allowlist.yaml"] | stacks["existing"]["patches/tenants.yaml"]
+    for values in (stacks["default"][VALUES], patched):
+        assert values["prometheus"]["prometheusSpec"]["sampleLimit"] == 50_000
+        assert values["kube-state-metrics"]["prometheus"]["monitor"]["sampleLimit"] > 10**7
+
+
 def test_dashboards_have_the_label_that_the_sidecar_selects(stacks):
     sidecar, holders = (
         stacks["default"][VALUES]["grafana"]["sidecar"],
@@ -218,7 +259,7 @@ def test_beside_an_existing_release_only_additions_are_rendered(stacks):
     stack = stacks["existing"]
     assert VALUES not in stack.result.files
     selected = [one for one in stack.documents("manifests/*") if one["apiVersion"].startswith("monitoring.")]
-    assert len(selected) == 5 and {one["metadata"]["labels"]["release"] for one in selected} == {"theirs"}
+    assert len(selected) == 4 and {one["metadata"]["labels"]["release"] for one in selected} == {"theirs"}
     assert not {"remoteWrite", "retention", "replicas"} & set(
         stack["patches/prometheus.yaml"]["prometheus"]["prometheusSpec"]
     )

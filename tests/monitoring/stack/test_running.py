@@ -1,13 +1,16 @@
 """The rendered bare-metal stack, started with its units' own commands, scraping a moment of the simulated fleet."""
 
 import json
+import re
 import subprocess
+import sys
 import threading
 import time
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -16,9 +19,10 @@ import pytest
 import gpuledger
 from gpuledger.api.stack import size_stack
 from gpuledger.simulator import FleetSpec, simulate
+from tests.monitoring.stack.history import panels_of, without_data
 from tests.monitoring.stack.rendered import Stack
 from tests.simulator.truth import truth_of
-from tests.testbed import prometheus
+from tests.testbed import Server, prometheus
 from tests.testbed.servers import _free_address, _running, _wait, require
 
 CLUSTER = 'lab "1" {a}'
@@ -74,6 +78,19 @@ def serving(host, port, lines, posted=None):
             server.shutdown()
 
 
+@contextmanager
+def the_service(stack, folder, address):
+    """`gpuledger serve` with the rendered settings, command and token. Only its waits are shorter."""
+    folder.mkdir()
+    settings = stack.text("settings/gpuledger.toml").replace('"5m"', '"3s"').replace('"1m"', '"1s"')
+    (folder / "gpuledger.toml").write_text(settings)
+    unit = dict(re.findall(r"(?m)^(\w+)=(.+)", stack.text("systemd/ledger/gpuledger.service.d/stack.conf")))
+    program = [str(Path(sys.executable).with_name("gpuledger")), *unit["ExecStart"].split()[1:]]
+    places = [f"GPULEDGER_LEDGER={folder / 'ledger'}", f"GPULEDGER_CONFIG={folder / 'gpuledger.toml'}"]
+    with _running(["env", *places, Path(unit["EnvironmentFile"]).read_text().strip(), *program], folder, address, ""):
+        yield
+
+
 def query(url, expression):
     reply = httpx.get(f"{url}/api/v1/query", params={"query": expression}, trust_env=False, timeout=60)
     return [(one["metric"], float(one["value"][1])) for one in reply.raise_for_status().json()["data"]["result"]]
@@ -96,7 +113,7 @@ def site(tmp_path_factory):
             node_port = running.enter_context(serving(f"127.0.0.{number}", node_port, ["node_load1 1\nnode_load5 1\n"]))
         other = f"127.0.0.1:{running.enter_context(serving('127.0.0.1', 0, pages['kube-state-metrics'], alerts))}"
         written = running.enter_context(prometheus(folder / "written"))
-        addresses = {"prometheus": _free_address(), "alertmanager": _free_address()}
+        addresses = {"prometheus": _free_address(), "alertmanager": _free_address(), "service": _free_address()}
         places = {"config_dir": str(folder / "etc"), "data_dir": str(folder / "data"), "packages": "debian"}
         description = {
             "cluster": CLUSTER,
@@ -111,10 +128,11 @@ def site(tmp_path_factory):
             "remote_write": [{"url": f"{written.url}/api/v1/write", "kind": "prometheus"}],
             "federation": {"addresses": [addresses["prometheus"]]},
         }
-        stack = Stack(folder / "out", "bare-metal", description)
+        stack = Stack(folder / "out", "bare-metal", description, rate="3.50")
         for command in stack.result.commands:
             if places["config_dir"] in command:
-                subprocess.run(command.removeprefix("sudo ").split(), cwd=stack.folder, check=True)
+                as_this_user = re.sub(r"^sudo (-u prometheus )?| -o prometheus", "", command)
+                subprocess.run(["sh", "-c", as_this_user], cwd=stack.folder, check=True)
         # An alert that fires before Prometheus has found Alertmanager would wait a minute to be sent again.
         for name, unit, ready, more in (
             ("alertmanager", "prometheus-alertmanager", "Listening", []),
@@ -123,10 +141,11 @@ def site(tmp_path_factory):
             (folder / name).mkdir()
             command = [*stack.command_of(f"server/{unit}"), *more]
             running.enter_context(_running(command, folder / name, addresses[name], ready))
+        running.enter_context(the_service(stack, folder / "service", addresses["service"]))
         jobs = stack["federation/scrape-configs.yml"]["scrape_configs"]
         federated = running.enter_context(prometheus(folder / "federated", scrape=jobs))
         urls = {"own": f"http://{addresses['prometheus']}", "written": written.url, "federated": federated.url}
-        yield SimpleNamespace(urls=urls, alerts=alerts, fleet=fleet, nodes=nodes, card=card)
+        yield SimpleNamespace(urls=urls, alerts=alerts, fleet=fleet, nodes=nodes, card=card, stack=stack)
 
 
 def until(condition):
@@ -134,7 +153,7 @@ def until(condition):
 
 
 def test_every_target_is_up_under_its_nodes_name(site):
-    until(lambda: len(query(site.urls["own"], "up == 1")) == 2 * 3 + 3)
+    until(lambda: len(query(site.urls["own"], "up == 1")) == 2 * 3 + 4)
     gpus = [labels for labels, _ in query(site.urls["own"], 'up{job="dcgm-exporter"}')]
     same = {"__name__": "up", "job": "dcgm-exporter", "cluster": CLUSTER, "rack": "r1", "owner": "lab", "gpu_type": "x"}
     assert sorted(gpus, key=lambda labels: labels["node"]) == [
@@ -172,6 +191,44 @@ def test_the_bill_can_be_made_from_each_server(site, server, tmp_path):
         held_until = site.fleet.spec.start_seconds + pod.scheduled + 3600 * row["held_gpu_hours"] / true.gpus
         assert began - 60 < held_until < time.time() + 10
         assert None not in (row["busy_gpu_hours"], row["effective_gpu_hours"]) and row["energy_kwh"] > 0
+
+
+# The panels that this site has nothing for, apart from whole dashboards, and a word of what each says.
+UNFED = {
+    "fleet": {"Nodes by verdict": "agent", "Standing faults": "agent"},
+    "cost": dict.fromkeys(
+        ("Spend against budget", "Forecast against budget", "Burn a day, in money", "Burn a day, in GPU-hours"),
+        "[[budget]]",
+    ),
+    "tenant": dict.fromkeys(("CPU cores", "Memory", "Network", "Disk"), "cAdvisor"),
+}
+
+
+def test_a_minute_after_the_first_scrape_every_panel_has_data_or_says_what_it_needs(site):
+    url = site.urls["own"]
+    until(lambda: query(url, "gpuledger_team_month_cost > 0") and query(url, "gpu:card_activity:ratio offset 5s"))
+    ((_, first_scrape),) = query(url, "min(min_over_time(timestamp(gpu:card:info)[1h:1s]))")
+    end = max(int(first_scrape) + 60, int(time.time()))
+    ((tenant, _), *_) = query(url, "tenant:gpu_occupancy:avg")
+    boards = {path.stem: json.loads(path.read_text()) for path in site.stack.folder.glob("grafana/dashboards/*")}
+    said = {}
+    with httpx.Client(trust_env=False) as client:
+        for name, board in boards.items():
+            days = {"now/M": 20, "now-7d": 7, "now-24h": 1, "now-6h": 0.25}[board["time"]["from"]]
+            namespace = tenant["namespace"] if name == "tenant" else ".*"
+            empty = without_data(Server(url, 0, client), board, end - int(days * 86400), end, namespace=namespace)
+            said[name] = {
+                title: panel["fieldConfig"]["defaults"].get("noValue")
+                for title, panel in panels_of(board).items()
+                if all(f"{title} {target['refId']}" in empty for target in panel["targets"])
+            }
+    assert [(name, title) for name, own in said.items() for title, text in own.items() if not text] == []
+    # Whether a pod happens to wait is the simulator's choice.
+    for name, unfed in UNFED.items():
+        needs = {title: text for title, text in said[name].items() if "wait" not in text}
+        assert needs.keys() == unfed.keys() and all(word in needs[title] for title, word in unfed.items())
+    assert not {"GPU utilization", "Holders", "GPU power", "Last XID"} & said["nodes"].keys()
+    assert all("Needs" in text for name in ("inference", "slurm-weka") for text in said[name].values())
 
 
 def test_the_server_can_be_measured(site):

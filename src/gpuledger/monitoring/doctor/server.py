@@ -16,7 +16,7 @@ from gpuledger.core.times import MINUTE_MS, SECOND_MS, local_date
 from gpuledger.metering.exporter_pods import ExporterPods
 from gpuledger.metering.labels import holder_named
 from gpuledger.model.evidence import Origin
-from gpuledger.model.metrics import KUBE_METRICS, KUBE_NODE_UNITS, KUBE_REQUESTS, Signal
+from gpuledger.model.metrics import KUBE_METRICS, KUBE_NODE_UNITS, KUBE_REQUESTS, TENANT_MONITOR_LABEL, Signal
 from gpuledger.model.settings.schema import Settings
 from gpuledger.monitoring.doctor.bill_filter import exporter_of
 from gpuledger.monitoring.doctor.check import Unchecked
@@ -108,9 +108,13 @@ class Server:
             raise answer
         return cast(T, answer)
 
-    def select(self, names: Iterable[str], *matchers: str) -> str:
-        """Returns a selector of some metrics, narrowed by the user's --selector."""
-        selector = Selector(tuple(names), matchers)
+    def select(self, names: Iterable[str], *matchers: str, from_tenants: bool = False) -> str:
+        """Returns a selector of some metrics, narrowed by the user's --selector.
+
+        Like an ingest, it leaves out the series of tenants' monitors. With `from_tenants`, it takes only those.
+        """
+        whose = f'{TENANT_MONITOR_LABEL}{"!=" if from_tenants else "="}""'
+        selector = Selector(tuple(names), (*matchers, whose))
         text = self.source.scoped(selector)
         if selector.has_name_pattern:
             self._patterns[text] = selector

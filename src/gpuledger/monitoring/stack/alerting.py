@@ -9,6 +9,7 @@ def alertmanager_config(alerts: Alerts) -> Document:
     webhooks = {
         "default": alerts.webhook,
         "critical": alerts.critical_webhook or alerts.webhook,
+        "info": alerts.info_webhook,
         "watchdog": alerts.watchdog_webhook,
         "null": None,
     }
@@ -24,6 +25,7 @@ def alertmanager_config(alerts: Alerts) -> Document:
             "routes": [
                 {"receiver": "watchdog", "matchers": ['alertname="Watchdog"'], **heartbeat},
                 {"receiver": "null", "matchers": ['alertname="InfoInhibitor"']},
+                {"receiver": "info", "matchers": ['severity="info"']},
                 {
                     "receiver": "critical",
                     "matchers": ['severity="critical"'],

@@ -7,11 +7,13 @@ from gpuledger.core.hostlist import expand
 from gpuledger.model.metrics import AGENT_PORT
 from gpuledger.monitoring.stack import units
 from gpuledger.monitoring.stack.alerting import alertmanager_config, general_rules
-from gpuledger.monitoring.stack.context import RenderContext
+from gpuledger.monitoring.stack.context import SERVICE_SECRET, RenderContext
 from gpuledger.monitoring.stack.counters import counter_file
 from gpuledger.monitoring.stack.dashboards import dashboards
 from gpuledger.monitoring.stack.documents import NOTICE, Document, given, json_text
 from gpuledger.monitoring.stack.fleet import Hosts
+from gpuledger.monitoring.stack.haproxy_logs import config_for_file
+from gpuledger.monitoring.stack.ledger_settings import add_settings, ask_for_first_bill
 from gpuledger.monitoring.stack.rendering import Rendering
 from gpuledger.monitoring.stack.rules import rule_groups
 from gpuledger.monitoring.stack.server_config import (
@@ -26,6 +28,8 @@ from gpuledger.monitoring.stack.server_config import (
 _SECRETS = "secrets"
 _DASHBOARDS = "/var/lib/grafana/dashboards/gpuledger"
 _GRAFANA_SECRETS = "/etc/grafana/secrets.env"
+_ACCOUNT = "id prometheus || sudo useradd --system --no-create-home --shell /usr/sbin/nologin prometheus"
+_PROGRAM = "/opt/gpuledger/bin/gpuledger"
 _COPY = "sudo cp -r --backup=numbered"
 
 
@@ -33,30 +37,97 @@ def render(context: RenderContext) -> Rendering:
     out = Rendering()
     _add_prometheus(context, out)
     out.add_yaml("alertmanager/alertmanager.yml", alertmanager_config(context.fleet.alerts))
-    out.files["dcgm-exporter/counters.csv"] = counter_file(context.fleet.counters)
     on_nodes, on_server = units.for_nodes(context), units.for_server(context)
     out.files |= {f"systemd/node/{name}.service": text for name, text in on_nodes.items()}
     out.files |= {f"systemd/server/{name}.service": text for name, text in on_server.items()}
-    account = "id prometheus || sudo useradd --system --no-create-home --shell /usr/sbin/nologin prometheus"
-    out.step(
-        "On each GPU node, with DCGM, dcgm-exporter and node-exporter installed:",
-        account,
-        f"sudo install -D --backup=numbered -m 644 dcgm-exporter/counters.csv {units.COUNTER_FILE}",
-        *_start_commands("node", list(on_nodes)),
-    )
-    _add_server_steps(context, out, account, list(on_server))
+    _add_node_steps(context, out, list(on_nodes))
+    _add_server_steps(context, out, list(on_server))
     _add_grafana(context, out)
     if context.fleet.scrape.kube_state_metrics:
         ask_for_allowlists(context, out)
-    out.step("Check that it can be billed from:", f"gpuledger doctor http://{context.fleet.bare_metal.prometheus}")
+    if context.fleet.grafana.loki:
+        _add_shipper(context, out, context.fleet.grafana.loki)
+    if context.installs_service:
+        _add_service(context, out)
+    else:
+        out.step("Check that it can be billed from:", f"gpuledger doctor http://{context.fleet.bare_metal.prometheus}")
     return out
+
+
+def _add_node_steps(context: RenderContext, out: Rendering, services: list[str]) -> None:
+    programs, counters = "node-exporter", []
+    if context.fleet.dcgm:
+        out.files["dcgm-exporter/counters.csv"] = counter_file(context.fleet.counters)
+        programs = "DCGM, dcgm-exporter and node-exporter"
+        counters = [f"sudo install -D --backup=numbered -m 644 dcgm-exporter/counters.csv {units.COUNTER_FILE}"]
+    out.step(f"On each GPU node, with {programs} installed:", _ACCOUNT, *counters, *_start_commands("node", services))
+    if _has_agent(context):
+        out.step(
+            "On each GPU node, install gpuledger's agent with the unit `deploy/systemd/gpuledger-agent.service`, and "
+            f"put `AGENT_OPTIONS=--sink prometheus -o listen=0.0.0.0:{AGENT_PORT}` in `/etc/gpuledger/agent`."
+        )
+
+
+def _has_agent(context: RenderContext) -> bool:
+    return context.fleet.bare_metal.agent or not context.fleet.dcgm
+
+
+def _add_shipper(context: RenderContext, out: Rendering, loki_url: str) -> None:
+    path = context.fleet.logs.haproxy_file
+    out.files["alloy/config.alloy"] = config_for_file(path, context.fleet.cluster, loki_url)
+    out.step(
+        "For the tenants' requests, give HAProxy `option httplog`, and name each backend `TENANT` or `TENANT_...`. "
+        f"On its host, install Grafana Alloy, and let the user `alloy` read `{path}`. Then:",
+        f"{_COPY} alloy/config.alloy /etc/alloy/",
+        "sudo systemctl enable alloy && sudo systemctl restart alloy",
+    )
+
+
+def _add_service(context: RenderContext, out: Rendering) -> None:
+    own = context.fleet.bare_metal
+    urls = [f"http://{own.prometheus}"]
+    if context.size.shards > 1:
+        urls = [f"http://{units.THANOS_QUERY}"] if context.fleet.thanos else []
+    settings = add_settings(context, out, urls, "Its `url` is that of the query layer which joins the shards.")
+    lines = ["[Service]", "ExecStart=", f"ExecStart={_PROGRAM} serve --listen={own.service}"]
+    lines.append(f"EnvironmentFile={_token_folder(context)}/environment")
+    out.files["systemd/ledger/gpuledger.service.d/stack.conf"] = NOTICE + "\n".join([*lines, ""])
+    out.step(
+        "On the server, install gpuledger's service:",
+        "id gpuledger || sudo useradd --system --user-group --home-dir /var/lib/gpuledger gpuledger",
+        "sudo python3 -m venv /opt/gpuledger",
+        'sudo /opt/gpuledger/bin/pip install -c "$SOURCE/constraints.txt" "$SOURCE"',
+        f"sudo install -D --backup=numbered -m 640 -g gpuledger {settings} /etc/gpuledger/gpuledger.toml",
+        'sudo install -m 644 "$SOURCE/deploy/systemd/gpuledger.service" /etc/systemd/system/',
+        *_start_commands("ledger", ["gpuledger"]),
+    )
+    ledger = "GPULEDGER_LEDGER=/var/lib/gpuledger GPULEDGER_CONFIG=/etc/gpuledger/gpuledger.toml"
+    ask_for_first_bill(out, f"sudo -u gpuledger env {ledger} {_PROGRAM}", next(iter(urls), None))
+
+
+def _token_folder(context: RenderContext) -> str:
+    return f"{context.fleet.bare_metal.config_dir}/{_SECRETS}/{SERVICE_SECRET}"
+
+
+def _ask_for_metrics_token(context: RenderContext, out: Rendering) -> None:
+    """Adds the step that makes a token, once as Prometheus reads it and once as the service does."""
+    folder = _token_folder(context)
+    make = "test -s token || openssl rand -hex 24 > token"
+    copy = "sed s/^/GPULEDGER_METRICS_TOKEN=/ token > environment"
+    out.step(
+        "On the server, make the token with which Prometheus reads the service's metrics, and nothing else:",
+        _ACCOUNT,
+        f"sudo install -d -m 700 -o prometheus {folder}",
+        f"sudo -u prometheus sh -ec 'cd {folder}; {make}; {copy}'",
+    )
 
 
 def _add_prometheus(context: RenderContext, out: Rendering) -> None:
     own, jobs, cluster = context.fleet.bare_metal, context.options.jobs, {"cluster": context.fleet.cluster}
     of_gpus = {"scrape_interval": context.gpu_interval, "honor_labels": True}
-    scraped = [_node_job(jobs.dcgm, own.dcgm_port, of_gpus), _node_job(jobs.node, own.node_exporter_port, {})]
-    scraped += [_node_job(jobs.agent, AGENT_PORT, of_gpus)] if own.agent else []
+    scraped = [_node_job(jobs.dcgm, own.dcgm_port, of_gpus)] if context.fleet.dcgm else []
+    scraped.append(_node_job(jobs.node, own.node_exporter_port, {}))
+    scraped += [_node_job(jobs.agent, AGENT_PORT, of_gpus)] if _has_agent(context) else []
     scraped += static_jobs(context, _SECRETS)
     itself = [
         static_job("prometheus", [own.prometheus], cluster),
@@ -109,11 +180,16 @@ def _limit_to_shard(job: Document, shard: int, shards: int) -> Document:
     return job | {"relabel_configs": [*choice, *job.get("relabel_configs", [])]}
 
 
-def _add_server_steps(context: RenderContext, out: Rendering, account: str, services: list[str]) -> None:
+def _add_server_steps(context: RenderContext, out: Rendering, services: list[str]) -> None:
     own, sharded = context.fleet.bare_metal, context.size.shards > 1
     folder = own.config_dir
     for name in token_secrets(context):
-        out.step(f"On the server, put a bearer token in `{folder}/{_SECRETS}/{name}/token`, for `prometheus` alone.")
+        if name == SERVICE_SECRET and context.installs_service:
+            _ask_for_metrics_token(context, out)
+        else:
+            out.step(
+                f"On the server, put a bearer token in `{folder}/{_SECRETS}/{name}/token`, for `prometheus` alone."
+            )
     if context.fleet.thanos:
         instruction = (
             f"Put the bucket's configuration in `{units.bucket_file(context)}`, for `prometheus` alone. "
@@ -127,7 +203,7 @@ def _add_server_steps(context: RenderContext, out: Rendering, account: str, serv
     choose_shard = [f'{_COPY} "prometheus/prometheus-shard-$SHARD.yml" {folder}/prometheus.yml'] if sharded else []
     out.step(
         f"On {'the server of each shard, with its number in SHARD' if sharded else 'the server'}:",
-        account,
+        _ACCOUNT,
         f"sudo mkdir -p {folder}",
         f"sudo install -d -o prometheus {own.data_dir}",
         f"{_COPY} prometheus/. alertmanager/. {folder}/",

@@ -93,6 +93,27 @@ class RenderContext:
         """
         return self.dcgm_namespace if self.fleet.kubernetes.flavour == "openshift" else self.fleet.kubernetes.namespace
 
+    @property
+    def installs_service(self) -> bool:
+        """Whether the stack brings the service, as it does unless the description gives the address of one."""
+        return self.fleet.service and not self.fleet.scrape.gpuledger
+
+    @property
+    def service_namespace(self) -> str:
+        return self.fleet.kubernetes.service_namespace or "gpuledger"
+
+    @property
+    def agent_namespace(self) -> str | None:
+        """The namespace of the agent's pods, or None if the site has no agent."""
+        own = self.fleet.kubernetes
+        return own.agent_namespace or (self.service_namespace if own.health_checks or not self.fleet.dcgm else None)
+
+    @property
+    def service_addresses(self) -> tuple[str, ...]:
+        """The fixed addresses at which the service is scraped."""
+        is_local = self.installs_service and self.target == "bare-metal"
+        return (self.fleet.bare_metal.service,) if is_local else self.fleet.scrape.gpuledger
+
     @cached_property
     def allowlists(self) -> Allowlists:
         own = self.fleet.kubernetes
@@ -101,6 +122,8 @@ class RenderContext:
     @cached_property
     def options(self) -> Options:
         return Options(
+            cluster=self.fleet.cluster,
+            has_loki=bool(self.fleet.grafana.loki),
             scrape_interval_seconds=self.fleet.gpu_interval_seconds,
             evaluation_interval_seconds=self.fleet.other_interval_seconds,
             tenant_namespaces=self.fleet.tenant_namespaces,

@@ -54,6 +54,19 @@ def given(**values: Any) -> Document:
     return {key: value for key, value in values.items() if value not in (None, [], {})}
 
 
+def merge(document: Mapping[str, Any], changes: Mapping[str, Any]) -> Document:
+    """Returns the document with the changes laid over it, table by table. A change of None changes nothing."""
+    merged = dict(document)
+    for key, value in changes.items():
+        if isinstance(value, Mapping):
+            table = document.get(key, {})
+            if isinstance(table, Mapping):
+                merged[key] = merge(table, value)
+        elif value is not None:
+            merged[key] = value
+    return merged
+
+
 def to_camel_case(value: Any) -> Any:
     """Converts the keys of Prometheus's own configuration to the camel case of the operator's resources."""
     if isinstance(value, Mapping):

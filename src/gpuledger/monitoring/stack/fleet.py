@@ -100,6 +100,11 @@ class Kubernetes(Struct, frozen=True, kw_only=True):
     dcgm_namespace: ObjectName | None = None
     agent_namespace: ObjectName | None = None
     service_namespace: ObjectName | None = None
+    health_checks: bool = False
+    """Whether gpuledger's agent checks the nodes' health. It then runs privileged, to read the kernel's log."""
+    trusted_namespaces: tuple[ObjectName, ...] = ()
+    """Further namespaces in which only admins make monitors and rules."""
+    tenant_sample_limit: Annotated[int, Meta(ge=1, le=10**7, description="a whole number from 1 to 10^7")] = 50_000
     slurm_namespace: ObjectName | None = None
     hami_namespace: ObjectName | None = None
     kai_namespace: ObjectName | None = None
@@ -116,6 +121,7 @@ class BareMetal(Struct, frozen=True, kw_only=True):
     data_dir: Folder = "/var/lib/prometheus"
     prometheus: Address = "localhost:9090"
     alertmanager: Address = "localhost:9093"
+    service: Address = "localhost:8080"
     dcgm_port: Port = 9400
     node_exporter_port: Port = 9100
     agent: bool = False
@@ -137,6 +143,7 @@ class Scrape(Struct, frozen=True, kw_only=True):
 class Alerts(Struct, frozen=True, kw_only=True):
     webhook: Url | None = None
     critical_webhook: Url | None = None
+    info_webhook: Url | None = None
     watchdog_webhook: Url | None = None
     runbook_url: Url | None = None
 
@@ -148,6 +155,13 @@ class Grafana(Struct, frozen=True, kw_only=True):
     postgres: Address | None = None
     loki: Url | None = None
     tempo: Url | None = None
+
+
+class Logs(Struct, frozen=True, kw_only=True):
+    """Where HAProxy's access log is, for a fleet that has Loki."""
+
+    haproxy_namespace: ObjectName | None = None
+    haproxy_file: Folder = "/var/log/haproxy.log"
 
 
 class RemoteWrite(Struct, frozen=True, kw_only=True):
@@ -183,6 +197,10 @@ class Fleet(Struct, frozen=True, kw_only=True):
     scrape_interval: Duration | None = None
     scrape_timeout: Duration | None = None
     counters: Literal["full", "lean"] = "full"
+    dcgm: bool = True
+    """If this is false, gpuledger's agent alone measures the GPUs."""
+    service: bool = True
+    """Whether the site runs `gpuledger serve`."""
     tenant_namespaces: Text = ".+"
     hosts: tuple[Hosts, ...] = ()
     load: Load = Load()
@@ -192,6 +210,7 @@ class Fleet(Struct, frozen=True, kw_only=True):
     scrape: Scrape = Scrape()
     alerts: Alerts = Alerts()
     grafana: Grafana = Grafana()
+    logs: Logs = Logs()
     remote_write: tuple[RemoteWrite, ...] = ()
     federation: Federation | None = None
     thanos: Thanos | None = None

@@ -9,6 +9,7 @@ from gpuledger.core.documents.toml import KeyLines, KeyPath
 from gpuledger.core.documents.validation import InvalidValue, Validator
 from gpuledger.core.errors import InputError
 from gpuledger.model.settings.file import limited_content
+from gpuledger.monitoring.stack.documents import merge
 from gpuledger.monitoring.stack.fleet import Fleet
 
 _MOST_LISTED = 50
@@ -27,7 +28,7 @@ class Description:
         self._changes = changes
         document = self._parse() if isinstance(source, Path) else source
         validator = _FleetValidator()
-        self.fleet: Fleet = validator.read_table(_apply_changes(document, changes), Fleet).struct
+        self.fleet: Fleet = validator.read_table(merge(document, changes), Fleet).struct
         self._errors = validator.errors
 
     def require_valid(self, further_errors: list[InvalidValue]) -> None:
@@ -54,19 +55,6 @@ class Description:
             return toml.parse(self._text)
         except ValueError as error:
             raise InputError(f"{self._path} is not valid TOML: {error}. Write key = value, text in quotes.") from None
-
-
-def _apply_changes(document: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the document with the changes laid over it, table by table. A change of None changes nothing."""
-    merged = dict(document)
-    for key, value in changes.items():
-        if isinstance(value, Mapping):
-            table = document.get(key, {})
-            if isinstance(table, Mapping):
-                merged[key] = _apply_changes(table, value)
-        elif value is not None:
-            merged[key] = value
-    return merged
 
 
 def _is_changed(changes: Any, path: KeyPath) -> bool:

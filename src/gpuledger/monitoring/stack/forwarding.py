@@ -2,6 +2,7 @@
 
 from gpuledger.monitoring.stack.bill_inputs import keep_pattern
 from gpuledger.monitoring.stack.context import RenderContext
+from gpuledger.monitoring.stack.dashboards.neighbours import SLURM_SERIES, WEKA_SERIES
 from gpuledger.monitoring.stack.documents import Document, given
 from gpuledger.monitoring.stack.fleet import Federation, Fleet, RemoteWrite
 
@@ -10,6 +11,9 @@ _HEALTH = (
     "DCGM_FI_DEV_(XID_ERROR|ECC_DBE_|NVLINK_RECOVERY_).*",
     "node_(load1|memory_MemAvailable_bytes|infiniband_state_id)",
     "gpuledger_.*",
+    "nvcre_.*",
+    *SLURM_SERIES,
+    *WEKA_SERIES,
     "up",
 )
 _AGGREGATES = "(fleet|gpu_model):.*"

@@ -9,7 +9,7 @@ from gpuledger.model.settings.sections.budgets import Budget
 from gpuledger.model.settings.sections.waste import Waste
 
 # The remote-write and federation filters keep the series whose names have these prefixes.
-RECORDED_PREFIXES = ("tenant:", "node:gpu", "gpu_model:", "gpu:", "fleet:")
+RECORDED_PREFIXES = ("tenant:", "node:gpu", "node:infiniband", "node:fabric_manager", "gpu_model:", "gpu:", "fleet:")
 # This is the uid of the chart's own data source.
 DATASOURCE_UID = "prometheus"
 
@@ -28,6 +28,9 @@ class Jobs(Struct, frozen=True, kw_only=True):
 
 
 class Options(Struct, frozen=True, kw_only=True):
+    cluster: str | None = None
+    """The cluster of the series that name none. Prometheus does not put its external labels on what it stores."""
+    has_loki: bool = False
     scrape_interval_seconds: int = 15
     """The interval at which the GPUs are scraped."""
     evaluation_interval_seconds: int = 30

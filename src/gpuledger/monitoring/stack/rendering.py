@@ -5,6 +5,12 @@ from dataclasses import dataclass, field
 from gpuledger.monitoring.stack.documents import yaml_text
 
 INSTRUCTIONS = "APPLY.md"
+_VARIABLES = {
+    "SOURCE": "the folder with gpuledger's source",
+    "REGISTRY": "a path in your own registry that the cluster can pull from, such as `registry.example.org/gpus`",
+    "SECRETS": "a private folder for passwords and tokens, outside this one",
+    "SETTINGS": "the path of your settings file",
+}
 
 
 @dataclass
@@ -25,6 +31,9 @@ class Rendering:
 
     def instructions(self) -> str:
         parts = ["# Applying this stack", "Written by `gpuledger stack render`. Run the commands in this folder."]
+        used = " ".join(self.commands)
+        if variables := [f"- `{name}`: {meaning}" for name, meaning in _VARIABLES.items() if f"${name}" in used]:
+            parts += ["First set these variables in your shell:", "\n".join(variables)]
         for number, (text, commands) in enumerate(self.steps, 1):
             parts.append(f"{number}. {text}")
             if commands:

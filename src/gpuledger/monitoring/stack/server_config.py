@@ -48,9 +48,8 @@ def bearer(secrets: str, name: str) -> Document:
 def token_secrets(context: RenderContext) -> list[str]:
     """Returns the names of the secrets that hold Prometheus's bearer tokens."""
     fleet = context.fleet
-    service = fleet.scrape.gpuledger or (context.target == "kubernetes" and fleet.kubernetes.service_namespace)
     remote = {remote.token_secret for remote in fleet.remote_write if remote.token_secret}
-    return sorted(remote | ({SERVICE_SECRET} if service else set()))
+    return sorted(remote | ({SERVICE_SECRET} if context.service_addresses else set()))
 
 
 def static_job(name: str, addresses: Sequence[str], labels: dict[str, str], **more: object) -> Document:
@@ -66,7 +65,7 @@ def static_jobs(context: RenderContext, secrets: str) -> list[Document]:
         static_job(jobs.schedulers, scrape.schedulers, labels, honor_labels=True),
         static_job(jobs.weka, scrape.weka, labels | {"storage": "weka"}),
         # The service's series name the clusters that they are about, so they get no `cluster` label here.
-        static_job(jobs.service, scrape.gpuledger, {}, honor_labels=True, **bearer(secrets, SERVICE_SECRET)),
+        static_job(jobs.service, context.service_addresses, {}, honor_labels=True, **bearer(secrets, SERVICE_SECRET)),
     ]
     return [job for job in every if "targets" in job["static_configs"][0]]
 

@@ -46,9 +46,12 @@ def for_nodes(context: RenderContext) -> dict[str, str]:
         prepared.append(f"ExecStartPre=mkdir -p {own.job_mapping_dir}")
     listening = f"--web.listen-address=:{own.node_exporter_port}"
     engine = ["nv-hostengine", "-n", "--service-account", "nvidia-dcgm"]
-    return {
+    of_dcgm = {
         "nvidia-dcgm": _format_unit("NVIDIA DCGM host engine", engine, [_DCGM_HOME]),
         "nvidia-dcgm-exporter": _format_unit("NVIDIA DCGM exporter", exporter, prepared, after="nvidia-dcgm.service"),
+    }
+    return {
+        **(of_dcgm if context.fleet.dcgm else {}),
         node_exporter: _format_unit("Node exporter", [node_exporter, listening, *NODE_EXPORTER_FLAGS], _CONFINED),
     }
 

@@ -178,5 +178,10 @@ def _check_bare_metal(context: RenderContext) -> Iterator[InvalidValue]:
     fleet = context.fleet
     if fleet.kubernetes.existing:
         yield error_at(("kubernetes", "existing"), "is for --target kubernetes", "Leave it out.")
+    if context.installs_service and fleet.bare_metal.service in (
+        fleet.bare_metal.prometheus,
+        fleet.bare_metal.alertmanager,
+    ):
+        yield error_at(("bare_metal", "service"), "is the address of another program too", "Give it another port.")
     if fleet.bare_metal.prometheus == fleet.bare_metal.alertmanager:
         yield error_at(("bare_metal", "alertmanager"), "is Prometheus's address too", "Give it another port.")

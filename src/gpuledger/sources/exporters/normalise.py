@@ -22,6 +22,7 @@ from gpuledger.model.metrics import (
     KUBE_REQUESTS,
     PER_HOLDER_METRICS,
     RATIO_OR_PERCENT,
+    TENANT_MONITOR_LABEL,
     UNITS,
     XID_METRICS,
     Metric,
@@ -34,6 +35,7 @@ from gpuledger.sources.exporters import amd, dcgm, fraction_gauges, fractions, h
 from gpuledger.sources.exporters.cluster_label import ClusterCorrector
 from gpuledger.sources.exporters.gpu_labels import KNOWN_LABELS, origin_of
 from gpuledger.sources.exporters.name_case import NameCase
+from gpuledger.sources.exporters.tenant_monitors import HOW_TO_TRUST, describe_tenants_series
 from gpuledger.sources.inference.counters import CounterReader, CounterTally, without_untimed_starts
 from gpuledger.sources.samples import NO_TIME, Labels, Samples, first_label
 
@@ -50,6 +52,7 @@ class Tally:
 
     dropped: Counter[str] = field(default_factory=Counter)
     without_card: Counter[str] = field(default_factory=Counter)
+    from_tenants: set[str] = field(default_factory=set)
     ratio_was_percent: bool = False
     gaps: int = 0
     long_gaps: int = 0
@@ -59,6 +62,7 @@ class Tally:
     def add(self, more: "Tally") -> None:
         self.dropped += more.dropped
         self.without_card += more.without_card
+        self.from_tenants |= more.from_tenants
         self.ratio_was_percent |= more.ratio_was_percent
         self.gaps += more.gaps
         self.long_gaps += more.long_gaps
@@ -67,6 +71,10 @@ class Tally:
 
     def findings(self, where: str) -> Iterator[Finding]:
         yield from self.counters.findings(where)
+        if self.from_tenants:
+            yield Finding(
+                "series_from_tenant", "warning", where, describe_tenants_series(self.from_tenants), HOW_TO_TRUST
+            )
         if self.long_gaps > max(2, self.gaps / 10):
             yield Finding(
                 "sparse_samples",
@@ -158,6 +166,9 @@ class Normaliser:
         names = [name for name, metric in self.metrics.items() if metric.signal == Signal.UTILIZATION]
         names = [name for name in names if name not in PER_HOLDER_METRICS]
         has = f" It has {some_of(found)}." if found else ""
+        if self.tally.from_tenants:
+            reason = describe_tenants_series(self.tally.from_tenants)
+            return SourceError(f"{where} has no GPU series of its own. {reason} {HOW_TO_TRUST}")
         if self.tally.without_card:
             has = f" It has {some_of(self.tally.without_card)}, but with no UUID label."
         return SourceError(
@@ -210,7 +221,7 @@ class Normaliser:
 
     def by_cluster(self, samples: Samples) -> Iterator[tuple[str, Samples]]:
         """Yields each cluster's samples, with their names in the usual letter case and no false serial numbers."""
-        samples = self.name_case.restore_case(samples)
+        samples = self._without_tenants_series(self.name_case.restore_case(samples))
         self._shared_serials |= amd.find_shared_serials(samples, self.telemetry)
         if self._shared_serials:
             samples = amd.remove_serials(samples, self._shared_serials)
@@ -221,6 +232,12 @@ class Normaliser:
             raise SourceError(f"The samples name over {MOST_CLUSTERS:,} clusters. Check their `cluster` label.")
         for cluster in sorted(set(clusters)):
             yield cluster, samples.only_series([name == cluster for name in clusters])
+
+    def _without_tenants_series(self, samples: Samples) -> Samples:
+        """Leaves out what tenants' monitors made. That goes for token counters too, since they can divide a bill."""
+        theirs = [labels for labels in samples.labels if TENANT_MONITOR_LABEL in labels]
+        self.tally.from_tenants.update(one[TENANT_MONITOR_LABEL] for one in theirs if self.wants(one["__name__"]))
+        return samples.only_series([TENANT_MONITOR_LABEL not in one for one in samples.labels]) if theirs else samples
 
     def origin(self, labels: Labels) -> Origin | None:
         """Returns what a series' labels say, or None if they name no card."""

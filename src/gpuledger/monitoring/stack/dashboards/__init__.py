@@ -3,12 +3,14 @@
 import warnings
 from typing import Any
 
+from gpuledger.monitoring.stack.dashboards.cost import cost_board
 from gpuledger.monitoring.stack.dashboards.fleet import fleet_board
 from gpuledger.monitoring.stack.dashboards.inference import inference_board
+from gpuledger.monitoring.stack.dashboards.neighbours import neighbours_board
 from gpuledger.monitoring.stack.dashboards.node import node_board
 from gpuledger.monitoring.stack.dashboards.readiness import readiness_board
 from gpuledger.monitoring.stack.dashboards.server import server_board
-from gpuledger.monitoring.stack.dashboards.tenants import cost_board, tenant_board
+from gpuledger.monitoring.stack.dashboards.tenant import tenant_board
 from gpuledger.monitoring.stack.options import Options
 
 
@@ -20,6 +22,7 @@ def dashboards(options: Options) -> dict[str, dict[str, Any]]:
         "cost": cost_board(options),
         "inference": inference_board(options),
         "nodes": node_board(options),
+        "slurm-weka": neighbours_board(),
         "prometheus": server_board(),
         "readiness": readiness_board(options),
     }

@@ -1,15 +1,30 @@
 """The dashboard of the fleet and its capacity, which reads only recorded series."""
 
-from gpuledger.monitoring.stack.dashboards.layout import CLUSTER, IN_CLUSTER, Dashboard, Kind, Panel, once
+from gpuledger.monitoring.stack.dashboards.layout import (
+    CLUSTER,
+    IN_CLUSTER,
+    LABELS_ONLY,
+    NEEDS_AGENT,
+    Dashboard,
+    Kind,
+    Panel,
+    Variable,
+    ahead,
+    once,
+)
+from gpuledger.monitoring.stack.rules.promql import join_labels
+from gpuledger.monitoring.stack.rules.verdicts import FAULT_LABELS, FAULTS, VERDICTS
+
+_STEP = "$__interval"
 
 
 def fleet_board() -> Dashboard:
     return Dashboard(
         "GPU fleet and capacity",
         "How much of the fleet is held, how busy it is, and which GPUs are stranded.",
-        "now-30d",
-        (CLUSTER,),
-        {"Now": _now(), "Capacity": _capacity(), "Where": _where()},
+        "now-7d",
+        (CLUSTER, Variable("node", f"node:gpus:count{{{IN_CLUSTER}}}")),
+        {"Now": _now(), "Health": _health(), "Capacity": _capacity(), "Where": _where()},
     )
 
 
@@ -18,8 +33,10 @@ def _total(name: str) -> str:
 
 
 def _mean(name: str, period: str, *labels: str) -> str:
-    """Returns a total's mean over a period, summed over clusters."""
-    return f"sum by ({', '.join(labels)}) ({once(f'avg_over_time({name}{{{IN_CLUSTER}}}[{period}])', *labels)})"
+    """Returns a total's mean over a period, or over each step of a chart, summed over clusters."""
+    selector = f"{name}{{{IN_CLUSTER}}}"
+    mean = ahead(selector, "avg") if period == _STEP else f"avg_over_time({selector}[{period}])"
+    return f"sum by ({', '.join(labels)}) ({once(mean, *labels)})"
 
 
 def _utilization(level: str, period: str, *labels: str) -> str:
@@ -38,7 +55,7 @@ def _now() -> list[Panel]:
         Panel(Kind.STAT, "GPUs reporting", "none", _total("fleet:gpus:count"), width=4),
         Panel(Kind.STAT, "GPUs held", "none", _total("fleet:gpus_held:sum"), "A slice counts its share.", width=4),
         Panel(Kind.STAT, "Utilization", "percent", utilization, width=4),
-        Panel(Kind.STAT, "SM occupancy", "percent", occupancy, "Needs the SM occupancy counter.", width=4),
+        Panel(Kind.STAT, "SM occupancy", "percent", occupancy, width=4, if_empty="Needs its counter"),
         Panel(Kind.STAT, "Power", "watt", _total("fleet:gpu_power_watts:sum"), width=4),
         Panel(Kind.STAT, "Hottest GPU", "celsius", hottest, width=4),
         *(
@@ -48,18 +65,38 @@ def _now() -> list[Panel]:
     ]
 
 
+def _health() -> list[Panel]:
+    verdicts = f"{VERDICTS}{{{IN_CLUSTER}}}"
+
+    def nodes(number: int) -> str:
+        return f"sum({once(f'{verdicts} == bool {number}', 'node')})"
+
+    counts = {
+        "critical": nodes(2),
+        "warning": nodes(1),
+        "unknown": nodes(3),
+        "checked": f"count({once(verdicts, 'node')})",
+    }
+    faults = once(f"{FAULTS}{{{IN_CLUSTER}}}", "node", *FAULT_LABELS)
+    about = "The nodes that have a check with each verdict. Only a critical one makes a node unfit for work."
+    return [
+        Panel(Kind.RANKING, "Nodes by verdict", "none", counts, about, width=6, if_empty=NEEDS_AGENT),
+        Panel(Kind.TABLE, "Standing faults", LABELS_ONLY, faults, width=18, if_empty=f"None is known. {NEEDS_AGENT}"),
+    ]
+
+
 def _capacity() -> list[Panel]:
     def peak(name: str) -> str:
-        return once(f"max_over_time({name}{{{IN_CLUSTER}}}[$__interval])")
+        return once(ahead(f"{name}{{{IN_CLUSTER}}}", "max"))
 
-    utilization = {"Mean": _utilization("fleet", "$__interval"), "Peak {{cluster}}": peak("fleet:gpu_utilization:avg")}
+    utilization = {"Mean": _utilization("fleet", _STEP), "Peak {{cluster}}": peak("fleet:gpu_utilization:avg")}
     held = {
-        "Reporting": _mean("fleet:gpus:count", "$__interval"),
-        "Held": _mean("fleet:gpus_held:sum", "$__interval"),
+        "Reporting": _mean("fleet:gpus:count", _STEP),
+        "Held": _mean("fleet:gpus_held:sum", _STEP),
         "Peak held {{cluster}}": peak("fleet:gpus_held:sum"),
     }
-    by_model = {"{{gpu_model}}": _utilization("gpu_model", "$__interval", "gpu_model")}
-    held_by_model = {"{{gpu_model}}": _mean("gpu_model:gpus_held:sum", "$__interval", "gpu_model")}
+    by_model = {"{{gpu_model}}": _utilization("gpu_model", _STEP, "gpu_model")}
+    held_by_model = {"{{gpu_model}}": _mean("gpu_model:gpus_held:sum", _STEP, "gpu_model")}
     return [
         Panel(Kind.LINES, "Utilization, mean and peak", "percent", utilization, step="1h"),
         Panel(
@@ -76,19 +113,27 @@ def _capacity() -> list[Panel]:
 
 
 def _where() -> list[Panel]:
-    cards = {"{{cluster}} {{node}} GPU {{gpu}}": once(f"gpu:card_utilization:avg1h{{{IN_CLUSTER}}}", "node", "gpu")}
-    tenants = once(f"avg_over_time(tenant:gpu_utilization:avg{{{IN_CLUSTER}}}[$__interval])", "namespace")
-    waits = once(f"max_over_time(fleet:scheduler_queue_time_p95:5m{{{IN_CLUSTER}}}[$__interval])", "priority_class")
+    chosen = f'{{{IN_CLUSTER}, node=~"$node"}}'
+    past = once(f"gpu:card_utilization:avg1h{chosen} offset -1h", "node", "gpu")
+    # The running hour has no recorded mean yet. `@ end()` has it worked out once, and not for each point.
+    running = once(f"avg_over_time(gpu:card_activity:ratio{chosen}[1h] @ end() offset -1h)", "node", "gpu")
+    hours = f"{past} or (100 * {running} and on () vector(time()) > $__to / 1000 - 3600)"
+    # Prometheus sorts series by their labels. Without one that comes first, all the GPUs 0 would be together.
+    cards = {"{{cluster}} {{node}} GPU {{gpu}}": join_labels(hours, "card", " ", ("cluster", "node", "gpu"))}
+    busy = once(ahead(f"tenant:gpu_utilization:avg{{{IN_CLUSTER}}}", "avg"), "namespace")
+    tenants, nobody = {"{{cluster}} {{namespace}}": busy}, "No tenant has held a GPU"
+    waits = once(ahead(f"fleet:scheduler_queue_time_p95:5m{{{IN_CLUSTER}}}", "max"), "priority_class")
     about = "An hour's mean. A dark row is a stranded GPU, a dark column a gap in the schedule, and a hole no reading."
     return [
-        Panel(Kind.HEATMAP, "Utilization by GPU", "percent", cards, about, width=24, step="1h"),
-        Panel(Kind.HEATMAP, "Utilization by tenant", "percent", {"{{cluster}} {{namespace}}": tenants}, step="1h"),
+        Panel(Kind.HEATMAP, "Utilization by GPU", "percent", cards, about, width=24, height=14, step="1h"),
+        Panel(Kind.HEATMAP, "Utilization by tenant", "percent", tenants, step="1h", if_empty=nobody),
         Panel(
             Kind.LINES,
             "Queue time p95 by priority class",
             "s",
             {"{{cluster}} {{priority_class}}": waits},
-            "The worst five minutes of each hour, with the pods that still waited. Needs kube-state-metrics.",
+            "The worst five minutes of each hour, with the pods that still waited.",
             step="1h",
+            if_empty="No GPU pod has waited. Needs kube-state-metrics",
         ),
     ]

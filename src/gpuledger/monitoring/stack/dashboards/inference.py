@@ -1,10 +1,12 @@
 """The dashboard of served models. Its figures are the ledger's, since PromQL knows neither prices nor workers."""
 
-from gpuledger.monitoring.stack.dashboards.layout import Dashboard, Kind, Panel, Variable, money
+from gpuledger.monitoring.stack.dashboards.layout import Dashboard, Kind, Panel, Variable, ahead, if_empty, money
 from gpuledger.monitoring.stack.options import Options
 
 _FROM_THE_LEDGER = "From gpuledger serve, for the month so far."
 _PRICE = f"{_FROM_THE_LEDGER} The cost is the bill's for all of a model's pods, with their idle time."
+_OVERALL_PRICE = 'gpuledger_model_month_cost_per_million_tokens{model=~"$model", kind="all"}'
+_NEEDS_TOKENS = "Needs gpuledger serve, a [[rate]] and a scrape of the inference servers"
 
 
 def _by_model(name: str, matchers: str = "", *labels: str) -> str:
@@ -23,6 +25,7 @@ def inference_board(options: Options) -> Dashboard:
     # Where every model serves, the idle cost is a known 0.
     idle_cost = f"sum({cost} * ({tokens} == bool 0))"
     split = f"{_PRICE} A split is measured by prefill and decode time, or else estimated by a stated weight."
+    so_far = f"max by (model) ({ahead(_OVERALL_PRICE)})"
     # Grafana cuts long names off at their end, and an estimate must stay marked.
     marked = "{{split}}: {{model}}"
 
@@ -39,7 +42,7 @@ def inference_board(options: Options) -> Dashboard:
         ],
         "The cost of a million tokens": [
             ranking("Input and output together", unit, _price_of("all"), _PRICE),
-            Panel(Kind.LINES, "As the month went on", unit, {"{{model}}": _price_of("all")}, _PRICE),
+            Panel(Kind.LINES, "As the month went on", unit, {"{{model}}": so_far}, _PRICE, step="2m"),
             ranking("Input", unit, _price_of("input", "split"), split, marked),
             ranking("Output", unit, _price_of("output", "split"), split, marked),
         ],
@@ -54,5 +57,6 @@ def inference_board(options: Options) -> Dashboard:
             )
         ],
     }
+    rows = {title: if_empty(_NEEDS_TOKENS, *panels) for title, panels in rows.items()}
     model = Variable("model", "gpuledger_model_month_gpu_hours")
     return Dashboard("GPU inference", "What served models cost, by the token.", "now/M", (model,), rows)

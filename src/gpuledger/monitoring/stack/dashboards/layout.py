@@ -1,6 +1,6 @@
 """Describes a dashboard as plain values, which `grafana.py` turns into Grafana's model."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum, auto
 
 
@@ -23,16 +23,29 @@ class Panel:
     kind: Kind
     title: str
     unit: str
-    """One of Grafana's unit ids."""
+    """One of Grafana's unit ids, or LABELS_ONLY."""
     queries: str | dict[str, str]
     """One query, or several by their legends."""
     about: str = ""
     _: KW_ONLY
     width: int = 12
     """The width in Grafana's grid, which has 24 columns."""
+    height: int | None = None
     step: str = ""
     """The shortest step between points."""
     warn_above: float | None = None
+    """A figure is red from this value on."""
+    is_failure: bool = False
+    """Whether all that a chart shows is a failure, and so is red."""
+    states: dict[int, tuple[str, str]] | None = None
+    """The word and the colour that stand for each value."""
+    decimals: int | None = None
+    since: str = ""
+    """The panel's own period, such as 24h, in place of the dashboard's."""
+    if_empty: str = ""
+    """What the panel says when it has no data: what to turn on, or that nothing has happened."""
+    from_logs: bool = False
+    """Whether its queries are LogQL, for Loki."""
 
     @property
     def is_instant(self) -> bool:
@@ -57,6 +70,12 @@ class Dashboard:
     rows: dict[str, list[Panel]]
 
 
+# A table with this unit has no column for its value, which is always 1.
+LABELS_ONLY = "string"
+MONEY = "currency:financial:"
+NEEDS_SERVICE = "Needs gpuledger serve, with a [[source]]"
+NEEDS_PRICE = "Needs gpuledger serve, with a [[source]] and a [[rate]]"
+NEEDS_AGENT = "Needs the agent: kubernetes.health_checks or bare_metal.agent"
 CLUSTER = Variable("cluster", "fleet:gpus:count")
 IN_CLUSTER = 'cluster=~"$cluster"'
 
@@ -66,5 +85,20 @@ def once(expr: str, *labels: str) -> str:
     return f"max by ({', '.join(('cluster', *labels))}) ({expr})"
 
 
+def ahead(selector: str, operation: str = "last") -> str:
+    """Returns the last value, or another summary, of the step that begins at each point of a chart.
+
+    Grafana rounds a chart's end down to a whole step. If a point looked back, the newest data would not be shown, and a
+    month's chart would stay empty for the first hour.
+    """
+    return f"{operation}_over_time({selector}[$__interval] offset -$__interval)"
+
+
 def money(currency: str) -> str:
-    return f"prefix:{currency} "
+    """Returns the unit that has separators, and does not round to thousands."""
+    return f"{MONEY}{currency} "
+
+
+def if_empty(text: str, *panels: Panel) -> list[Panel]:
+    """Gives the text to those of the panels that have none of their own."""
+    return [replace(panel, if_empty=panel.if_empty or text) for panel in panels]

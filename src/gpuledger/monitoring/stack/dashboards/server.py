@@ -1,6 +1,6 @@
 """The dashboard of Prometheus's own health, from its scrape of itself."""
 
-from gpuledger.monitoring.stack.dashboards.layout import Dashboard, Kind, Panel, Variable
+from gpuledger.monitoring.stack.dashboards.layout import Dashboard, Kind, Panel, Variable, if_empty
 from gpuledger.monitoring.stack.rules.health_alerts import REMOTE_WRITE_SENT
 
 _CHOSEN = '{instance=~"$instance"}'
@@ -19,9 +19,10 @@ def _each(title: str, unit: str, expr: str, about: str = "") -> Panel:
 
 
 def server_board() -> Dashboard:
-    rows = {"Storage": _storage(), "Scrapes and rules": _scrapes_and_rules(), "Remote write": _remote_write()}
+    remote_write = if_empty("Needs a [[remote_write]]", *_remote_write())
+    rows = {"Storage": _storage(), "Scrapes and rules": _scrapes_and_rules(), "Remote write": remote_write}
     variables = (Variable("instance", "prometheus_build_info"),)
-    return Dashboard("Prometheus health", "Whether the server keeps up, and has room.", "now-24h", variables, rows)
+    return Dashboard("Prometheus health", "Whether the server keeps up, and has room.", "now-6h", variables, rows)
 
 
 def _storage() -> list[Panel]:
@@ -45,14 +46,23 @@ def _storage() -> list[Panel]:
 def _scrapes_and_rules() -> list[Panel]:
     load = f"{_value('rule_group_last_duration_seconds')} / {_value('rule_group_interval_seconds')}"
     short = f'label_replace({load}, "group", "$1", "rule_group", ".*;(.*)")'
+    reloaded = {"Outcome": f"min by (instance) ({_value('config_last_reload_successful')})"}
     failures = {
         "{{instance}} failed": _rate("rule_evaluation_failures_total"),
         "{{instance}} missed": _rate("rule_group_iterations_missed_total"),
     }
     return [
-        Panel(Kind.LINES, "Targets down", "none", {"{{job}}": "sum by (job) (1 - up)"}, width=8),
+        Panel(
+            Kind.LINES,
+            "Targets down",
+            "none",
+            {"{{job}}": "sum by (job) (1 - up)"},
+            width=8,
+            is_failure=True,
+            decimals=0,
+        ),
         Panel(Kind.LINES, "Slowest scrape", "s", {"{{job}}": "max by (job) (scrape_duration_seconds)"}, width=8),
-        _each("Last reload failed", "none", f"1 - {_value('config_last_reload_successful')}"),
+        Panel(Kind.TABLE, "Last reload", "none", reloaded, width=8, states={0: ("failed", "red"), 1: ("ok", "green")}),
         Panel(
             Kind.LINES,
             "Rule groups' time, of their interval",
@@ -60,7 +70,7 @@ def _scrapes_and_rules() -> list[Panel]:
             {"{{instance}} {{group}}": f"max by (instance, group) ({short})"},
             "A group that takes its whole interval misses evaluations.",
         ),
-        Panel(Kind.LINES, "Rule evaluations lost", "ops", failures),
+        Panel(Kind.LINES, "Rule evaluations lost", "ops", failures, is_failure=True),
     ]
 
 
@@ -70,5 +80,5 @@ def _remote_write() -> list[Panel]:
     return [
         Panel(Kind.LINES, "Behind by", "s", {queue: f"timestamp({sent}) - ({sent} > 0)"}, width=8),
         Panel(Kind.LINES, "Samples waiting", "short", {queue: _value("remote_storage_samples_pending")}, width=8),
-        Panel(Kind.LINES, "Samples refused", "ops", {queue: refused}, width=8),
+        Panel(Kind.LINES, "Samples refused", "ops", {queue: refused}, width=8, is_failure=True),
     ]

@@ -3,7 +3,7 @@
 from gpuledger.monitoring.stack.context import RenderContext
 from gpuledger.monitoring.stack.dashboards import dashboards
 from gpuledger.monitoring.stack.documents import json_text
-from gpuledger.monitoring.stack.kubernetes import chart, exporter, openshift, plain
+from gpuledger.monitoring.stack.kubernetes import chart, exporter, openshift, plain, service, shipper
 from gpuledger.monitoring.stack.kubernetes.objects import config_map
 from gpuledger.monitoring.stack.rendering import Rendering
 from gpuledger.monitoring.stack.server_config import ask_for_allowlists
@@ -22,13 +22,21 @@ def render(context: RenderContext) -> Rendering:
         "openshift": openshift.add,
         "plain": plain.add,
     }
-    flavours[own.flavour](context, out)
-    exporter.add(context, out)
+    # The service's monitor needs the operator's definitions, and a plain Prometheus needs the service's token.
+    parts = [flavours[own.flavour], service.install]
+    for add in reversed(parts) if own.flavour == "plain" else parts:
+        add(context, out)
+    if context.fleet.dcgm:
+        exporter.add(context, out)
+    if context.fleet.grafana.loki:
+        shipper.add(context, out)
     if own.kube_state_namespace:
         ask_for_allowlists(context, out)
     if own.kueue_namespace:
         _ask_for_kueue(context, out)
-    out.step("Forward Prometheus's port to this machine, and check it:", "gpuledger doctor http://localhost:9090")
+    service.finish(context, out)
+    if own.flavour == "chart" and not own.existing:
+        chart.ask_to_open_grafana(context, out)
     return out
 
 

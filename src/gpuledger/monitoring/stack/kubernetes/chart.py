@@ -1,12 +1,15 @@
 """Renders the values for kube-prometheus-stack: all of them, or only what a running release lacks."""
 
+from gpuledger.core.findings import some_of
 from gpuledger.monitoring.stack.alerting import alertmanager_config
 from gpuledger.monitoring.stack.context import SERVICE_SECRET, RenderContext
-from gpuledger.monitoring.stack.documents import Document, given, quantity, to_camel_case
-from gpuledger.monitoring.stack.kubernetes import long_term, monitors
+from gpuledger.monitoring.stack.documents import Document, given, merge, quantity, to_camel_case
+from gpuledger.monitoring.stack.kubernetes import long_term, monitors, tenants
 from gpuledger.monitoring.stack.kubernetes.objects import (
     APPLY,
+    COMMUNITY_CHARTS,
     SECRETS,
+    add_repository,
     ask_for_secret,
     ask_for_token,
     create,
@@ -48,7 +51,8 @@ _FILE_SYSTEM_FLAGS = (
 def install(context: RenderContext, out: Rendering) -> None:
     """Adds the files and steps that install a new release of the chart."""
     own, grafana = context.fleet.kubernetes, context.fleet.grafana
-    out.add_yaml("values/kube-prometheus-stack.yaml", _values(context))
+    out.add_yaml("values/kube-prometheus-stack.yaml", merge(_values(context), _confinement(context)))
+    out.add_yaml("manifests/sample-limit.yaml", *tenants.sample_limit_policy(context))
     out.step("Create the namespace:", create(f"namespace {own.namespace}"))
     login = "Grafana's administrator as `username` and `password`"
     ask_for_secret(out, grafana.admin_secret, own.namespace, login, "username", "password")
@@ -56,7 +60,8 @@ def install(context: RenderContext, out: Rendering) -> None:
         ask_for_secret(out, _DATABASE_SECRET, own.namespace, "the `password` of PostgreSQL's user grafana", "password")
     _add_common_parts(context, out)
     out.step(
-        "Install the chart, with its repository added as `prometheus-community`. Then add the rest:",
+        "Install Prometheus, Alertmanager and Grafana. Then add the monitors, rules and dashboards:",
+        add_repository(*COMMUNITY_CHARTS),
         f"helm upgrade --install {own.release} {_CHART} --version {CHART_VERSION} --namespace {own.namespace} "
         "--values values/kube-prometheus-stack.yaml",
         f"kubectl {APPLY}",
@@ -71,7 +76,7 @@ def add_to(context: RenderContext, out: Rendering) -> None:
     remotes = [operator_remote_write(context, remote) for remote in context.fleet.remote_write]
     additions = given(additionalRemoteWrite=remotes) | _additions(context)
     patches = {
-        "label-allowlist": {"kube-state-metrics": context.allowlists.as_values()},
+        "label-allowlist": {"kube-state-metrics": context.allowlists.as_values() | tenants.UNLIMITED_SUBCHART},
         "node-exporter": {"prometheus-node-exporter": _monitored_node_exporter()},
     }
     if additions:
@@ -79,14 +84,48 @@ def add_to(context: RenderContext, out: Rendering) -> None:
     for name, patch in patches.items():
         out.add_yaml(f"patches/{name}.yaml", patch)
     where = f"--namespace {own.namespace}"
+    upgrade = (
+        f"helm upgrade {own.release} {_CHART} {where} --reuse-values "
+        f"""--version "$(helm get metadata {own.release} {where} | awk '$1 == "VERSION:" {{print $2}}')" """
+    )
     out.step(
         "A list in a patch replaces the release's own, so copy into the patches what the first command shows of "
         "yours. The second keeps the chart's version:",
         f"helm get values {own.release} {where}",
-        f"helm upgrade {own.release} {_CHART} {where} --reuse-values "
-        f"""--version "$(helm get metadata {own.release} {where} | awk '$1 == "VERSION:" {{print $2}}')" """
-        + " ".join(f"--values patches/{name}.yaml" for name in patches),
+        upgrade + " ".join(f"--values patches/{name}.yaml" for name in patches),
     )
+    out.add_yaml("patches/tenants.yaml", _confinement(context))
+    out.add_yaml("patches/sample-limit.yaml", *tenants.sample_limit_policy(context))
+    out.step(
+        "If tenants can make monitors or rules, they can forge the series that the bill is read from, and this step "
+        f"stops that. Outside {some_of(tenants.trusted_namespaces(context))}, a rule will then see only the series of "
+        "its own namespace's monitors. So first name your admins' other namespaces in "
+        "`kubernetes.trusted_namespaces`, and render again:",
+        upgrade + "--values patches/tenants.yaml",
+        "kubectl apply --server-side --filename patches/sample-limit.yaml",
+    )
+
+
+def replica_urls(context: RenderContext) -> list[str]:
+    """Returns each replica's own address. Their Service would answer from any of them, also from one with a gap."""
+    pods = (f"prometheus-{_FULL_NAME}-prometheus-{number}" for number in range(context.fleet.prometheus.replicas))
+    return [f"http://{pod}.prometheus-operated.{context.namespace}.svc:9090" for pod in pods]
+
+
+def ask_to_open_grafana(context: RenderContext, out: Rendering) -> None:
+    own = context.fleet.kubernetes
+    name = own.release if "grafana" in own.release else f"{own.release}-grafana"
+    out.step(
+        "While this runs, Grafana is at http://localhost:3000:",
+        f"kubectl port-forward --namespace {own.namespace} service/{name} 3000:80",
+    )
+
+
+def _confinement(context: RenderContext) -> Document:
+    large = {
+        name: {"serviceMonitor": {"sampleLimit": tenants.NO_LIMIT}} for name in ("kubeApiServer", "kubeEtcd", "kubelet")
+    }
+    return {"prometheus": {"prometheusSpec": tenants.server_values(context)}, **large}
 
 
 def node_exporter() -> Document:
@@ -101,7 +140,9 @@ def node_exporter() -> Document:
 
 def _monitored_node_exporter(*labels: str) -> Document:
     relabelings = to_camel_case(monitors.node_name_as(*labels, "node"))
-    return node_exporter() | {"prometheus": {"monitor": {"relabelings": relabelings}}}
+    return node_exporter() | merge(
+        tenants.UNLIMITED_SUBCHART, {"prometheus": {"monitor": {"relabelings": relabelings}}}
+    )
 
 
 def _add_common_parts(context: RenderContext, out: Rendering) -> None:
@@ -129,7 +170,7 @@ def _values(context: RenderContext) -> Document:
         "prometheus-node-exporter": _monitored_node_exporter("instance"),
         "kubeStateMetrics": {"enabled": not context.fleet.kubernetes.kube_state_namespace},
         "kube-state-metrics": context.allowlists.as_values()
-        | {"prometheus": {"monitor": {"http": {"honorLabels": True}}}},
+        | merge(tenants.UNLIMITED_SUBCHART, {"prometheus": {"monitor": {"http": {"honorLabels": True}}}}),
     }
 
 
@@ -158,8 +199,9 @@ def _server(context: RenderContext) -> Document:
 
 
 def _additions(context: RenderContext) -> Document:
+    jobs = [job | {"sample_limit": tenants.NO_LIMIT} for job in static_jobs(context, SECRETS)]
     return given(
-        additionalScrapeConfigs=escape_templates(static_jobs(context, SECRETS)),
+        additionalScrapeConfigs=escape_templates(jobs),
         secrets=[SERVICE_SECRET] if context.fleet.scrape.gpuledger else None,
         thanos=context.fleet.thanos and long_term.sidecar(context.fleet.thanos),
     )

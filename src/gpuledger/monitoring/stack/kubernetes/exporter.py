@@ -2,7 +2,7 @@
 
 from gpuledger.monitoring.stack.context import RenderContext
 from gpuledger.monitoring.stack.counters import counter_file
-from gpuledger.monitoring.stack.kubernetes.objects import config_map
+from gpuledger.monitoring.stack.kubernetes.objects import add_repository, config_map
 from gpuledger.monitoring.stack.rendering import Rendering
 
 _COUNTERS = "gpuledger-dcgm-counters"
@@ -18,8 +18,8 @@ def add(context: RenderContext, out: Rendering) -> None:
     if own.dcgm_from == "chart":
         out.add_yaml("values/dcgm-exporter.yaml", {"customMetrics": counters, "extraEnv": [interval], **unmonitored})
         out.step(
-            "Set up the exporter, with NVIDIA's chart repository added as `gpu-helm-charts`. "
-            "Add your own values, such as the `nodeSelector` and `tolerations` of the GPU nodes:",
+            "Set up the exporter. Add your own values, such as the `nodeSelector` and `tolerations` of the GPU nodes:",
+            add_repository("gpu-helm-charts", "https://nvidia.github.io/dcgm-exporter/helm-charts"),
             f"helm upgrade --install dcgm-exporter gpu-helm-charts/dcgm-exporter --namespace {context.dcgm_namespace} "
             "--create-namespace --reset-then-reuse-values --values values/dcgm-exporter.yaml",
             f"kubectl rollout restart daemonset/dcgm-exporter --namespace {context.dcgm_namespace}",

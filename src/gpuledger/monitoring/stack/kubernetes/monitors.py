@@ -3,9 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from gpuledger.monitoring.stack.context import SERVICE_SECRET, RenderContext
+from gpuledger.monitoring.stack.context import RenderContext
 from gpuledger.monitoring.stack.documents import Document, to_camel_case
-from gpuledger.monitoring.stack.kubernetes.objects import SECRETS, authorization, manifest
+from gpuledger.monitoring.stack.kubernetes.objects import SECRETS, manifest
+from gpuledger.monitoring.stack.kubernetes.tenants import NO_LIMIT
 from gpuledger.monitoring.stack.rendering import Rendering
 from gpuledger.monitoring.stack.rules import rule_groups
 from gpuledger.monitoring.stack.server_config import bearer
@@ -34,17 +35,18 @@ class Monitor:
 
 
 def monitors(context: RenderContext) -> list[Monitor]:
+    """Returns what to scrape, apart from the service, whose chart has its own monitor."""
     own, jobs, fast, slow = context.fleet.kubernetes, context.options.jobs, context.gpu_interval, context.other_interval
     exporter = {"app": "nvidia-dcgm-exporter"} if own.dcgm_from == "gpu-operator" else {NAME: "dcgm-exporter"}
-    found = [Monitor(jobs.dcgm, context.dcgm_namespace, exporter, "metrics", fast, on_each_node=True)]
+    found = []
+    if context.fleet.dcgm:
+        found.append(Monitor(jobs.dcgm, context.dcgm_namespace, exporter, "metrics", fast, on_each_node=True))
     if namespace := own.kube_state_namespace:
         found.append(Monitor(jobs.kube_state, namespace, {NAME: "kube-state-metrics"}, "http", slow, service=True))
     if namespace := own.slurm_namespace:
         found.append(Monitor(jobs.slurm, namespace, {NAME: "slurm-exporter"}, "metrics", slow, service=True))
-    if namespace := own.agent_namespace:
+    if namespace := context.agent_namespace:
         found.append(Monitor(jobs.agent, namespace, {NAME: "gpuledger-agent"}, "metrics", fast, on_each_node=True))
-    if namespace := own.service_namespace:
-        found.append(Monitor(jobs.service, namespace, {NAME: "gpuledger"}, "http", slow, token_secret=SERVICE_SECRET))
     return [*found, *_scheduler_monitors(context)]
 
 
@@ -96,12 +98,11 @@ def _resource(context: RenderContext, monitor: Monitor, home: str, labels: dict[
         "scrapeTimeout": context.timeout,
         "honorLabels": True,
         "relabelings": to_camel_case(relabelings),
-        **(authorization(monitor.token_secret) if monitor.token_secret else {}),
     }
     kind, key = ("ServiceMonitor", "endpoints") if monitor.service else ("PodMonitor", "podMetricsEndpoints")
     spec = {"selector": {"matchLabels": monitor.selector}, "namespaceSelector": {"matchNames": [monitor.namespace]}}
     name = monitor.job if monitor.job.startswith("gpuledger") else f"gpuledger-{monitor.job}"
-    return manifest(_API, kind, name, home, labels) | {"spec": spec | {key: [endpoint]}}
+    return manifest(_API, kind, name, home, labels) | {"spec": spec | {"sampleLimit": NO_LIMIT, key: [endpoint]}}
 
 
 def scrape_job(monitor: Monitor) -> Document:

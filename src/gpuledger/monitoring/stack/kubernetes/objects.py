@@ -12,6 +12,7 @@ from gpuledger.monitoring.stack.rendering import Rendering
 SECRETS = "/etc/prometheus/secrets"
 # Dashboards are too large for the annotation in which a plain apply keeps a copy.
 APPLY = "apply --server-side --filename manifests/"
+COMMUNITY_CHARTS = ("prometheus-community", "https://prometheus-community.github.io/helm-charts")
 _SERIES_A_CORE = 250_000
 
 
@@ -57,6 +58,10 @@ def escape_templates(value: Any) -> Any:
     return value.replace("{", "{{`{`}}") if isinstance(value, str) and "{{" in value else value
 
 
+def add_repository(name: str, url: str) -> str:
+    return f"helm repo add {name} {url} --force-update"
+
+
 def create(what: str, tool: str = "kubectl") -> str:
     """Returns a command that creates an object, and is safe to repeat."""
     return f"{tool} create {what} --dry-run=client --output yaml | {tool} apply --server-side --filename -"
@@ -66,11 +71,11 @@ def ask_for_secret(out: Rendering, name: str, namespace: str, text: str, *keys: 
     """Adds a step that creates a Secret from files, since other users can see a command's arguments."""
     files = " ".join(f'--from-file={key}="$SECRETS/{name}/{key}"' for key in keys)
     out.step(
-        f"Put {text} in `$SECRETS/{name}/`, outside this folder, with no line break at the end. Then:",
+        f"Put {text} in `$SECRETS/{name}/`, with no line break at the end. Then:",
         create(f"secret generic {name} --namespace {namespace} {files}", tool),
     )
 
 
 def ask_for_token(out: Rendering, name: str, namespace: str, tool: str = "kubectl") -> None:
-    whose = "the output of `gpuledger token create --finance`" if name == SERVICE_SECRET else "the store's bearer token"
+    whose = "the service's `GPULEDGER_METRICS_TOKEN`" if name == SERVICE_SECRET else "the store's bearer token"
     ask_for_secret(out, name, namespace, f"{whose} as `token`", "token", tool=tool)

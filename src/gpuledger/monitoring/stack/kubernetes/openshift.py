@@ -3,12 +3,13 @@
 The one for user workloads would confine each rule to its own namespace.
 """
 
-from gpuledger.monitoring.stack.context import SERVICE_SECRET, RenderContext
+from gpuledger.monitoring.stack.context import RenderContext
 from gpuledger.monitoring.stack.documents import Document, given, quantity
 from gpuledger.monitoring.stack.kubernetes import monitors
 from gpuledger.monitoring.stack.kubernetes.objects import (
     APPLY,
     ask_for_token,
+    create,
     manifest,
     operator_remote_write,
     server_resources,
@@ -24,12 +25,15 @@ _READER = "gpuledger-prometheus"
 
 def add(context: RenderContext, out: Rendering) -> None:
     monitors.add_for_operator(context, out)
-    namespaces = sorted({monitor.namespace for monitor in monitors.monitors(context)})
+    watched = {context.namespace, *(monitor.namespace for monitor in monitors.monitors(context))}
+    if context.installs_service or context.agent_namespace == context.service_namespace:
+        watched.add(context.service_namespace)
+        out.step("Create gpuledger's namespace:", create(f"namespace {context.service_namespace}", "oc"))
+    namespaces = sorted(watched)
     out.add_yaml("manifests/discovery.yaml", *(one for namespace in namespaces for one in _discovery(namespace)))
     out.add_yaml("patches/cluster-monitoring-config.yaml", _monitoring_config(context))
     for name in token_secrets(context):
-        home = context.fleet.kubernetes.service_namespace if name == SERVICE_SECRET else None
-        ask_for_token(out, name, home or _PLATFORM, "oc")
+        ask_for_token(out, name, _PLATFORM, "oc")
     out.step(
         "Have the platform's Prometheus watch these namespaces, and add the monitors and rules:",
         f"oc label namespace {' '.join(namespaces)} openshift.io/cluster-monitoring=true --overwrite",

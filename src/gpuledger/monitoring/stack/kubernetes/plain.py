@@ -1,13 +1,15 @@
 """Renders a Prometheus with no operator: its configuration in a ConfigMap, and values for the chart that runs it."""
 
 from gpuledger.monitoring.stack.alerting import alertmanager_config, general_rules
-from gpuledger.monitoring.stack.context import RenderContext
+from gpuledger.monitoring.stack.context import SERVICE_SECRET, RenderContext
 from gpuledger.monitoring.stack.documents import Document, given, quantity, yaml_text
 from gpuledger.monitoring.stack.kubernetes.chart import node_exporter
 from gpuledger.monitoring.stack.kubernetes.monitors import NAME, Monitor, discovery, monitors, scrape_job
 from gpuledger.monitoring.stack.kubernetes.objects import (
     APPLY,
+    COMMUNITY_CHARTS,
     SECRETS,
+    add_repository,
     ask_for_token,
     config_map,
     create,
@@ -37,18 +39,29 @@ def add(context: RenderContext, out: Rendering) -> None:
     out.files |= {f"prometheus/{name}": text for name, text in files.items()}
     out.add_yaml("manifests/prometheus-config.yaml", config_map(f"{_RELEASE}-{_CONFIG}", context.namespace, files))
     out.add_yaml("values/prometheus.yaml", _values(context))
-    out.add_yaml("grafana/datasources.yaml", data_sources(context, f"http://{_RELEASE}-server.{context.namespace}.svc"))
+    out.add_yaml("grafana/datasources.yaml", data_sources(context, server_url(context)))
     out.step("Create the namespace:", create(f"namespace {context.namespace}"))
     for name in token_secrets(context):
         ask_for_token(out, name, context.namespace)
+    if context.installs_service and context.service_namespace != context.namespace:
+        read = f"kubectl get secret {SERVICE_SECRET} --namespace {context.service_namespace}"
+        secret = f"secret generic {SERVICE_SECRET} --namespace {context.namespace} --from-file=token=/dev/stdin"
+        out.step(
+            "Give Prometheus the token that reads the service's metrics:",
+            f"{read} --output go-template='{{{{.data.token | base64decode}}}}' | {create(secret)}",
+        )
     out.step(
-        "Add the configuration, and install the chart, with its repository added as `prometheus-community`. "
-        "A Deployment of your own can mount the ConfigMap in its place:",
+        "Add the configuration, and install the chart. A Deployment of your own can mount the ConfigMap in its place:",
         f"kubectl {APPLY}",
+        add_repository(*COMMUNITY_CHARTS),
         f"helm upgrade --install {_RELEASE} prometheus-community/prometheus --version {CHART_VERSION} "
         f"--namespace {context.namespace} --values values/prometheus.yaml",
     )
     out.step("This chart has no Grafana. Give your own `grafana/datasources.yaml` and `dashboards/`.")
+
+
+def server_url(context: RenderContext) -> str:
+    return f"http://{_RELEASE}-server.{context.namespace}.svc"
 
 
 def _config(context: RenderContext) -> Document:
@@ -62,6 +75,11 @@ def _config(context: RenderContext) -> Document:
     watched = [*monitors(context), of_release(jobs.node, "prometheus-node-exporter", "metrics", True), alertmanager]
     if not context.fleet.kubernetes.kube_state_namespace:
         watched.append(of_release(jobs.kube_state, "kube-state-metrics", "http"))
+    if context.installs_service:
+        service = {NAME: "gpuledger", "app.kubernetes.io/component": "service"}
+        watched.append(
+            Monitor(jobs.service, context.service_namespace, service, "http", slow, token_secret=SERVICE_SECRET)
+        )
     cadvisor = {
         "job_name": "cadvisor",
         "scheme": "https",
@@ -86,7 +104,7 @@ def _values(context: RenderContext) -> Document:
     size, storage_class = context.size, given(storageClass=context.fleet.kubernetes.storage_class)
     mounts = [
         {"name": name, "secretName": name, "mountPath": f"{SECRETS}/{name}", "readOnly": True}
-        for name in token_secrets(context)
+        for name in [*token_secrets(context), *([SERVICE_SECRET] if context.installs_service else [])]
     ]
     server = given(
         configMapOverrideName=_CONFIG,

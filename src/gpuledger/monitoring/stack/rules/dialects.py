@@ -32,18 +32,20 @@ class Role(NamedTuple):
     sources: tuple[str, ...]
     pattern: str = _first_but()
     value: str = "$1"
+    default: str | None = None
 
 
 class Dialects:
     """Aggregates series by our label names, whatever names their exporter and the settings use."""
 
-    def __init__(self, telemetry: Telemetry) -> None:
+    def __init__(self, telemetry: Telemetry, cluster_name: str | None = None) -> None:
+        """`cluster_name` is given to the series that name no cluster."""
         configured = {
             role: tuple(re.sub(r"^\d|\W", "_", name, flags=re.ASCII) for name in telemetry.labels_for(role))
             for role in get_args(LabelRole)
         }
         self.cluster_labels = (*configured["cluster"], "cluster")
-        cluster = Role("cluster", self.cluster_labels)
+        cluster = Role("cluster", self.cluster_labels, default=cluster_name)
         cards = (*configured["card"], "UUID", "uuid", "serial_number", "gpu_uuid", AMD_POSITION)
         gpu_roles = (
             cluster,
@@ -90,9 +92,11 @@ class Dialects:
 def _aggregate(operation: str, labels: Sequence[str], expr: str, roles: dict[str, Role]) -> str:
     for label in labels:
         role = roles.get(label)
-        if role and role.sources != (label,):
+        if role and (role.sources != (label,) or role.default):
             # The joined label keeps the old value, so two series never become equal, which would fail the rule.
             sources = role.sources if label in role.sources else (*role.sources, label)
             expr = join_labels(expr, f"__{label}", ";", sources)
             expr = with_label(expr, label, role.value, f"__{label}", role.pattern)
+            if role.default:
+                expr = with_label(expr, label, role.default, label, "")
     return by(operation, labels, expr)

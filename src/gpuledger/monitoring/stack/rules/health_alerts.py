@@ -3,18 +3,43 @@
 from gpuledger.model.xids import XidClass, xids_of
 from gpuledger.monitoring.stack.options import Options
 from gpuledger.monitoring.stack.rules.dialects import CARD, NODE, Dialects
-from gpuledger.monitoring.stack.rules.promql import Alert, by, first_of, literal, number, on, quoted
+from gpuledger.monitoring.stack.rules.hosts import FABRIC_MANAGER, PORT, PORT_ACTIVE, PORT_STATE
+from gpuledger.monitoring.stack.rules.promql import (
+    Alert,
+    Record,
+    by,
+    first_of,
+    literal,
+    number,
+    on,
+    quoted,
+    without_tenants_series,
+)
 from gpuledger.monitoring.stack.rules.readings import agent_name
 from gpuledger.monitoring.stack.rules.usage_alerts import ON_A_CARD, minutes
 
 _APPLICATION_XIDS = "|".join(map(str, xids_of(XidClass.APPLICATION)))
-_PORT = (*NODE, "device", "port")
-_PORT_ACTIVE = 4
+_NO_FAULT_XIDS = "|".join([_APPLICATION_XIDS, *map(str, xids_of(XidClass.HARMLESS))])
+_XID_HOLDERS = "gpu:xid_holder:info"
+# A card can have several holders and several codes, which PromQL cannot join. So the alert's text asks for the holders.
+_ITS_HOLDERS = without_tenants_series(f"last_over_time({_XID_HOLDERS}{{UUID=%q}}[16m])")
+_NAME_THE_HOLDERS = (
+    f'{{{{ range printf `{_ITS_HOLDERS}` $labels.UUID | query | sortByLabel "workload" }}}}'
+    ", under {{ .Labels.namespace }}/{{ .Labels.workload }}{{ end }}"
+)
 _PORT_ERRORS_ALLOWED = 30
 _ON_A_PORT = "{{ $labels.device }} port {{ $labels.port }} of {{ $labels.node }}"
 # This matches a GPU exporter's job that its operator or NVIDIA's chart named.
 _EXPORTER_JOBS = ".*dcgm.*|.*device-metrics-exporter.*"
 REMOTE_WRITE_SENT = "prometheus_remote_storage_queue_highest_sent_timestamp_seconds"
+
+
+def xid_holder_record(options: Options) -> Record:
+    """Records who held a card when it first showed a code. It looks back, as the fault may have ended the job."""
+    lately = f"{max(120, 2 * options.evaluation_interval_seconds)}s"
+    holders = by("group", (*CARD, "namespace", "workload"), f"last_over_time(gpu:holder:share[{lately}])")
+    new = f"gpu:xid:info unless {on((*CARD, 'xid'))} last_over_time(gpu:xid:info[1h] offset 1s)"
+    return Record(_XID_HOLDERS, f"{holders} and {on(CARD)} ({new})")
 
 
 def card_alerts(options: Options) -> list[Alert]:
@@ -23,17 +48,17 @@ def card_alerts(options: Options) -> list[Alert]:
         Alert(
             "GPUXidError",
             "critical",
-            _new_xid("!~"),
+            _new_xid(f'xid!~"{_NO_FAULT_XIDS}"'),
             "",
-            f"XID {{{{ $labels.xid }}}} on {ON_A_CARD}",
+            f"XID {{{{ $labels.xid }}}} on {ON_A_CARD}{_NAME_THE_HOLDERS}",
             "The driver reported a fault of {{ $labels.UUID }} in the last 15 minutes.",
         ),
         Alert(
             "GPUXidFromApplication",
             "info",
-            _new_xid("=~"),
+            _new_xid(f'xid=~"{_APPLICATION_XIDS}"'),
             "",
-            f"XID {{{{ $labels.xid }}}} on {ON_A_CARD}",
+            f"XID {{{{ $labels.xid }}}} on {ON_A_CARD}{_NAME_THE_HOLDERS}",
             "A program faulted on {{ $labels.UUID }} in the last 15 minutes.",
         ),
         Alert(
@@ -64,8 +89,7 @@ def card_alerts(options: Options) -> list[Alert]:
 
 
 def node_alerts(dialects: Dialects) -> list[Alert]:
-    unit = 'node_systemd_unit_state{name="nvidia-fabricmanager.service", state="active"}'
-    state = "node_infiniband_state_id"
+    unit, state = FABRIC_MANAGER, PORT_STATE
     errors = first_of(
         "increase(node_infiniband_link_downed_total[15m]) > 0",
         f"increase(node_infiniband_symbol_error_total[15m]) > {_PORT_ERRORS_ALLOWED}",
@@ -74,7 +98,7 @@ def node_alerts(dialects: Dialects) -> list[Alert]:
     lost = by("count", NODE, dialects.of_gpus("max", (*CARD, "node"), agent_name("up")) + " == 0")
     # Only a unit or port that was recently up counts as down, since many nodes have some that they never use.
     stopped = f"{unit.replace('active', 'failed')} == 1 or ({unit} == 0 and max_over_time({unit}[1d]) == 1)"
-    down = f"{state} < {_PORT_ACTIVE} and max_over_time({state}[1d]) >= {_PORT_ACTIVE}"
+    down = f"{state} < {PORT_ACTIVE} and max_over_time({state}[1d]) >= {PORT_ACTIVE}"
     return [
         Alert(
             "GPUMissing",
@@ -95,7 +119,7 @@ def node_alerts(dialects: Dialects) -> list[Alert]:
         Alert(
             "InfiniBandLinkDown",
             "critical",
-            dialects.of_gpus("group", _PORT, down),
+            dialects.of_gpus("group", PORT, down),
             "5m",
             f"{_ON_A_PORT} is down",
             "It was active within the last day.",
@@ -103,7 +127,7 @@ def node_alerts(dialects: Dialects) -> list[Alert]:
         Alert(
             "InfiniBandLinkErrors",
             "warning",
-            dialects.of_gpus("max", _PORT, errors),
+            dialects.of_gpus("max", PORT, errors),
             "5m",
             f"{_ON_A_PORT} is unreliable",
             f"In 15 minutes it went down, or had over {_PORT_ERRORS_ALLOWED} symbol or receive errors.",
@@ -150,10 +174,10 @@ def pipeline_alerts(dialects: Dialects, options: Options) -> list[Alert]:
     ]
 
 
-def _new_xid(match: str) -> str:
+def _new_xid(codes: str) -> str:
     """Returns the XIDs that are new on a card.
 
     DCGM's gauge keeps the last code for ever, so an old code must not count.
     """
     earlier = "last_over_time(gpu:xid:info[1h] offset 15m)"
-    return f'last_over_time(gpu:xid:info{{xid{match}"{_APPLICATION_XIDS}"}}[15m]) unless {on((*CARD, "xid"))} {earlier}'
+    return f"last_over_time(gpu:xid:info{{{codes}}}[15m]) unless {on((*CARD, 'xid'))} {earlier}"

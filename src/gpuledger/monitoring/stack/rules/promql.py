@@ -5,8 +5,20 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from gpuledger.model.metrics import TENANT_MONITOR_LABEL
+
 _SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
 _GLOB_PARTS = re.compile(r"\[(!?)([\w.-]+)\]|(.)", re.DOTALL)
+_STRING = r'"(?:\\.|[^"\\])*"'
+_MATCHERS = rf'\{{(?:{_STRING}|[^"}}])*\}}'
+# The last alternative is a selector. Those before it are what might be taken for one.
+_TOKENS = re.compile(
+    rf"""{_STRING} | \[[^\]]*\] | \d[\w.]* | \$\w+
+    | (?:by|without|on|ignoring|group_left|group_right) \s* \([^)]*\)
+    | (?:and|or|unless|offset|bool)\b(?!:) | \w+ (?= \s*\( | \s+(?:by|without)\b )
+    | (?=[a-zA-Z_:{{]) (?P<name>[\w:]*) (?P<matchers>{_MATCHERS})?""",
+    re.VERBOSE,
+)
 
 
 class Record(NamedTuple):
@@ -90,6 +102,18 @@ def copy_label(expr: str, source: str, label: str) -> str:
 
 def join_labels(expr: str, label: str, separator: str, sources: Iterable[str]) -> str:
     return f"label_join({expr}, {', '.join(map(quoted, (label, separator, *sources)))})"
+
+
+def without_tenants_series(expr: str) -> str:
+    """Makes every selector of an expression leave out the series that tenants' monitors and rules have made."""
+
+    def narrow(token: re.Match[str]) -> str:
+        if token["name"] is None:
+            return token[0]
+        matchers = filter(None, [(token["matchers"] or "{}")[1:-1], f'{TENANT_MONITOR_LABEL}=""'])
+        return f"{token['name']}{{{', '.join(matchers)}}}"
+
+    return _TOKENS.sub(narrow, expr)
 
 
 def gpu_hours(selector: str, period: str, step_seconds: int) -> str:

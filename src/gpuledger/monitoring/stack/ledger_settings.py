@@ -1,0 +1,50 @@
+"""Renders the settings with which the service reads this stack's Prometheus."""
+
+from collections.abc import Sequence
+
+from gpuledger.model.settings.schema import Settings
+from gpuledger.monitoring.stack.context import RenderContext
+from gpuledger.monitoring.stack.documents import NOTICE
+from gpuledger.monitoring.stack.rendering import Rendering
+from gpuledger.monitoring.stack.rules.promql import quoted
+
+_WHOLE = "settings/gpuledger.toml"
+_ADDITIONS = "settings/additions.toml"
+_NO_PRICE = '# Put in your price for a GPU-hour, and remove the two #.\n# [[rate]]\n# per_gpu_hour = "3.50"\n'
+# The default waits a quarter of an hour for samples that come by remote write.
+_SETTLE = '# This Prometheus scrapes its targets itself, so no sample is late.\n[telemetry]\nsettle = "1m"\n'
+
+
+def add_settings(context: RenderContext, out: Rendering, urls: Sequence[str], without_url: str = "") -> str:
+    """Adds the settings, or what the site's own lack, and returns the path of the file as the commands name it.
+
+    `urls` are the addresses of Prometheus's replicas. If there is none, `without_url` says which to add.
+    """
+    own, cluster = context.settings, quoted(context.fleet.cluster)
+    has_price = bool(own.rate or own.pool or own.asset or own.cloud_node)
+    has_server = any(source.url for source in own.source)
+    tables = [] if has_server else [f'[[source]]\nurl = "{url}"\ncluster = {cluster}\nevery = "5m"\n' for url in urls]
+    if not has_price:
+        tables.append(_NO_PRICE if context.rate is None else f'[[rate]]\nper_gpu_hour = "{context.rate:f}"\n')
+    is_whole = own == Settings()
+    file = _WHOLE if is_whole else _ADDITIONS
+    if is_whole or tables:
+        out.files[file] = "\n".join([NOTICE, *([_SETTLE] if is_whole and urls else []), *tables])
+    if _NO_PRICE in tables:
+        out.step(f"Put your price for a GPU-hour in `{file}`. Without one, the bill has hours and no money.")
+    if not (urls or has_server):
+        out.step(f"Add a `[[source]]` with `cluster = {cluster}` to the service's settings. {without_url}")
+    if tables and not is_whole:
+        out.step(f"Copy `{file}` to the end of your settings file.")
+    return _WHOLE if is_whole else '"$SETTINGS"'
+
+
+def ask_for_first_bill(out: Rendering, run: str, url: str | None) -> None:
+    """Adds the last steps. `run` is the command that runs gpuledger on the service's ledger."""
+    if url:
+        out.step("After a minute of scrapes, check that Prometheus can be billed from:", f"{run} doctor {url}")
+    out.step(
+        "The service reads Prometheus every five minutes. After that, this shows the bill so far, as does Grafana's "
+        'dashboard "GPU cost and budget":',
+        f"{run} report",
+    )
