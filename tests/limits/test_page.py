@@ -22,6 +22,7 @@ CONSTANTS = {
     "Metric names": ["sources.formats.exposition.MAX_METRIC_NAMES", "MAX_NAME_CHARACTERS"],
     "Its JSON": ["sources.formats.detect.MAX_JSON_BYTES", "MAX_JSON_SERIES"],
     "A reply, unpacked": ["sources.http.MAX_REPLY_BYTES"],
+    "A reply of remote read": ["sources.prometheus.remote_read.reader.MAX_REPLY_SAMPLES"],
     "A list of series for `doctor`": ["monitoring.doctor.server.MAX_SERIES"],
     "A line of JSON": ["sources.formats.agent_records._MAX_LINE_CHARACTERS"],
     "Targets of a source": ["sources.scrape.targets.MAX_TARGETS", "MAX_LABELS"],

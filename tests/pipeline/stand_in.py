@@ -44,8 +44,18 @@ def api_error(status, text):
 
 
 def forward(server, request):
-    """Drops the reply's headers, as some proxies do."""
-    reply = server.client.get(server.url + request.path, params=request.form)
+    """Drops the reply's headers, and passes only the query API's own requests, as some proxies do."""
+    if request.path.endswith("/status/config"):
+        return Response(b"not found", 404)
+    return forward_all(server, request)
+
+
+def forward_all(server, request):
+    """Like `forward`, but lets a client find and use remote read."""
+    if request.path.endswith("/read"):
+        reply = server.client.post(server.url + request.path, content=request.body)
+    else:
+        reply = server.client.get(server.url + request.path, params=request.form)
     return Response(reply.content, reply.status_code, {"Content-Type": reply.headers.get("content-type", "")})
 
 
@@ -64,10 +74,11 @@ def stand_in(answer):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             target = urlsplit(self.path)
-            posted = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-            form = dict(parse_qsl(target.query) + parse_qsl(posted))
+            posted = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            is_form = "protobuf" not in self.headers.get("Content-Type", "")
+            form = dict(parse_qsl(target.query) + parse_qsl(posted.decode() if is_form else ""))
             request = Request(self.command, target.path, target.query, form, self.headers, self.client_address[1])
-            request.body = posted.encode()
+            request.body = posted
             state.requests.append(request)
             if (response := answer(request)) is None:
                 state.ended.wait()

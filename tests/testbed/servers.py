@@ -123,6 +123,7 @@ def prometheus(
     web_config: str | Path | None = None,
     scrape: Sequence[dict] = (),
     storage: dict | None = None,
+    external_labels: dict[str, str] | None = None,
 ) -> Iterator[Server]:
     """`flags` are `--name=value`, and replace defaults of the same name. `web_config` is YAML text or its file.
 
@@ -131,7 +132,8 @@ def prometheus(
     """
     require("prometheus")
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": list(scrape), "storage": storage or {}}))
+    sections = {"global": {"external_labels": external_labels or {}}, "scrape_configs": list(scrape)}
+    (folder / "prometheus.yml").write_text(json.dumps(sections | {"storage": storage or {}}))
     address = _free_address()
     defaults = [
         f"--config.file={folder / 'prometheus.yml'}",

@@ -7,30 +7,29 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory  # type: ignore[import-untyped]
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 
 from gpuledger.agent.grpc_call import call_with_no_arguments
 from gpuledger.agent.observations import Device, Fault, FaultCode, Holder
+from gpuledger.core.protobuf import MessageTable, define_messages
 
 _LIST = "/v1.PodResourcesLister/List"
 _TIMEOUT_SECONDS = 1.5
 # Pods outlive a restart of the kubelet, so its last answer stays in use for this long.
 _STALE_AFTER_SECONDS = 300
 _DRA_DRIVER = "gpu.nvidia.com"
-# These are the fields that we read of k8s.io/kubelet/pkg/apis/podresources/v1/api.proto. Each has its number and, if it
-# is repeated, its type.
-_MESSAGES: dict[str, dict[str, tuple[int, str | None]]] = {
-    "ListPodResourcesResponse": {"pod_resources": (1, "PodResources")},
-    "PodResources": {"name": (1, None), "namespace": (2, None), "containers": (3, "ContainerResources")},
+# These are the fields that we read of k8s.io/kubelet/pkg/apis/podresources/v1/api.proto.
+_MESSAGES: MessageTable = {
+    "ListPodResourcesResponse": {"pod_resources": (1, ["PodResources"])},
+    "PodResources": {"name": (1, "string"), "namespace": (2, "string"), "containers": (3, ["ContainerResources"])},
     "ContainerResources": {
-        "name": (1, None),
-        "devices": (2, "ContainerDevices"),
-        "dynamic_resources": (5, "DynamicResource"),
+        "name": (1, "string"),
+        "devices": (2, ["ContainerDevices"]),
+        "dynamic_resources": (5, ["DynamicResource"]),
     },
-    "ContainerDevices": {"resource_name": (1, None), "device_ids": (2, "string")},
-    "DynamicResource": {"claim_resources": (4, "ClaimResource")},
-    "ClaimResource": {"driver_name": (2, None)},
+    "ContainerDevices": {"resource_name": (1, "string"), "device_ids": (2, ["string"])},
+    "DynamicResource": {"claim_resources": (4, ["ClaimResource"])},
+    "ClaimResource": {"driver_name": (2, "string")},
 }
 
 
@@ -40,7 +39,7 @@ class Pods:
     def __init__(self, socket: Path, logs_folder: Path) -> None:
         self.known = False
         self._socket, self._logs_folder = socket, logs_folder
-        self._reply_type = _reply_type()
+        self._reply_type = define_messages(_MESSAGES)["ListPodResourcesResponse"]
         self._answered = 0.0
         self._by_device_id: dict[str, list[Holder]] = {}
         self._with_claims: list[Holder] = []
@@ -114,19 +113,3 @@ def _ids_of(device: Device) -> tuple[str, ...]:
     if device.slice_id is None:
         return device.uuid, f"nvidia{device.minor}"
     return *device.slice_uuids, f"nvidia{device.minor}/gi{device.slice_id}"
-
-
-def _reply_type() -> Any:
-    """Builds the protobuf class of the kubelet's reply from `_MESSAGES`, so that no generated code is needed."""
-    kinds = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="podresources.proto", package="v1", syntax="proto3")
-    for message, fields in _MESSAGES.items():
-        described = file.message_type.add(name=message)
-        for name, (number, repeated) in fields.items():
-            label = kinds.LABEL_REPEATED if repeated else kinds.LABEL_OPTIONAL
-            field = described.field.add(name=name, number=number, label=label, type=kinds.TYPE_STRING)
-            if repeated in _MESSAGES:
-                field.type, field.type_name = kinds.TYPE_MESSAGE, f".v1.{repeated}"
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("v1.ListPodResourcesResponse"))

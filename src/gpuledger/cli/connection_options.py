@@ -64,11 +64,14 @@ Compress = Annotated[
     bool | None,
     Option("--compress/--no-compress", show_default=False, help="Ask for gzip. [default: unless the server is local]"),
 ]
+NoRemoteRead = Annotated[
+    bool, Option("--no-remote-read", help="Read samples through the query API, even if the server has remote read.")
+]
 
 
 def with_connection_options(*, timeout_seconds: int, retries: int) -> Callable[[Command], Command]:
     """Gives a command the connection options, with these defaults, in place of its keyword `connection`."""
-    defaults = {"timeout_seconds": timeout_seconds, "retries": retries}
+    defaults = {"timeout_seconds": timeout_seconds, "retries": retries, "no_remote_read": False}
     options = {
         name: option.replace(default=defaults.get(name))
         for name, option in inspect.signature(_build_connection).parameters.items()
@@ -105,6 +108,7 @@ def _build_connection(
     timeout_seconds: Timeout,
     retries: Retries,
     compress: Compress,
+    no_remote_read: NoRemoteRead,
 ) -> Connection:
     if token_file and user:
         raise InputError("Give --bearer-token-file or --user, not both.")
@@ -125,6 +129,7 @@ def _build_connection(
         timeout_seconds=timeout_seconds,
         retries=retries,
         compress=compress,
+        remote_read=not no_remote_read,
     )
 
 

@@ -33,6 +33,8 @@ class Connection:
     retries: int = 4
     compress: bool | None = None
     """Whether to ask for gzip. By default it is asked for unless the server is on this machine."""
+    remote_read: bool = True
+    """Whether to read raw samples by remote read where the server has it. The result is the same, only sooner."""
 
     def __post_init__(self) -> None:
         if self.cloud not in (None, *CLOUDS):

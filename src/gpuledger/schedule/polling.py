@@ -113,7 +113,12 @@ class ServerTask(SourceTask):
         connection = self.context.connection(entry, parse_duration_ms(entry.timeout or "2m") / SECOND_MS)
         retries = connection.retries if entry.retries is None else entry.retries
         connection = replace(
-            connection, selector=entry.selector, retries=retries, compress=entry.compress, cloud=entry.cloud
+            connection,
+            selector=entry.selector,
+            retries=retries,
+            compress=entry.compress,
+            cloud=entry.cloud,
+            remote_read=entry.remote_read is not False,
         )
         return Prometheus(entry.url or "", connection)
 

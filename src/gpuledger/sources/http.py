@@ -160,6 +160,16 @@ class HttpClient:
         """Asks the query API. A reply that `parse` finds incomplete is asked for again."""
         return self._retrying(True)(lambda: self._ask_once(method, url, form, parse))
 
+    def post_bytes(self, url: str, content: bytes, headers: Mapping[str, str]) -> Reply:
+        """Posts a body that is not a form, with no retry."""
+        try:
+            response, body = self._exchange("POST", url, None, content, headers)
+        except (httpx.RequestError, ssl.SSLError) as error:
+            raise self._transport_error(error) from None
+        if response.status_code != 200:
+            raise self._status_error(response, body)
+        return Reply(body, response.headers)
+
     def _retrying(self, retry: bool) -> tenacity.Retrying:
         backoff = tenacity.wait_exponential(multiplier=0.25, max=15) + tenacity.wait_random(0, 0.1)
 
@@ -211,10 +221,25 @@ class HttpClient:
             )
         return Reply(body, response.headers)
 
-    def _exchange(self, method: str, url: str, form: Mapping[str, str] | None) -> tuple[httpx.Response, bytes]:
+    def _exchange(
+        self,
+        method: str,
+        url: str,
+        form: Mapping[str, str] | None,
+        content: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> tuple[httpx.Response, bytes]:
         parameters = self.parameters.merge(form) if method == "GET" else self.parameters
         data, deadline = form if method == "POST" else None, time.monotonic() + self._timeout_seconds
-        with self._client.stream(method, url, params=parameters, data=data, extensions={"trace": self._trace}) as reply:
+        with self._client.stream(
+            method,
+            url,
+            params=parameters,
+            data=data,
+            content=content,
+            headers=headers,
+            extensions={"trace": self._trace},
+        ) as reply:
             if reply.headers.get("content-encoding", "").strip().lower() not in _ENCODINGS:
                 raise Refused(f"{self.address} packed its reply in a way that was not asked for. Check any proxy.")
             blocks, size = [], 0

@@ -39,6 +39,12 @@ class Samples:
             [labels[index] for index in np.flatnonzero(counts)], offsets_of(counts[counts > 0]), times_ms, values
         )
 
+    @staticmethod
+    def are_in_order(offsets: Ints, times_ms: Ints) -> bool:
+        """Tells whether no series is empty, and time goes back only from one series to the next."""
+        goes_back = np.flatnonzero(times_ms[1:] <= times_ms[:-1]) + 1
+        return bool(np.diff(offsets).all() and np.isin(goes_back, offsets).all())
+
     @classmethod
     def concatenate(cls, parts: Sequence["Samples"]) -> "Samples":
         parts = [part for part in parts if len(part)]

@@ -12,6 +12,7 @@ from gpuledger.pipeline.workers import Workers
 from gpuledger.sources.exporters.normalise import Normaliser, Tally
 from gpuledger.sources.prometheus.client import Prometheus
 from gpuledger.sources.prometheus.fetch_plan import LiveSource, PodNames, Share, Window, find_label_names
+from gpuledger.sources.prometheus.remote_read.negotiation import Negotiation
 
 _USUAL_STEP_MS = 30 * SECOND_MS
 _MOST_WINDOWS_AT_ONCE = 32
@@ -67,7 +68,8 @@ class Fetcher:
     destination: Callable[[], Destination]
     progress: Callable[[float], None]
     """Other threads call this function with roughly the instant that the fetch of a split window has come to."""
-    counter_names: tuple[str, ...] = ()
+    counter_names: tuple[str, ...]
+    negotiation: Negotiation
 
     def windows(self, period: Interval) -> Generator[tuple[Interval, list[EncodedBatch]], None, None]:
         """Yields each window of the period with its batches, in the order of time."""
@@ -76,7 +78,7 @@ class Fetcher:
         threads = ThreadPoolExecutor(_MOST_WINDOWS_AT_ONCE, thread_name_prefix="fetch")
         fetching: deque[tuple[Interval, Future[Fetched]]] = deque()
         try:
-            for window in source.windows(*period):
+            for window in source.windows(*period, self.negotiation.prepare):
                 (start_ms, end_ms), samples_a_ms = window.interval, window.series / _USUAL_STEP_MS
                 # The number of series is known only for one day at a time, so the estimate looks no further.
                 self.workers.expect(samples + samples_a_ms * min(period[1] - start_ms, DAY_MS))
@@ -104,6 +106,8 @@ class Fetcher:
 
     def _wait_for(self, window: Interval, future: Future[Fetched]) -> tuple[Interval, list[EncodedBatch]]:
         fetched = future.result()
+        if fetched.batches:
+            self.negotiation.confirm()
         self.normaliser.tally.add(fetched.tally)
         return window, fetched.batches
 

@@ -25,8 +25,10 @@ from gpuledger.sources.http import (
     TooManySeries,
     TooSlow,
 )
+from gpuledger.sources.prometheus.remote_read.messages import REQUEST_HEADERS, STREAM_CONTENT_TYPE, Matcher
+from gpuledger.sources.prometheus.remote_read.reader import RemoteReader
 from gpuledger.sources.prometheus.replies import parse_reply, parse_series
-from gpuledger.sources.prometheus.selectors import Selector, parse_matchers
+from gpuledger.sources.prometheus.selectors import Selector, parse_matchers, read_matcher
 from gpuledger.sources.samples import Labels, Samples
 
 _SHORTEST_RANGE_MS = 10 * MINUTE_MS
@@ -64,15 +66,25 @@ class _Values(msgspec.Struct):
 
 
 class Prometheus:
-    """A client for the query API of one server."""
+    """A client for one server. It uses the query API, and for raw samples remote read once that is turned on."""
 
-    def __init__(self, url: str, connection: Connection, spellings: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        connection: Connection,
+        spellings: Mapping[str, str] | None = None,
+        remote_reader: RemoteReader | None = None,
+    ) -> None:
+        self._remote_reader = remote_reader
+        """Set while raw samples are read by remote read."""
         self._spellings = spellings
         """None until the server has refused a pattern of names. From then on, its metrics' names by lower case."""
         self._failed_lists: set[str] = set()
         self._opened_with = url, connection
         self._matchers = parse_matchers(connection.selector)
         self._http = HttpClient(url, connection)
+        # A proxy may narrow the query API by the address's parameters, and not remote read.
+        self.allows_remote_read = connection.remote_read and not self._http.parameters
         self._base = _API_PATH.sub("", self._http.address)
         self._where = f"The reply of {self._base}"
         self._longest_range_ms: dict[str, int] = {}
@@ -85,7 +97,7 @@ class Prometheus:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process gets a client of its own, with the credentials."""
-        return _for_one_task, (*self._opened_with, self._spellings)
+        return _for_one_task, (*self._opened_with, self._spellings, self._remote_reader)
 
     def close(self) -> None:
         self._http.close()
@@ -95,6 +107,11 @@ class Prometheus:
         """Whether the server has so far refused a pattern of metric names."""
         return self._spellings is not None
 
+    def use_remote_read(self, reader: RemoteReader) -> bool:
+        """Has later reads use remote read if a trial works, and tells whether it did."""
+        self._remote_reader = reader
+        return self._read_remotely(Selector(("gpuledger_remote_read_probe",)), *reader.end_mark_interval) is not None
+
     def read(self, selector: Selector, start_ms: int, end_ms: int) -> Samples:
         """Returns every raw sample in [start, end), in as many requests as the server needs."""
 
@@ -102,7 +119,23 @@ class Prometheus:
             parts = [self._read_in_parts(one, start_ms, end_ms, 0) for one in selectors]
             return parts[0] if len(parts) == 1 else Samples.concatenate(parts)
 
+        if (samples := self._read_remotely(selector, start_ms, end_ms)) is not None:
+            return samples
         return self.with_accepted_names(selector, read_each)
+
+    def _read_remotely(self, selector: Selector, start_ms: int, end_ms: int) -> Samples | None:
+        """Returns None after any failure. The query API then takes over, with its retries, splits and clear errors."""
+        if reader := self._remote_reader:
+            try:
+                matchers = [Matcher(*read_matcher(one)) for one in selector.narrowed(*self._matchers).all_matchers]
+                request = reader.encode_request(matchers, start_ms, end_ms)
+                reply = self._http.post_bytes(self._base + "/api/v1/read", request, REQUEST_HEADERS)
+                if reply.headers.get("content-type", "").startswith(STREAM_CONTENT_TYPE):
+                    return reader.parse_reply(reply.body).between(start_ms, end_ms)
+            except (SourceError, ValueError):
+                pass
+            self._remote_reader = None
+        return None
 
     def with_accepted_names(self, selector: Selector, ask: Callable[[list[Selector]], T]) -> T:
         """Calls `ask` with the selector, or with one for each metric if the server refuses a pattern of names."""
@@ -199,6 +232,10 @@ class Prometheus:
         """Returns the series' label names. A server may add those of other series, or give none."""
         return self._list_strings("/api/v1/labels", self._match(selector, start_ms, end_ms))
 
+    def all_label_names(self) -> list[str]:
+        """Returns the label names of all series at any time, or none if the server will not list them."""
+        return self._list_strings("/api/v1/labels", {})
+
     def _match(self, selector: Selector, start_ms: int, end_ms: int) -> dict[str, str]:
         form = {"match[]": self.scoped(selector), "start": _seconds(start_ms), "end": _seconds(end_ms)}
         return form | _WHOLE_AND_RAW
@@ -249,11 +286,11 @@ class Prometheus:
             return int(answer.times_ms[0]) if len(answer) else None
         return None
 
-    def page(self, path: str, form: Mapping[str, str] | None = None) -> bytes:
+    def page(self, path: str, form: Mapping[str, str] | None = None, *, retry: bool = False) -> bytes:
         """Returns the unparsed reply of any other endpoint, which not every server may have."""
         if form:
             return self._http.ask(self._base + path, form, lambda reply: reply.body)
-        return self._http.get(self._base + path, retry=False)
+        return self._http.get(self._base + path, retry=retry)
 
     def scoped(self, selector: Selector) -> str:
         """Returns a selector as PromQL, with the matchers of `--selector` added."""
@@ -279,8 +316,10 @@ class Prometheus:
         return parse_reply(reply.body, self._where, nan_is_stale=victoria)
 
 
-def _for_one_task(url: str, connection: Connection, spellings: Mapping[str, str] | None) -> Prometheus:
-    server = Prometheus(url, connection, spellings)
+def _for_one_task(
+    url: str, connection: Connection, spellings: Mapping[str, str] | None, remote_reader: RemoteReader | None
+) -> Prometheus:
+    server = Prometheus(url, connection, spellings, remote_reader)
     weakref.finalize(server, server._http.close)
     return server
 

@@ -45,8 +45,10 @@ from gpuledger.sources.samples import Labels, Samples
 
 # A window is read, metered and committed as one. This many series-hours are 1.5 million samples at 30 s.
 _SERIES_HOURS_A_WINDOW = 12_500
+# Remote read brings no text to parse, so a longer window fits in memory, and each series' labels are read less often.
+_WINDOW_FACTOR_OF_REMOTE_READ = 3
 # Each divides a day, so that the same data gives the same windows, and so the same files, in every run.
-_WINDOW_HOURS = (24, 12, 6, 3, 2, 1)
+_WINDOW_HOURS = (24, 12, 6, 4, 3, 2, 1)
 # A series' labels cost as much as the samples of this long, so a short window is split like one of this length.
 _SHORTEST_COUNTED_MS = HOUR_MS // 3
 # A target is taken to have this many series if the server will not count them.
@@ -133,10 +135,13 @@ class LiveSource:
         gpu_like = quoted(kube_state.request_pattern(normaliser.telemetry))
         self._requests = Selector(KUBE_REQUESTS, (f"resource=~{gpu_like}",), _POD_LABELS)
 
-    def windows(self, start_ms: int, end_ms: int) -> Iterator[Window]:
+    def windows(
+        self, start_ms: int, end_ms: int, try_remote_read: Callable[[Interval], bool] = lambda day: False
+    ) -> Iterator[Window]:
         """Yields a period's windows.
 
-        Each begins just after an hour, so that its edge does not change the hour before.
+        Each begins just after an hour, so that its edge does not change the hour before. `try_remote_read` is called
+        for each day that has data, and tells whether remote read is in use.
         """
         shift_ms = self._normaliser.telemetry.max_gap_ms
         for day in cut_at_multiples(start_ms, end_ms, DAY_MS):
@@ -144,8 +149,9 @@ class LiveSource:
             counted = self._most_series(targets, day)
             counters = self._counters.names and self._server.most_series(self._counters, *day)
             in_all = None if counted is None else counted + (counters or 0)
-            fitting = (h for h in _WINDOW_HOURS if in_all is not None and in_all * h <= _SERIES_HOURS_A_WINDOW)
             series = _SERIES_A_TARGET * len(targets) if counted is None else counted
+            most = _SERIES_HOURS_A_WINDOW * (_WINDOW_FACTOR_OF_REMOTE_READ if series and try_remote_read(day) else 1)
+            fitting = (h for h in _WINDOW_HOURS if in_all is not None and in_all * h <= most)
             for _, hour_ms in cut_at_multiples(*day, next(fitting, 1) * HOUR_MS):
                 if start_ms < (stop_ms := min(hour_ms + shift_ms, end_ms)):
                     hours = min(max(stop_ms - start_ms, _SHORTEST_COUNTED_MS), HOUR_MS) / HOUR_MS
@@ -365,6 +371,12 @@ class LiveSource:
             for listed in _short_lists(values)
         ]
         return Samples.concatenate([self._read(selector, window) for selector in selectors])
+
+
+def select_end_marks(normaliser: Normaliser) -> Selector:
+    """Selects series that a server with GPUs nearly always has, and that are few enough to be found quickly."""
+    names = (name for name, metric in normaliser.metrics.items() if metric.signal == Signal.UTILIZATION)
+    return Selector(tuple(names), any_case=True)
 
 
 def find_label_names(server: Prometheus, period: Interval) -> dict[str, str]:

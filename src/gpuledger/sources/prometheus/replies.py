@@ -64,8 +64,7 @@ def parse_reply(body: bytes, where: str, *, nan_is_stale: bool = False) -> Sampl
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Incomplete(f"{where} is truncated or damaged JSON ({error}). Fetch it again.") from None
     bounds, times_ms = offsets_of(counts), np.rint(seconds * 1000).astype(np.int64)
-    # As servers give them: no series is empty, and time goes back only from one series to the next.
-    in_order = counts.all() and np.isin(np.flatnonzero(times_ms[1:] <= times_ms[:-1]) + 1, bounds).all()
+    in_order = Samples.are_in_order(bounds, times_ms)
     parts = []
     for reply, own in zip(replies, numbers, strict=True):
         labels = [_labels_of(series) for series in _result(reply, where)]

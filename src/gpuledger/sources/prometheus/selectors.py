@@ -30,8 +30,13 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+def escaped(text: str) -> str:
+    """Returns the pattern that matches only this text."""
+    return text.translate(_ESCAPES)
+
+
 def one_of(label: str, values: Iterable[str], any_case: bool = False) -> str:
-    pattern = "|".join(value.translate(_ESCAPES) for value in sorted(values))
+    pattern = "|".join(map(escaped, sorted(values)))
     return f"{label}=~{quoted(f'(?i:{pattern})' if any_case else pattern)}"
 
 
@@ -99,11 +104,15 @@ class Selector:
     """The metric names match in any letter case."""
 
     def __str__(self) -> str:
+        return "{" + ",".join(self.all_matchers) + "}"
+
+    @property
+    def all_matchers(self) -> tuple[str, ...]:
         name = f"__name__={quoted(self.names[0])}" if len(self.names) == 1 else one_of("__name__", self.names)
         if self.any_case:
             name = one_of("__name__", self.names, any_case=True)
         listed = [one_of(self.listed_label, self.listed_values)] if self.listed_values else []
-        return "{" + ",".join((name, *listed, *self.matchers)) + "}"
+        return name, *listed, *self.matchers
 
     def narrowed(self, *matchers: str) -> "Selector":
         return replace(self, matchers=(*self.matchers, *matchers))

@@ -88,6 +88,8 @@ class Source(Access, frozen=True, kw_only=True):
     """How often a failed request to a server is tried again."""
     compress: bool | None = None
     """Whether to ask for gzip. By default it is asked for unless the server is on this machine."""
+    remote_read: bool | None = None
+    """Whether to read a server's samples by remote read where it has that. By default they are."""
 
     def __post_init__(self) -> None:
         scraped = bool(self.targets or self.targets_file)
@@ -103,7 +105,7 @@ class Source(Access, frozen=True, kw_only=True):
         if self.sacct:
             _forbid_keys(self, "sacct", *Access.__struct_fields__, "timeout", "compress")
         if not self.url:
-            _forbid_keys(self, kind, "selector", "retries", "cloud")
+            _forbid_keys(self, kind, "selector", "retries", "cloud", "remote_read")
         if not scraped:
             _forbid_keys(self, kind, "scrape_every")
         if self.url:

@@ -20,6 +20,8 @@ from gpuledger.sources.exporters.normalise import Normaliser
 from gpuledger.sources.http import is_url
 from gpuledger.sources.inference.fetch import find_counter_names, output_names
 from gpuledger.sources.prometheus.client import Prometheus, Retention
+from gpuledger.sources.prometheus.fetch_plan import select_end_marks
+from gpuledger.sources.prometheus.remote_read.negotiation import Negotiation
 
 _MOST_CLOCK_SKEW_MS = 5 * MINUTE_MS
 
@@ -89,8 +91,16 @@ class ServerSource(AddressedSource):
         vocabulary = self._normaliser.counters.labels.vocabulary
         counters = find_counter_names(self._server, vocabulary, (start_ms - LATEST_ARRIVAL_MS, end_ms))
         self._late_samples.counter.count_too(output_names(counters, vocabulary))
+        negotiation = Negotiation(self._server, select_end_marks(self._normaliser))
         fetcher = Fetcher(
-            self._server, self._normaliser, context.cluster, workers, staging.destination, show_progress, counters
+            self._server,
+            self._normaliser,
+            context.cluster,
+            workers,
+            staging.destination,
+            show_progress,
+            counters,
+            negotiation,
         )
         has_begun = False
         for part in (*self._late_samples.find(period, context.clock(), plan.resumes), period):

@@ -1,0 +1,1 @@
+"""Prometheus' remote read protocol, which sends samples as the server stores them."""
