@@ -39,7 +39,8 @@ def test_a_closed_line_keeps_its_rate_and_says_what_has_changed(books):
     assert result.findings[0].message == "The line was closed at $20.00. Today's data gives $22.00."
     assert [row["end"] for row in result.holdings] == ["2026-10-05T10:00:00Z", "2026-10-06T01:00:00Z"]
     repriced = books.ledger.explain(books.ledger.statement("2026-11").lines[1].id)
-    assert "billed $20.00 for 10.0000 GPU-hours" in repriced.steps[0] and "gives $55.00" in repriced.steps[0]
+    assert repriced.steps[0] == "Statements before 2026-11 billed a $20.00 for 2026-10."
+    assert "$20.00 for 10.0000 GPU-hours" in repriced.steps[1] and "gives $55.00" in repriced.steps[1]
 
 
 def test_a_closed_line_is_found_after_its_cluster_is_renamed(books):
@@ -63,7 +64,8 @@ def test_every_kind_of_line_can_be_explained(books):
     assert set(explained) == {"gpus", "unused", "shared", "idle", None}
     assert [(row["node"], row["cost"]) for row in explained["unused"].cards] == [("n2", 100)]
     assert {rule["place"] for rule in explained["unused"].rules} == {"pool[1]", "reservation[1]"}
-    assert explained["shared"].holdings == [] and "Sorry" in explained[None].steps[0]
+    assert explained["shared"].holdings == [] and "by hand" in explained[None].steps[0]
+    assert explained[None].line["description"] == "Sorry"
 
 
 @pytest.mark.parametrize(

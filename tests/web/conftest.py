@@ -17,8 +17,8 @@ from tests.scenario import A100, H100, HOUR, START, Books, Recording, stop_clock
 MARKUP, GLOB = "<b>r&d</b>", "v*,nlp"
 TEAMS = ("vision", "nlp", MARKUP, GLOB)
 FIRST = datetime.now(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
-_FIRST_BEFORE = (FIRST - timedelta(days=1)).replace(day=1)
-OPEN, CLOSED = f"{FIRST:%Y-%m}", f"{_FIRST_BEFORE:%Y-%m}"
+FIRST_BEFORE = (FIRST - timedelta(days=1)).replace(day=1)
+OPEN, CLOSED = f"{FIRST:%Y-%m}", f"{FIRST_BEFORE:%Y-%m}"
 SETTINGS = f"""
 [[rate]]
 per_gpu_hour = "1.3333"
@@ -113,7 +113,7 @@ class Served:
 
 @pytest.fixture(scope="session")
 def prepared(tmp_path_factory):
-    books = Books(tmp_path_factory.mktemp("web") / "books", SETTINGS).ingest(fleet(_FIRST_BEFORE), fleet(FIRST))
+    books = Books(tmp_path_factory.mktemp("web") / "books", SETTINGS).ingest(fleet(FIRST_BEFORE), fleet(FIRST))
     ledger = books.ledger
     assert ledger.close(CLOSED, force="Only four hours were recorded.").outcome == "closed"
     ledger.credit("nlp", "1.50", reason="Outage of nlp-node", month=OPEN)

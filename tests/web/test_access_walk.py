@@ -39,6 +39,8 @@ def text_of(response):
             content = b"".join(map(book.read, book.namelist()))
     elif content.startswith(b"PAR1"):
         content = str(pq.read_table(io.BytesIO(content)).to_pylist()).encode()
+    # An address such as `by=user&download=` has the name r&d in it, by chance.
+    content = content.replace(b"&amp;download=", b" download=")
     text = html.unescape(content.decode(errors="replace") + str(response.headers.get("location")))
     return text.replace("\\u003c", "<").replace("\\u003e", ">").replace("\\u0026", "&")
 

@@ -101,6 +101,7 @@ def test_finance_finds_the_command_lines_figures_on_every_page(browser, site):
         assert page.inner_text("#held") == f"{node['held_gpu_hours']:.1f}"
         press(page, "link", "Last month")
 
+        press(page, "link", "Remove the filter")
         press(page, "link", "Usage")
         assert last_cells(page, "#usage-table") == costs
         press(page, "link", "Capacity")
@@ -118,7 +119,7 @@ def test_finance_finds_the_command_lines_figures_on_every_page(browser, site):
         press(page, "link", "vision", within="#teams")
         line = command(site, "statement", CLOSED, "--team", "vision")["lines"][0]
         with page.expect_download() as download:
-            page.get_by_role("link", name="CSV").click()
+            page.locator("#downloads").get_by_role("link", name="CSV").click()
         assert line["id"] in download.value.path().read_text() and "nlp" not in download.value.path().read_text()
         press(page, "link", "Explain")
         assert page.inner_text("#amount") == dollars(line["amount"])

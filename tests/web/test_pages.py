@@ -3,13 +3,12 @@
 import json
 import re
 from html import unescape
-from urllib.parse import urlencode
 
 import httpx
 import pytest
 
 from tests.scenario import DAY, HOUR, Books, Recording, job_table, stop_clock, unix
-from tests.web.conftest import GLOB, MARKUP, serving
+from tests.web.conftest import serving
 
 RATE = '[[rate]]\nper_gpu_hour = "2.00"\n'
 NOVEMBER = "month=2026-11"
@@ -50,7 +49,7 @@ def crowd(tmp_path_factory):
 def test_200_teams_are_the_largest_and_the_others_and_still_add_up(crowd):
     html = page(crowd, f"/?{NOVEMBER}")
     assert text_of(html, "cost") == "$40,200.00"
-    assert "190 others 18,145.0" in text_of(html, "teams") and "$36,290.00" in text_of(html, "teams")
+    assert "Total of all pages 20,100.0 unknown unknown 0% $40,200.00 1 to 10 of 200" in text_of(html, "teams")
     series = series_in(html)
     assert (len(series), series["t199"]) == (8, [48] * 8 + [14])
     assert sum(day or 0 for days in series.values() for day in days) == 40_200
@@ -161,24 +160,3 @@ def test_a_period_with_no_data_shows_no_figure(crowd, path):
 def test_a_bad_address_gets_a_page_that_says_why(crowd, path, status, said):
     html = page(crowd, path, status)
     assert said in text_of(html, "message") and "<i>" not in html
-
-
-@pytest.mark.parametrize("who", ["finance", MARKUP, GLOB])
-def test_every_kind_of_link_leads_somewhere_that_its_reader_may_go(site, who):
-    client, waiting, kinds = site.client(who), ["/" if who == "finance" else "/team"], set()
-    while waiting:
-        reply = client.get(waiting.pop(), follow_redirects=True)
-        assert reply.status_code == 200, reply.url
-        if "/api/" in reply.url.path or "text/html" not in reply.headers["content-type"]:
-            continue
-        assert MARKUP not in reply.text and not re.search(r"\bNone\b(?! to be had)", text_of(reply.text)), reply.url
-        for link in links_in(reply.text):
-            address = httpx.URL(link)
-            named = {key: value for key, value in address.params.items() if key in ("by", "kind", "stack")}
-            kind = address.path, urlencode(named), "team" in address.params
-            if kind not in kinds:
-                kinds.add(kind)
-                waiting.append(link)
-    paths = {path for path, *_ in kinds}
-    assert paths >= {"/team", "/usage", "/workload", "/node", "/waste", "/statements", "/explain", "/data-health"}
-    assert ("/capacity" in paths) == (who == "finance")

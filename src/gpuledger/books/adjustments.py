@@ -156,6 +156,10 @@ def key_of(line: StatementLine) -> Key:
     return Key(line.charge or "gpus", line.team, line.cost_centre, line.gpu_model)
 
 
+def describe_charge(key: Key) -> str:
+    return _WHAT[key.charge].format(model=key.gpu_model or "GPUs")
+
+
 def sums_of(lines: Iterable[StatementLine]) -> dict[Key, Sums]:
     sums: dict[Key, Sums] = {}
     for line in lines:
@@ -275,7 +279,7 @@ def _make_adjustments(
                 billed + sign * (line.billed_gpu_hours or 0),
             )
     for key in sorted(changes, key=lambda key: [part or "" for part in key]):
-        what, has_hours = _WHAT[key.charge].format(model=key.gpu_model or "GPUs"), key.charge in ("gpus", "unused")
+        what, has_hours = describe_charge(key), key.charge in ("gpus", "unused")
         for path, change in _net_by_department(changes[key]):
             yield StatementLine(
                 id=line_id(month, corrects, cause, *key, department_path=path),

@@ -3,9 +3,9 @@
 The link needs no sign-in, since its key is the proof. Mail scanners follow links, so only the page's form snoozes.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, Form, Request
+from fastapi import APIRouter, Depends, Form, Query, Request
 from msgspec import Struct
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
@@ -15,14 +15,13 @@ from gpuledger.core.errors import InputError
 from gpuledger.core.formatting import moment
 from gpuledger.model.results.actions import ActionLog, ActionRound, CaseRecord
 from gpuledger.model.results.savings import Savings
-from gpuledger.web import limits
 from gpuledger.web.dependencies import ChosenPeriod, Scoped, require_csrf
-from gpuledger.web.openapi import describe_responses
+from gpuledger.web.openapi import describe_list, describe_responses
 from gpuledger.web.pages.rendering import render
 from gpuledger.web.responses import as_json
-from gpuledger.web.routes import Limit, Offset, Where, respond_with_page
+from gpuledger.web.routes import Where
 from gpuledger.web.state import AppState
-from gpuledger.web.views.base import take_page
+from gpuledger.web.tables.lists import Listed, Paged
 
 router = APIRouter(generate_unique_id_function=lambda route: route.name)
 CaseId = Annotated[str, Field(max_length=100, examples=["9c478eac12"])]
@@ -48,31 +47,30 @@ class BreakerReset(Struct):
     had_tripped: bool
 
 
-@router.get("/api/v1/actions", responses=describe_responses(ActionRound))
-def actions(views: Scoped, where: Where = None) -> Response:
+@router.get("/api/v1/actions", responses=describe_list(ActionRound))
+def actions(views: Scoped, listed: Listed, where: Where = None) -> Response:
     """What the policies would do now. A tenant sees its own subjects."""
-    return as_json(views.actions(where or ()))
+    return listed.respond(views.actions(where or ()), "actions")
 
 
-@router.get("/api/v1/actions/log", responses=describe_responses(ActionLog))
+@router.get("/api/v1/actions/log", responses=describe_list(ActionLog))
 def action_log(
-    request: Request,
-    views: Scoped,
-    period: ChosenPeriod,
-    where: Where = None,
-    id: str | None = None,
-    limit: Limit = limits.PAGE_ROWS,
-    offset: Offset = 0,
+    views: Scoped, paged: Paged, period: ChosenPeriod, where: Where = None, id: str | None = None
 ) -> Response:
     """What the policies have done, and why, oldest first. A tenant sees its own cases."""
-    records, omitted = take_page(views.action_log(period, where or (), id).actions, limit, offset)
-    return respond_with_page(request, ActionLog(actions=records), omitted, offset + limit)
+    return paged.respond_with_cut(views.action_log(period, where or (), id), "actions")
 
 
-@router.get("/api/v1/actions/saved", responses=describe_responses(Savings))
-def savings(views: Scoped, period: ChosenPeriod, where: Where = None) -> Response:
+@router.get("/api/v1/actions/saved", responses=describe_list(Savings))
+def savings(
+    views: Scoped,
+    listed: Listed,
+    period: ChosenPeriod,
+    where: Where = None,
+    table: Annotated[Literal["saved", "would_save"], Query(description="The table that CSV has.")] = "saved",
+) -> Response:
     """An estimate of what the policies saved, or would have, by default in the last 30 days. A tenant sees its own."""
-    return as_json(views.savings(period, where or ()))
+    return listed.respond(views.savings(period, where or ()), f"{table}.rows")
 
 
 @router.post("/api/v1/actions/reset", dependencies=_CHANGES, responses=describe_responses(BreakerReset))

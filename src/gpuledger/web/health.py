@@ -1,18 +1,25 @@
 """Joins what the ledger says of its sources with what the periodic run says of them."""
 
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 
 from msgspec.structs import replace
 
 from gpuledger.core.findings import Finding
-from gpuledger.model.results.service import SOURCE_KINDS, DataHealth, ScheduleStatus, SourceHealth
+from gpuledger.model.results.service import SOURCE_KINDS, DataHealth, DayCoverage, ScheduleStatus, SourceHealth
+from gpuledger.model.results.usage import Report
 
-# Each file that was ever ingested is a source.
-_MOST_SOURCES = 200
+# A day with less held time than this is the edge of its neighbour, unless there is no other day.
+_LEAST_GPU_HOURS = 1 / 60
 
 
 def lag_seconds(until: datetime | None) -> float | None:
     return None if until is None else max(round((datetime.now(UTC) - until).total_seconds()), 0)
+
+
+def coverage_by_day(report: Report) -> list[DayCoverage]:
+    """Returns the days of a report by day."""
+    rows = [row for row in report.rows if row["held_gpu_hours"] >= _LEAST_GPU_HOURS] or report.rows
+    return [DayCoverage(date.fromisoformat(row["day"]), row["held_gpu_hours"], row["coverage"]) for row in rows]
 
 
 def fleet_health(
@@ -34,4 +41,4 @@ def fleet_health(
         remedy = "The last good settings stay in force until the file is put right."
         findings.insert(0, Finding("settings_not_loaded", "error", "settings", settings_error, remedy))
     sources = [replace(one, lag_seconds=lag_seconds(one.data_until)) for one in (*sources, *by_name.values())]
-    return replace(health, sources=sources[:_MOST_SOURCES], findings=findings)
+    return replace(health, sources=sources, findings=findings)

@@ -3,6 +3,7 @@
 Findings pass by a list of codes, so that a new kind stays hidden until someone has checked what it names.
 """
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, TypeVar
@@ -116,7 +117,7 @@ def redact_explanation(explained: Explanation) -> Explanation:
 def redact_waste(report: WasteReport, teams: frozenset[str]) -> WasteReport:
     """Keeps the teams' own findings and the allowed general ones. `report` must be made of the teams' usage alone."""
     general = redact_findings(finding for finding in report.findings if finding.team is None)
-    own = [finding for finding in report.findings if finding.team in teams]
+    own = [_without_commands(finding) for finding in report.findings if finding.team in teams]
     accepted = [_without_reason(finding) for finding in report.accepted if finding.team in teams]
     return replace(report, findings=[*own, *general], accepted=accepted)
 
@@ -127,7 +128,14 @@ def redact_job(job: Job) -> Job:
 
 def _without_reason(finding: WasteFinding) -> WasteFinding:
     """Hides who accepted a finding and why, since an admin's reason can name other teams."""
-    return replace(finding, acceptance=finding.acceptance and replace(finding.acceptance, reason="", user=""))
+    acceptance = finding.acceptance and replace(finding.acceptance, reason="", user="")
+    return replace(_without_commands(finding), acceptance=acceptance)
+
+
+def _without_commands(finding: WasteFinding) -> WasteFinding:
+    """Keeps the sentences of a remedy that name none of gpuledger's commands, which a tenant may have no way to run."""
+    kept = (sentence for sentence in re.split(r"(?<=\.) ", finding.remedy) if "`gpuledger" not in sentence)
+    return replace(finding, remedy=" ".join(kept) or _ASK_THE_ADMINS)
 
 
 def redact_budgets(fleet: BudgetReport, parts: Sequence[BudgetReport]) -> BudgetReport:

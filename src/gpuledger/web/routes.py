@@ -17,6 +17,7 @@ from gpuledger.model.results.departments import DepartmentTree
 from gpuledger.model.results.inference import InferenceReport
 from gpuledger.model.results.reassignments import ReassignResult
 from gpuledger.model.results.reconciliation import Acceptance, Reconciliation
+from gpuledger.model.results.search import SearchResult
 from gpuledger.model.results.service import DataHealth, MonthStatus, MonthToDate, Role, Timeline
 from gpuledger.model.results.statements import Closing, Credit, LogEntry, Statement
 from gpuledger.model.results.usage import BudgetReport, Comparison, Explanation, Job, QueueReport, Report
@@ -42,8 +43,6 @@ Department = Annotated[str | None, Query(description="Only this department and t
 Cluster = Annotated[str | None, Query(description="Where the name is in several clusters.")]
 Workload = Annotated[str, Query(description="[namespace/]name, a uid, a job id or an owner's name.")]
 Month = Annotated[str, Path(examples=["2026-11"])]
-Limit = Annotated[int, Query(ge=1, le=limits.PAGE_ROWS, description="The most rows in the answer.")]
-Offset = Annotated[int, Query(ge=0, description="Rows to skip. A `Link` header gives the next page, if any.")]
 
 
 class Me(Struct):
@@ -373,10 +372,25 @@ def node_timeline(views: Scoped, listed: Listed, period: ChosenPeriod, name: str
     return listed.respond(views.node_timeline(name, period, cluster=cluster), "points")
 
 
-@router.get("/data-health", responses=describe_responses(DataHealth))
-def data_health(views: Scoped) -> Response:
-    """Sources, lag and coverage. A tenant sees the lag and its own coverage."""
-    return as_json(views.data_health())
+@router.get("/search", responses=describe_list(SearchResult))
+def search(
+    views: Scoped,
+    paged: Paged,
+    period: ChosenPeriod,
+    q: Annotated[str, Query(description="A part of a name, in any letter case.")],
+    where: Where = None,
+    team: Team = None,
+) -> Response:
+    """The teams, users, nodes and workloads whose names contain a text. With no period, in the newest month."""
+    return paged.respond_with_cut(views.search(q, period, where=where or (), team=team), "matches")
+
+
+@router.get("/data-health", responses=describe_list(DataHealth))
+def data_health(
+    views: Scoped, listed: Listed, period: ChosenPeriod, where: Where = None, team: Team = None
+) -> Response:
+    """Each cluster's gaps and coverage, by default in the newest month. A tenant sees its clusters, and no sources."""
+    return listed.respond(views.data_health(period, where=where or (), team=team), "clusters")
 
 
 @router.get("/log", responses=describe_list(Log))
@@ -438,12 +452,3 @@ def reassign(views: Scoped, period: ChosenPeriod, asked: ReassignRequest) -> Res
 def undo_reassignment(views: Scoped, asked: UndoRequest) -> Response:
     """Takes a reassignment back. For admins."""
     return as_json(views.undo_reassignment(asked.id, reason=asked.reason, dry_run=asked.dry_run))
-
-
-def respond_with_page(request: Request, document: object, omitted: int, next_offset: int) -> Response:
-    """Returns the document, with a `Link` header to the next page if rows were left out."""
-    response = as_json(document)
-    if omitted:
-        query = request.url.include_query_params(offset=next_offset).query
-        response.headers["Link"] = f'<{request.state.prefix}{request.state.path}?{query}>; rel="next"'
-    return response

@@ -39,7 +39,7 @@ def test_the_formats(fleet, run):
     rows = list(csv.DictReader(run(*common, "--by", "cluster", "--format", "csv").stdout.splitlines()))
     assert [row["held_gpus"] for row in rows[:3]] == ["1.0", "1.0", ""]
     short, long = run(*common).stdout, run(*common, "--details").stdout
-    assert "2 GPU-hours were held and idle, worth $4.00." in short
+    assert "Held GPUs were idle for 2 GPU-hours in all, worth $4.00." in short
     assert (short.count("gpu_model"), "verdict" in short, "at quota" in short) == (1, True, False)
     assert (long.count("gpu_model"), "at quota" in long) == (2, True)
 

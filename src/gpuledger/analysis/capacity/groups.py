@@ -12,6 +12,7 @@ from gpuledger.billing.pricing.declared_capacity import time_with_records
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.core import times
 from gpuledger.core.times import DAY_MS, Interval
+from gpuledger.ledger.catalog.index import Index
 from gpuledger.ledger.query.frames import Frame
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.readings.slow_scrapes import bridge_slow_scrapes
@@ -112,8 +113,15 @@ class GpuGroups:
     def _cluster(self, cluster_id: int, name: str, now_ms: int) -> Cluster:
         index, max_gap_ms = self.snapshot.index(cluster_id), self.settings.telemetry.max_gap_ms
         recorded = time_with_records(index, max_gap_ms)
-        alike = {tuple(spans): [card.name] for card, spans in index.facts_of_kind(Kind.CARD).items()}
-        cards, _ = bridge_slow_scrapes(alike, max_gap_ms)
-        read = {(span.first_ms, end_of(span, max_gap_ms)) for spans in cards for span in spans if span.fact == "host"}
+        read = time_with_readings(index, max_gap_ms)
         observed = times.within([*recorded, *read], [(0, now_ms)])
         return Cluster(name, times.within(recorded, [(0, now_ms)]), observed, observed)
+
+
+def time_with_readings(index: Index, max_gap_ms: int) -> list[Interval]:
+    """Returns the time in which any card of a cluster was read."""
+    alike = {tuple(spans): [card.name] for card, spans in index.facts_of_kind(Kind.CARD).items()}
+    cards, _ = bridge_slow_scrapes(alike, max_gap_ms)
+    return times.union(
+        (span.first_ms, end_of(span, max_gap_ms)) for spans in cards for span in spans if span.fact == "host"
+    )

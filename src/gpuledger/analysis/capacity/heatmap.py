@@ -4,7 +4,7 @@ The grid has a bounded size: a row is a card, a node or several nodes, and a col
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,6 +22,8 @@ from gpuledger.model.results.capacity import Heatmap
 
 MOST_ROWS, MOST_COLUMNS = 128, 186
 _HOURS_A_COLUMN = (1, 2, 3, 4, 6, 12, 24, 48, 168)
+# A cell with less GPU time than this is the edge of its neighbour, and stays blank.
+_LEAST_CELL_US = 60 * 10**6
 _SUMS = ("load_us", "read_us", "held_us")
 _READ_ROW, _HELD_ROW = _SUMS.index("read_us"), _SUMS.index("held_us")
 
@@ -76,8 +78,12 @@ class NodeLoads:
         return Heatmap(
             measure=measure,
             rows=[" to ".join(dict.fromkeys((names[first], names[first : first + step][-1]))) for first in firsts],
+            places=[(rows[first][0][0], _only_node(rows[first : first + step])) for first in firsts],
+            end=times.to_datetime(self._groups.hours.interval[1]),
             starts=[times.to_datetime(edge) for edge in self._groups.hours.edges_ms[: -1 : self._width].tolist()],
-            ratios=np.where(sums[:, 1] > 0, ratios, np.array(None)).tolist(),
+            ratios=np.where(
+                sums[:, 1] >= max(min(_LEAST_CELL_US, sums[:, 1].max()), 1), ratios, np.array(None)
+            ).tolist(),
         )
 
     def _observed_us(self, cluster: str) -> Floats:
@@ -98,6 +104,10 @@ class NodeLoads:
                 sums = np.array([np.bincount(column[rows], one[rows], self._columns) for one in values], np.float64)
                 cards.append((key, f"{node} {gpu[:12]}", sums))
         return sorted(cards, key=lambda card: (_in_natural_order(card[0]), card[1]))
+
+
+def _only_node(rows: Sequence[tuple[tuple[str, str, str], str, Floats]]) -> str | None:
+    return rows[0][0][2] if len({key for key, _, _ in rows}) == 1 else None
 
 
 def _in_natural_order(key: tuple[str, str, str]) -> tuple[str, ...]:

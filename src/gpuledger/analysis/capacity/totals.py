@@ -22,6 +22,8 @@ from gpuledger.model.results.capacity import WHOLE_HOUR_RATIO, CapacityHour, Pla
 # 1970 began on a Thursday.
 _HOURS_SINCE_MONDAY_AT_EPOCH = 3 * DAY
 _LEAST_TREND_DAYS = 7
+# Data that only reaches a moment into an hour of the week says nothing of that hour.
+_LEAST_HOURS_OF_A_MEAN = 1 / 6
 _STEADY_GPUS = 0.001
 
 
@@ -176,7 +178,8 @@ class PlanBuilder:
         slot = (self._hours.on_the_clock + _HOURS_SINCE_MONDAY_AT_EPOCH) % WEEK
         demand = self._axis.hourly_means((self._held + self._waiting) * self._seen)
         sums, lengths = (np.bincount(slot, one, WEEK).reshape(7, DAY) for one in (demand, self._observed))
-        return where_known(np.round(sums / np.maximum(lengths, TRACE_GPUS), 2), lengths > 0)
+        is_known = (lengths > 0) & (lengths >= min(_LEAST_HOURS_OF_A_MEAN, lengths.max()))
+        return where_known(np.round(sums / np.maximum(lengths, TRACE_GPUS), 2), is_known)
 
     def _hourly(self) -> list[CapacityHour]:
         known = (self._observed > 0) | (self._sum("held") > 0)

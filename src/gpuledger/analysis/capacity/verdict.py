@@ -49,14 +49,27 @@ def decide_overall_verdict(whole: Plan, rows: Sequence[PlanRow], currency: str, 
     counts = Counter(row.verdict.action for row in kinds)
     states = [f"{state} in {counts[own]}" for own, state in _STATES.items() if counts[own]]
     if action == "keep" and len(states) == 1:
-        return Verdict(action, _enough(rows), list(_describe_period(whole, currency)))
+        return Verdict(action, _enough(rows) + _name_missing_forecasts(kinds), list(_describe_period(whole, currency)))
     states[0] += f" of {len(kinds)} groups"
     summary = ", ".join(states)
     if action == "buy":
         advice = f"Buy {_describe_purchase([row.forecast for row in rows if row.verdict.action == action])}."
     else:
         advice = _ADVICE[action]
+    if action in ("buy", "keep"):
+        advice += _name_missing_forecasts(kinds)
     return Verdict(action, f"{summary[0].upper()}{summary[1:]}. {advice}", list(_describe_period(whole, currency)))
+
+
+def _name_missing_forecasts(rows: Sequence[PlanRow]) -> str:
+    """Returns the sentence that names the groups which a number of GPUs leaves out, the one that waits most first."""
+    ranked = sorted(rows, key=lambda row: -(row.mean_waiting_gpus or 0))
+    lacking = [row for row in ranked if not row.forecast]
+    if len(lacking) in (0, len(rows)):
+        return ""
+    waits = " (where work waits most)" if lacking[0] is ranked[0] and ranked[0].mean_waiting_gpus else ""
+    others = f" and {counted(len(lacking) - 1, 'other group')}" if lacking[1:] else ""
+    return f" That leaves out {lacking[0].name}{waits}{others}, with no forecast yet."
 
 
 def _decide(plan: Plan) -> tuple[Action, str]:
@@ -180,7 +193,7 @@ def _describe_period(plan: Plan, currency: str) -> Iterator[str]:
     if _has_unsized_waiting(plan):
         yield f"For {number(plan.unsized_waiting_hours)} hours, work of unknown size waited."
     if reclaim.idle_gpu_hours:
-        yield f"{gpus(reclaim.idle_gpu_hours)} GPU-hours were held and idle{worth(reclaim.idle_cost)}."
+        yield f"Held GPUs were idle for {gpus(reclaim.idle_gpu_hours)} GPU-hours in all{worth(reclaim.idle_cost)}."
     elif reclaim.idle_gpu_hours is None and plan.mean_held_gpus:
         yield "No card's activity was soundly read, so held GPUs may have been idle. Measure that before you buy."
     if reclaim.reclaimable_gpu_hours:

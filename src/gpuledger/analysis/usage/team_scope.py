@@ -75,12 +75,21 @@ def find_workload(
     snapshot: Snapshot, pricing: Pricing, wanted: str, cluster: str | None, teams: Teams, reach: Reach | None = None
 ) -> FoundWorkload:
     """Finds a workload as `find_job` does, but as if the ledger had only the workloads that the caller may see."""
+    if found := find_all_workloads(snapshot, pricing, wanted, cluster, teams, reach):
+        return require_one(found, wanted)
+    raise NotFound(f"There is no workload {wanted!r}. A report by workload lists them.")
+
+
+def find_all_workloads(
+    snapshot: Snapshot, pricing: Pricing, wanted: str, cluster: str | None, teams: Teams, reach: Reach | None
+) -> list[FoundWorkload]:
+    """Returns the caller's workloads that the name means, under the likeliest reading of it that finds any."""
     for found in find_candidates(snapshot, wanted, cluster):
         if teams is not None or reach:
             found = [own for one in found if (own := _own_runs(snapshot, pricing, one, teams, reach)).rows]
         if found:
-            return require_one(found, wanted)
-    raise NotFound(f"There is no workload {wanted!r}. A report by workload lists them.")
+            return found
+    return []
 
 
 def own_period(

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
@@ -13,16 +13,19 @@ from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.core import times
 from gpuledger.core.times import DAY_MS, HOUR_MS, MINUTE_MS, Interval
 from gpuledger.ledger.store import Snapshot
-from gpuledger.model.measures import HEALTH_MEASURES, TIMELINE_MEASURES, UTILIZATION, as_hours, sums_for
-from gpuledger.model.results.service import Holding, Point, Timeline
+from gpuledger.model.measures import FLEET_ENERGY, HEALTH_MEASURES, TIMELINE_MEASURES, UTILIZATION, as_hours, sums_for
+from gpuledger.model.results.service import Holding, NodeCard, Point, Timeline
 from gpuledger.model.usage import Status
 
 TIMELINE_SUMS = sums_for([*HEALTH_MEASURES, *TIMELINE_MEASURES])
 HOLDER_KEYS = ("team", "cluster", "namespace", "workload")
+CARD_KEYS = ("gpu", "gpu_model")
 _MOST_DAYS_BY_HOUR = 14
-_MOST_HOLDERS = 100
 # The last reading lasts for a moment after the data ends, which would swamp a mean over less time than this.
 _LEAST_KNOWN_MS = 10 * MINUTE_MS
+# A step with less GPU time than this is the edge of a neighbouring step, and its readings say nothing of its own.
+_LEAST_READ_US = 60 * 10**6
+_READINGS = ("coverage", *(one.name for one in (*HEALTH_MEASURES, *TIMELINE_MEASURES) if hasattr(Point, one.name)))
 _MEANS_OF_GPUS = ("held_gpus", "busy_gpus", "free_gpus", "unavailable_gpus", "unknown_gpus")
 
 
@@ -38,10 +41,11 @@ def build_timeline(
     lines: Sequence[PricedUsage],
     *,
     unheld: bool = False,
+    all_cards: bool = False,
 ) -> Timeline:
     """Makes a timeline of `lines`, which must be grouped by `step_of(during)`.
 
-    With `unheld`, they include the GPUs that nobody held.
+    With `unheld`, they include the GPUs that nobody held. With `all_cards`, so do the readings.
     """
     zone, step = pricing.settings.zone, step_of(during)
     last_ms = max(pricing.now_ms, max((line.bucket_ms for line in lines), default=0))
@@ -52,13 +56,15 @@ def build_timeline(
         by_step[max(bisect_right(starts_ms, line.bucket_ms) - 1, 0)].append(line)
     # A mean is over the time that was read, so that the hour or day now running is no dip.
     known = times.within([(during[0], end_ms)], filter(None, [snapshot.catalog.all_data()]))
-    ingested = snapshot.catalog.ingested()
+    ingested, all_us = snapshot.catalog.ingested(), measures.total(lines, "time_us")
 
     def point(interval: Interval, own: Sequence[PricedUsage]) -> Point:
         if not own and (unheld or not times.within([interval], ingested)):
             return Point(at=times.to_datetime(interval[0]))
         length_ms = sum(times.overlap_ms(interval, piece) for piece in known)
-        found = _point(interval[0], max(length_ms, _LEAST_KNOWN_MS), own, unheld)
+        found = _point(interval[0], max(length_ms, _LEAST_KNOWN_MS), own, unheld, all_cards)
+        if 0 < measures.total(own, "time_us") < min(_LEAST_READ_US, all_us):
+            found = replace(found, **dict.fromkeys(_READINGS))
         return found if length_ms >= _LEAST_KNOWN_MS else replace(found, **dict.fromkeys(_MEANS_OF_GPUS))
 
     steps = zip(starts_ms, [*starts_ms[1:], end_ms], by_step, strict=False)
@@ -73,7 +79,7 @@ def build_timeline(
 
 
 def list_holders(lines: Iterable[PricedUsage]) -> list[Holding]:
-    """Returns the workloads that held the most, the largest first."""
+    """Returns the workloads, the one that held the most first."""
     found = [
         Holding(
             **dict(zip(HOLDER_KEYS, key, strict=True)),
@@ -82,7 +88,21 @@ def list_holders(lines: Iterable[PricedUsage]) -> list[Holding]:
         )
         for key, own in measures.grouped(measures.with_status(lines, Status.HELD), HOLDER_KEYS).items()
     ]
-    return sorted(found, key=lambda holding: -holding.held_gpu_hours)[:_MOST_HOLDERS]
+    return sorted(found, key=lambda holding: -holding.held_gpu_hours)
+
+
+def list_cards(lines: Iterable[PricedUsage]) -> list[NodeCard]:
+    """Returns a node's cards. The usage must be grouped by `gpu` and `gpu_model`."""
+    cards = []
+    for (gpu, gpu_model), own in measures.grouped((line for line in lines if line.on_card), CARD_KEYS).items():
+        means = measures.compute_measures([*HEALTH_MEASURES, *TIMELINE_MEASURES], own)
+        hours = {
+            f"{status}_gpu_hours": as_hours(measures.total(measures.with_status(own, status), "time_us"))
+            for status in (Status.HELD, Status.FREE, Status.UNAVAILABLE)
+        }
+        readings: dict[str, Any] = {name: value for name, value in means.items() if name in NodeCard.__struct_fields__}
+        cards.append(NodeCard(gpu=gpu or "", gpu_model=gpu_model, **hours, **readings))
+    return cards
 
 
 def _starts_ms(during: Interval, step: str, zone: ZoneInfo) -> list[int]:
@@ -92,14 +112,14 @@ def _starts_ms(during: Interval, step: str, zone: ZoneInfo) -> list[int]:
     return list(starts.values())
 
 
-def _point(at_ms: int, length_ms: int, lines: Sequence[PricedUsage], unheld: bool) -> Point:
+def _point(at_ms: int, length_ms: int, lines: Sequence[PricedUsage], unheld: bool, all_cards: bool) -> Point:
     def gpus(own: Sequence[PricedUsage], column: str = "time_us") -> float:
         return round(measures.total(own, column) / (length_ms * 1000), 6)
 
     held = measures.with_status(lines, Status.HELD)
     used, means = (
         measures.holder_measures(held),
-        measures.compute_measures([*HEALTH_MEASURES, *TIMELINE_MEASURES], held),
+        measures.compute_measures([*HEALTH_MEASURES, *TIMELINE_MEASURES], lines if all_cards else held),
     )
     others = (Status.FREE, Status.UNAVAILABLE, Status.UNKNOWN) if unheld and lines else ()
     return Point(
@@ -108,7 +128,7 @@ def _point(at_ms: int, length_ms: int, lines: Sequence[PricedUsage], unheld: boo
         held_gpus=gpus(held),
         busy_gpus=None if held and used["busy_gpu_hours"] is None else gpus(held, "activity_us"),
         coverage=used["coverage"],
-        energy_kwh=used["energy_kwh"],
+        energy_kwh=measures.compute_measures([FLEET_ENERGY], lines if all_cards else held)[FLEET_ENERGY.name],
         **{name: value for name, value in means.items() if name in Point.__struct_fields__},
         **{f"{status}_gpus": gpus(measures.with_status(lines, status)) for status in others},
     )

@@ -29,7 +29,7 @@ from gpuledger.core.money import minor_digits
 from gpuledger.core.source_names import FIRST_INGEST, has_history, ingest_command
 from gpuledger.core.times import HOUR_MS, Interval, rfc3339
 from gpuledger.ledger.store import Snapshot
-from gpuledger.model.keys import ANNOTATION_PREFIX, TIME_KEYS
+from gpuledger.model.keys import ANNOTATION_PREFIX, TIME_KEYS, Subject, key_named
 from gpuledger.model.measures import REPORT_COLUMNS, FleetMeasures, utilization_of_row
 from gpuledger.model.object_metadata import is_stored, metadata_names
 from gpuledger.model.results.rows import ReportRow, ReportTotals
@@ -51,6 +51,8 @@ class ReportLayout:
     limit: int | None
     checks_runs: bool = True
     """Whether to look for what is wrong with Slurm's records, which no billing model changes."""
+    lists_unheld: bool = False
+    """Whether a report by hardware alone also has a row for the hardware that nobody held."""
 
 
 def build_report(biller: Biller, period: Interval, layout: ReportLayout) -> Report:
@@ -68,6 +70,8 @@ def build_report(biller: Biller, period: Interval, layout: ReportLayout) -> Repo
     # What one team pays of a pool depends on all the others.
     require_signal(charges.held if charges.divisions else held)
     rows, cost = _price_rows(charges.held, held, layout, settings.currency)
+    if layout.lists_unheld and all(key_named(key).subject is Subject.HARDWARE for key in layout.by):
+        rows += _unheld_rows(lines, held, layout.by, settings.currency)
     rows = _sort_rows(rows, order)
     totals: dict[str, Any] = dict.fromkeys(
         (*REPORT_COLUMNS, *FleetMeasures.__annotations__, "unused_cost", "idle_cost")
@@ -126,6 +130,14 @@ def _price_rows(
         if row["cost"] is not None:
             row["cost"] = as_money(units[tuple(row[key] for key in layout.by)], minor_digits(currency))
     return rows, units.total()
+
+
+def _unheld_rows(
+    lines: Sequence[PricedUsage], held: Sequence[PricedUsage], by: Sequence[str], currency: str
+) -> list[Any]:
+    unheld = {line.values_of(by) for line in lines} - {line.values_of(by) for line in held}
+    nothing = {**measures.holder_measures([]), "cost": as_money(0, minor_digits(currency))}
+    return [dict(zip(by, key, strict=True)) | nothing for key in measures.in_key_order(unheld)]
 
 
 def _unstored_annotations(keys: Sequence[str], settings: Settings) -> Iterator[Finding]:

@@ -1,10 +1,12 @@
 """Quick queries that read only the catalog."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gpuledger.analysis.usage.cluster_gaps import check_clusters
 from gpuledger.analysis.usage.source_health import source_health
-from gpuledger.api.queries.context import Query, QueryContext
+from gpuledger.api.queries.context import PeriodQuery, Query, QueryContext
 from gpuledger.billing.pricing.token_hours import has_tokens
 from gpuledger.books.statement import known_months
 from gpuledger.core import times
@@ -13,7 +15,7 @@ from gpuledger.ledger.cases import has_cases
 from gpuledger.ledger.reassignments import reassignments_in_force
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.results.reassignments import Reassignment
-from gpuledger.model.results.service import MonthStatus, SourceHealth
+from gpuledger.model.results.service import ClusterHealth, MonthStatus, SourceHealth
 
 
 class Extent(NamedTuple):
@@ -79,3 +81,14 @@ class FeaturesQuery(Query[Features]):
             policies=bool(settings.policy) or has_cases(snapshot),
             mail=bool(settings.schedule.mail),
         )
+
+
+@dataclass(frozen=True)
+class ClusterHealthQuery(PeriodQuery[list[ClusterHealth]]):
+    """The gaps in each cluster's data."""
+
+    def usage_needed(self, context: QueryContext) -> Sequence[Interval]:
+        return []
+
+    def answer(self, snapshot: Snapshot, context: QueryContext) -> list[ClusterHealth]:
+        return list(check_clusters(snapshot, context.settings, context.interval(self.period), context.now_ms))

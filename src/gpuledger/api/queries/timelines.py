@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from gpuledger.analysis.reliability.health import node_history
 from gpuledger.analysis.usage import timeline
+from gpuledger.api.arguments import Conditions
 from gpuledger.api.queries.context import PeriodQuery, QueryContext
+from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import UsageReader
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.results.service import NotFound, Timeline
-
-_MOST_EVENTS = 100
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,16 @@ class TeamTimelineQuery(PeriodQuery[Timeline]):
     """The GPUs of the one team in the caller's scope, and their readings."""
 
     honours_teams = True
+    where: Conditions
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> Timeline:
         during, biller = context.interval(self.period), context.scoped_biller(snapshot, context.pricing("held"))
-        lines = biller.lines(during, [timeline.step_of(during)], timeline.TIMELINE_SUMS)
-        return timeline.build_timeline(snapshot, biller.pricing, context.only_team, during, list(lines))
+        where = self.where.to_filter()
+        if where.keys:
+            context.require_few_groups(snapshot, during, where.keys, biller.row_filter(during))
+        lines = biller.lines(during, [timeline.step_of(during), *where.keys], timeline.TIMELINE_SUMS)
+        own = [line for line in lines if where.admits(line.values)]
+        return timeline.build_timeline(snapshot, biller.pricing, context.only_team, during, own)
 
 
 @dataclass(frozen=True)
@@ -33,19 +38,23 @@ class NodeTimelineQuery(PeriodQuery[Timeline]):
     honours_teams = True
     node: str
     cluster: str | None
+    all_cards: bool = False
+    """Whether the readings are those of all cards, and not only of the held ones."""
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> Timeline:
         during, pricing, sees_fleet = context.interval(self.period), context.pricing("held"), context.teams is None
-        keys = [timeline.step_of(during), *timeline.HOLDER_KEYS]
-        lines = UsageReader(snapshot, pricing, during, keys, {"node": [self.node]}).read(timeline.TIMELINE_SUMS)
-        own = [
-            line
-            for line in lines
-            if self.cluster in (None, line.values["cluster"]) and context.includes_team(line.team)
-        ]
+
+        def read(*keys: str) -> list[PricedUsage]:
+            lines = UsageReader(snapshot, pricing, during, keys, {"node": [self.node]}).read(timeline.TIMELINE_SUMS)
+            return [line for line in lines if self.cluster in (None, line.cluster) and context.includes_team(line.team)]
+
+        own = read(timeline.step_of(during), *timeline.HOLDER_KEYS)
         max_gap_ms = context.settings.telemetry.max_gap_ms
         events = node_history(snapshot, self.node, self.cluster, max_gap_ms) if sees_fleet else []
         if not own and not events:
             raise NotFound(f"There is no usage of a node {self.node!r} in this period. A report by node lists them.")
-        whole = timeline.build_timeline(snapshot, pricing, self.node, during, own, unheld=sees_fleet)
-        return replace(whole, holders=timeline.list_holders(own), events=events[:_MOST_EVENTS])
+        whole = timeline.build_timeline(
+            snapshot, pricing, self.node, during, own, unheld=sees_fleet, all_cards=self.all_cards
+        )
+        cards = timeline.list_cards(read(*timeline.CARD_KEYS)) if sees_fleet else []
+        return replace(whole, holders=timeline.list_holders(own), cards=cards, events=events)

@@ -42,6 +42,7 @@ class ReportQuery(PeriodQuery[Report]):
     limit: int | None = None
     with_checks: bool = True
     """Whether to reconcile, and to check Slurm's records. That takes as long as the rest of the report."""
+    lists_unheld: bool = False
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> Report:
         during, where = context.interval(self.period), context.scoped_filter(self.where)
@@ -51,7 +52,8 @@ class ReportQuery(PeriodQuery[Report]):
             # A team's cost is rounded among the whole fleet's, which is therefore read by the filter's keys.
             context.require_few_groups(snapshot, during, where.keys)
         context.require_few_groups(snapshot, during, [*self.by, *where.keys], biller.row_filter(during))
-        report = build_report(biller, during, ReportLayout(self.by, where, self.sort, self.limit, self.with_checks))
+        layout = ReportLayout(self.by, where, self.sort, self.limit, self.with_checks, self.lists_unheld)
+        report = build_report(biller, during, layout)
         if not self.with_checks:
             return report
         note = relate_to_statement(snapshot, pricing, during, where, report.totals["cost"])

@@ -7,6 +7,8 @@ from fractions import Fraction
 from operator import itemgetter
 from typing import Any
 
+from msgspec import structs
+
 from gpuledger.analysis.usage import findings as usage_findings
 from gpuledger.analysis.usage.reassignment_notes import describe_reassignments
 from gpuledger.billing.pricing import costs, measures
@@ -53,12 +55,16 @@ class Subject:
     line: StatementLine | None = None
     steps: Sequence[str] = ()
     findings: Sequence[Finding] = field(default_factory=list)
+    refunded: Sequence[PricedUsage] = ()
+    """For a refund, the hourly usage that it gives back, which stands in place of any other."""
 
 
 def build_explanation(biller: Biller, subject: Subject, limit: int | None) -> Explanation:
     currency = biller.pricing.settings.currency
 
     def own(keys: Sequence[str], workloads: Sequence[WorkloadId] | None) -> list[PricedUsage]:
+        if subject.refunded:
+            return [_with_values(usage, keys) for usage in subject.refunded]
         usages = biller.lines(subject.during, keys, (), workloads) if workloads != [] else ()
         return [usage for usage in usages if usage.team is not None and subject.is_own(usage)]
 
@@ -76,7 +82,7 @@ def build_explanation(biller: Biller, subject: Subject, limit: int | None) -> Ex
     }
     by_hour = measures.priced_rows(hours, ["hour"], currency, units if hours else 0)
     shown = {name: rows[:limit] for name, rows in lists.items()}
-    return Explanation(
+    explained = Explanation(
         subject=subject.name,
         start=times.to_datetime(subject.during[0]),
         end=times.to_datetime(subject.during[1]),
@@ -97,6 +103,21 @@ def build_explanation(biller: Biller, subject: Subject, limit: int | None) -> Ex
             *_find_expired_samples(biller, subject, held),
         ],
     )
+    return _without_readings(explained) if subject.refunded else explained
+
+
+def _with_values(usage: PricedUsage, keys: Sequence[str]) -> PricedUsage:
+    """Returns a copy of some hourly usage as if it had been read by these keys."""
+    other = usage.with_keys(keys)
+    other.values = {key: usage.values.get(key) or getattr(usage, key) or None for key in keys}
+    return other
+
+
+def _without_readings(explained: Explanation) -> Explanation:
+    """Leaves out what was measured. A refund is for parts of hours, and readings are known only for whole ones."""
+    unknown = dict.fromkeys(("active_gpu_hours", "busy_gpu_hours", "effective_gpu_hours", "energy_kwh", "coverage"))
+    lists = {name: [row | unknown for row in getattr(explained, name)] for name in ("holdings", "cards", "hours")}
+    return structs.replace(explained, **lists, totals={**explained.totals, **unknown}, gaps=[], findings=[])
 
 
 def _find_expired_samples(biller: Biller, subject: Subject, held: Sequence[PricedUsage]) -> Iterator[Finding]:

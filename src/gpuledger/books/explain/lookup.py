@@ -13,8 +13,9 @@ from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.apportion import as_money, round_to_money
-from gpuledger.books.adjustments import biller_as_closed, key_of, posted_for, sums_of
+from gpuledger.books.adjustments import biller_as_closed, describe_charge, key_of, posted_for, sums_of
 from gpuledger.books.bill import Bill, variant_of
+from gpuledger.books.explain.credits import of_credit
 from gpuledger.books.explain.explanation import Subject
 from gpuledger.books.explain.pools import describe_idle_cost
 from gpuledger.books.relation import relate_to_statement
@@ -110,9 +111,7 @@ def of_line(biller: Biller, line_id: str, team: str | None) -> tuple[Biller, Sub
     if line is None:
         raise InputError(f"No statement has a line {line_id}. `gpuledger statement {month} --lines` lists the ids.")
     if line.kind == "credit":
-        interval = times.month_interval(times.first_day(month), biller.pricing.settings.zone)
-        step = f"An administrator added this line by hand, for this reason: {line.description}"
-        return biller, Subject(line_id, interval, lambda _: False, [], line=line, steps=[step])
+        return biller, of_credit(biller, month, line)
     return biller, _of_charge(Bill(biller, line.corrects or month, strict=False), line, lines)
 
 
@@ -176,11 +175,15 @@ def _adjustment_steps(
 ) -> Iterator[str]:
     records, currency, month = bill.biller.snapshot.records, bill.settings.currency, month_of_line(line.id)
     earlier = {own: records.lines(own) for own in records.closed() if bill.month <= own < month}
-    before = sums_of(posted_for(bill.month, earlier)).get(key_of(line))
+    posted = [one for one in posted_for(bill.month, earlier) if one.team == line.team]
+    before, total = sums_of(posted).get(key_of(line)), sum((one.amount for one in posted), now * 0)
     hours = f" for {number(before.billed_gpu_hours, 4)} GPU-hours" if before and before.billed_gpu_hours else ""
+    part = f"{money(before.amount, currency)}{hours}" if before else "none"
+    centre = f" in the cost centre {line.cost_centre}" if line.cost_centre else ""
+    yield f"Statements before {month} billed {line.team} {money(total, currency)} for {bill.month}."
     yield (
-        f"Statements before {month} billed {money(before.amount if before else now * 0, currency)}{hours} in "
-        f"{bill.month}. A fresh pricing gives {money(now, currency)}."
+        f"Of that, {part} was under this line's charge, {describe_charge(key_of(line))}{centre}. "
+        f"A fresh pricing of that charge gives {money(now, currency)}."
     )
     for own in (one for one in statement_lines if one.kind == "adjustment" and one.corrects == line.corrects):
         if key_of(own) == key_of(line):

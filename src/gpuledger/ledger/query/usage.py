@@ -90,6 +90,12 @@ class UsageFiles:
                 rows = planner.select(f"{count} FROM summed")
         return int(rows[0]["groups"]) if rows else 0
 
+    def names_in(self, column: str) -> list[str]:
+        """Returns the distinct values of a key column."""
+        assert column in KEY_COLUMNS
+        with self._planner(UsageQuery(self._interval, [column], []), self._row_filter) as planner:
+            return [row["name"] for row in planner.select(f"DISTINCT {column} AS name FROM summed") if row["name"]]
+
     def node_hours(self, cluster_id: int, during: Interval) -> list[dict[str, Any]]:
         """Returns a row for each node and GPU model, in which the hours and each sum are lists of the same length."""
         return self.rows(

@@ -178,7 +178,10 @@ class QueueUse(Struct, frozen=True, kw_only=True):
 class Heatmap(Struct, frozen=True, kw_only=True):
     measure: Literal["busy", "held"]
     rows: list[str]
+    places: list[tuple[str, str | None]]
+    """Each row's cluster and node. A row of several nodes has the cluster of the first, and no node."""
     starts: list[datetime]
+    end: datetime
     ratios: list[list[float | None]]
 
 

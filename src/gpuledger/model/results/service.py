@@ -12,6 +12,8 @@ from gpuledger.model.results.base import Result
 from gpuledger.model.results.faults import NodeEvent
 
 Role = Literal["admin", "finance", "team", "user"]
+# What a gap lacks: everything, the scheduler's records, or the cards' readings.
+Lacking = Literal["all", "records", "readings"]
 
 
 class NotFound(InputError):
@@ -84,6 +86,19 @@ class Holding(Struct, frozen=True, kw_only=True):
     utilization_ratio: float | None
 
 
+class NodeCard(Struct, frozen=True, kw_only=True):
+    """One card of a node. Its readings are of all its time, held or not."""
+
+    gpu: str
+    gpu_model: str | None
+    held_gpu_hours: float
+    free_gpu_hours: float
+    unavailable_gpu_hours: float
+    utilization_ratio: float | None
+    power_mean_watts_per_gpu: float | None
+    temperature_peak_celsius: float | None
+
+
 class Timeline(Result, frozen=True, kw_only=True):
     subject: str
     start: datetime = field(name="from")
@@ -92,9 +107,11 @@ class Timeline(Result, frozen=True, kw_only=True):
     points: list[Point]
     totals: Point
     holders: list[Holding] = field(default_factory=list)
-    """In a node's timeline, the workloads that held the most."""
+    """In a node's timeline, its workloads, the one that held the most first."""
+    cards: list[NodeCard] = field(default_factory=list)
+    """A node's cards. Only those who see the whole fleet get them."""
     events: list[NodeEvent] = field(default_factory=list)
-    """A node's latest verdicts and XID errors, of any period. Only those who see the whole fleet get them."""
+    """A node's verdicts and XID errors, of any period. Only those who see the whole fleet get them."""
 
 
 class MonthToDate(Result, frozen=True, kw_only=True):
@@ -125,6 +142,10 @@ class SourceHealth(Struct, frozen=True, kw_only=True):
     last_error: str | None = None
     next_run: datetime | None = None
 
+    @property
+    def state(self) -> Literal["failing", "scheduled", "by hand"]:
+        return "failing" if self.last_error else "scheduled" if self.scheduled else "by hand"
+
 
 class DayCoverage(Struct, frozen=True):
     day: date
@@ -132,7 +153,39 @@ class DayCoverage(Struct, frozen=True):
     coverage: float | None
 
 
+class DataGap(Struct, frozen=True, kw_only=True):
+    cluster: str
+    lacks: Lacking
+    start: datetime = field(name="from")
+    end: datetime = field(name="to")
+    hours: float
+    is_before_first_data: bool
+    """Whether the ledger has nothing earlier either, so that the cluster or the source may not have existed yet."""
+
+
+class ClusterHealth(Struct, frozen=True, kw_only=True):
+    """What the ledger has of one cluster in a period."""
+
+    cluster: str
+    data_from: datetime
+    data_until: datetime
+    """This and `data_from` are of all the cluster's data, whatever the period."""
+    lag_seconds: float | None = None
+    period_hours: float
+    """The part of the period that is past."""
+    missing_hours: float
+    partial_hours: float
+    """The hours in which one kind of source was silent, and the other was not."""
+    coverage: float | None = None
+    gaps: list[DataGap]
+
+
 class DataHealth(Result, frozen=True, kw_only=True):
+    start: datetime = field(name="from")
+    end: datetime = field(name="to")
+    clusters: list[ClusterHealth]
+    complete_ratio: float | None
+    """The part of the clusters' time in the period that has no gap."""
     data_from: datetime | None
     data_until: datetime | None
     lag_seconds: float | None

@@ -228,6 +228,12 @@ def describe_difference(statement: Statement) -> str | None:
     return explain_change(whole, statement.month, statement.currency, statement.provisional, **other_teams)
 
 
+def findings_for_teams(statement: Statement) -> list[Finding]:
+    """Returns the warning that data is missing, which names only times, for a team's or a department's statement."""
+    remedy = "Usage that is ingested after the month is closed is billed as an adjustment."
+    return [replace(one, remedy=remedy) for one in statement.findings if one.code == "period_not_ingested"]
+
+
 def split_by_team(statement: Statement) -> dict[str, Statement]:
     """Returns each team's own statement, which holds nothing of another team or of the fleet."""
     lines: dict[str, list[StatementLine]] = {summary.team: [] for summary in statement.teams}
@@ -247,7 +253,7 @@ def split_by_team(statement: Statement) -> dict[str, Statement]:
             lines=lines[summary.team],
             teams=[summary],
             days=days[summary.team],
-            findings=[],
+            findings=findings_for_teams(statement),
             reconciliation=summary.reconciliation,
             breaks=UNSET,
         )

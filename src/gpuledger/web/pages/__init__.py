@@ -9,6 +9,7 @@ from gpuledger.web.pages import (
     health,
     node,
     person,
+    search,
     statements,
     team,
     usage,
@@ -24,7 +25,7 @@ from gpuledger.web.pages.scope import read_dates
 __all__ = ["error_page", "router"]
 
 router = APIRouter(include_in_schema=False, dependencies=[Depends(read_dates)])
-for _page in (fleet, team, usage, person, workload, node, capacity, waste, statements, explain, health):
+for _page in (fleet, team, usage, person, workload, node, capacity, waste, statements, explain, health, search):
     router.include_router(_page.router)
 for _page in (changes, departments, reconciliation, actions, inference, month_end, records):
     router.include_router(_page.router)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any
 
 from gpuledger.core import formatting
@@ -13,13 +14,14 @@ from gpuledger.core.html.chart_theme import AMBER, BLUE, GREEN, INK, PURPLE, RED
 from gpuledger.core.times import HOUR_MS
 from gpuledger.model.results.service import Timeline
 from gpuledger.model.results.usage import Report
+from gpuledger.web.tables.columns import Column, Kind
 
 BUSY, HELD, WAITING, OVER, UNAVAILABLE, FREE = GREEN, BLUE, AMBER, RED, PURPLE, faded(INK, 0.35)
 _NAME_COLOURS = (
     *("#2f7f9e", "#d98cc3", "#b08968", "#4c5fd5", "#8fb358", "#f2b457"),
     *("#6cc5a8", "#58b4e8", "#e9806e", "#a3b1f7", "#8e6bd1", "#c2527a"),
 )
-_NAMED_IN_A_CHART, _LONGEST_LABEL, _MOST_TABLE_ROWS, _MOST_DAYS_AHEAD = 7, 36, 200, 800
+_NAMED_IN_A_CHART, _LONGEST_LABEL, _MOST_DAYS_AHEAD = 7, 36, 800
 
 Value = float | Decimal | None
 
@@ -35,12 +37,12 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    """A figure, with its legend and the table of its values. A chart with too many values has no table."""
+    """A figure, with its legend and the table of its values."""
 
     figure: Figure
     legend: Sequence[Series] = ()
-    columns: Sequence[str] = ()
-    rows: Sequence[Sequence[str]] = ()
+    columns: Sequence[Column] = ()
+    rows: Sequence[Any] = ()
 
 
 def colours_of(names: Iterable[str]) -> dict[str, str]:
@@ -86,10 +88,17 @@ def over_time(
         "bargap": 0.22 if len(moments) < 100 else 0,
     }
     figure = {"data": [_trace(moments, one, step) for one in known], "layout": layout}
-    if len(moments) > _MOST_TABLE_ROWS:
-        return Chart(figure, known)
-    rows = [[moment, *(_format_value(one.values[at], unit) for one in known)] for at, moment in enumerate(moments)]
-    return Chart(figure, known, [step, *(one.name if unit == "%" else f"{one.name} ({unit})" for one in known)], rows)
+    columns = [Column(step, step.capitalize(), value=itemgetter(0))]
+    columns += (_column_of(one, place, unit) for place, one in enumerate(known, 1))
+    return Chart(figure, known, columns, list(zip(moments, *(one.values for one in known), strict=True)))
+
+
+def _column_of(series: Series, place: int, unit: str) -> Column:
+    """A name is followed by its unit, so that a team which is called `day` has a column of its own."""
+    is_money = all(isinstance(value, Decimal) for value in series.values if value is not None)
+    kind: Kind = "percent" if unit == "%" else "money" if is_money else "number"
+    title = series.name if unit == "%" else f"{series.name} ({unit})"
+    return Column(title, title, kind, value=itemgetter(place), missing="-")
 
 
 _TIME_AXES: dict[str, Figure] = {
@@ -113,12 +122,6 @@ def _trace(moments: Sequence[str], series: Series, step: str) -> Figure:
     alone = any(size and value is not None for size, value in zip(sizes, values, strict=True))
     trace |= {"mode": "lines+markers", "marker": {"size": sizes, "opacity": 1}} if alone else {"mode": "lines"}
     return trace | {"type": "scatter", "line": {"color": series.colour, "width": 2, "dash": series.style}}
-
-
-def _format_value(value: Value, unit: str) -> str:
-    if isinstance(value, Decimal):
-        return f"{value:,f}"
-    return formatting.percent(value) if unit == "%" else formatting.number(value)
 
 
 def step_of(report: Report) -> str:

@@ -4,18 +4,19 @@ from decimal import Decimal
 
 from fastapi import APIRouter, Request, Response
 
+from gpuledger.core.times import to_ms
 from gpuledger.web.dependencies import Scoped
 from gpuledger.web.pages import charts
 from gpuledger.web.pages.layout import Soon, show, show_pending
+from gpuledger.web.pages.scope import TeamScope
+from gpuledger.web.views.base import ALL_ROWS
 
 router = APIRouter()
 
-_TOP_ROWS = 25
-
 
 @router.get("/explain")
-def explain(request: Request, views: Scoped, soon: Soon, line: str) -> Response:
-    if not (explained := soon(lambda: views.explain(line, limit=_TOP_ROWS))):
+def explain(request: Request, views: Scoped, soon: Soon, scope: TeamScope, line: str) -> Response:
+    if not (explained := soon(lambda: views.explain(line, team=scope.team, limit=ALL_ROWS))):
         return show_pending(request, views, "A statement's line", None, charted=True)
     hours = explained.hours
     series = [
@@ -27,10 +28,12 @@ def explain(request: Request, views: Scoped, soon: Soon, line: str) -> Response:
         request,
         views,
         "explain.html",
+        about=[(explained.line or {}).get("team"), line],
         explained=explained,
         amount=Decimal(explained.line["amount"]) if explained.line else explained.totals["cost"],
         month=line[:7],
         reconciled=views.statement(line[:7], team=(explained.line or {}).get("team")).reconciliation,
         hours_chart=charts.over_time(moments, series, "GPU-hours", height=220, stacked=False),
-        top_rows=_TOP_ROWS,
+        # An adjustment or a refund is for usage in an earlier month, and that is where its links lead.
+        during={"month": views.month_at(to_ms(explained.start))},
     )

@@ -1,20 +1,29 @@
 """The Fleet page shows where the GPU-hours and the money went."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
 from gpuledger.model.settings.schema import BILLING_MODELS
-from gpuledger.web.dependencies import ChosenPeriod, Scoped
+from gpuledger.web.dependencies import Scoped
 from gpuledger.web.pages import charts
-from gpuledger.web.pages.layout import Hardware, Soon, hardware_choices, month_of, show, whole_report
+from gpuledger.web.pages.layout import Soon, filter_choices, month_of, show, whole_report
 from gpuledger.web.pages.links import Links
+from gpuledger.web.pages.scope import UsageScope
+from gpuledger.web.tables import Column
+from gpuledger.web.tables.usage_columns import key_column
 
 router = APIRouter()
 
-_TOP_ROWS, _TOP_BUDGETS = 10, 6
+_TOP_BUDGETS = 6
+_COMPARISON_COLUMNS = (
+    key_column("team"),
+    *(Column(f"{model}.cost", model.capitalize(), "money") for model in BILLING_MODELS),
+    *(Column(f"{model}.billed_gpu_hours", kind="number") for model in BILLING_MODELS),
+    *(Column(f"{model}.estimated_gpu_hours", kind="number") for model in BILLING_MODELS),
+)
 
 
 @router.get("/")
@@ -22,36 +31,33 @@ def fleet(
     request: Request,
     views: Scoped,
     soon: Soon,
-    period: ChosenPeriod,
-    where: Hardware,
+    scope: UsageScope,
     stack: Literal["team", "gpu_model"] = "team",
 ) -> Response:
     if not views.caller.sees_fleet:
         return RedirectResponse(Links(request).to("/me" if views.caller.role == "user" else "/team"), 303)
-    report = whole_report(views, period, "team", where, with_checks=True)
-    choices = hardware_choices(views, period)
+    period, team, where = scope.period, scope.team, scope.where
+    report = whole_report(views, period, "team", where, with_checks=True, team=team)
+    choices = filter_choices(views, period)
     if not report.rows:
         return show(request, views, "fleet.html", report=report, choices=choices)
-    by_model = views.report(period, by="gpu_model", where=where, with_checks=False)
+    by_model = views.report(period, by="gpu_model", where=where, team=team, with_checks=False)
     measure, step = "cost" if report.totals["cost"] else "held_gpu_hours", charts.step_of(report)
     colours = charts.colours_of(filter(None, (row[stack] for row in (report if stack == "team" else by_model).rows)))
     month = month_of(views, period)
-    budget = soon(lambda: views.budget(month))
+    budget = soon(lambda: views.budget(month, team=team))
     budgets = sorted(
         budget.rows if budget else [], key=lambda row: (row["team"] is not None, -(row["spent_ratio"] or 0))
     )
-    timed = soon(lambda: whole_report(views, period, f"{step},{stack}", where))
-    comparison = soon(lambda: views.compare(period, where=where))
+    timed = soon(lambda: whole_report(views, period, f"{step},{stack}", where, team=team))
+    comparison = soon(lambda: views.compare(period, where=where, team=team))
     return show(
         request,
         views,
         "fleet.html",
         report=report,
         choices=choices,
-        teams=report.rows[:_TOP_ROWS],
-        other_teams=_sum_rows(report.rows[_TOP_ROWS:]),
-        gpu_models=by_model.rows[:_TOP_ROWS],
-        other_models=_sum_rows(by_model.rows[_TOP_ROWS:]),
+        gpu_models=by_model.rows,
         states=hours_by_state(report.totals),
         measure=measure,
         step=step,
@@ -65,7 +71,7 @@ def fleet(
         other_budgets=budgets[_TOP_BUDGETS:],
         burn_chart=charts.burn(budgets[0], views.currency) if budgets else None,
         comparison=comparison,
-        billing_models=BILLING_MODELS,
+        comparison_columns=_COMPARISON_COLUMNS,
     )
 
 
@@ -83,14 +89,3 @@ def hours_by_state(totals: Mapping[str, Any]) -> list[tuple[str, str, float]]:
         *((name, name.capitalize(), totals[f"{name}_gpu_hours"] or 0) for name in ("free", "unavailable", "unknown")),
     ]
     return [state for state in states if state[2] > 1e-6]
-
-
-def _sum_rows(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
-    if not rows:
-        return None
-    sums: dict[str, Any] = {"count": len(rows)}
-    for key in ("held_gpu_hours", "busy_gpu_hours", "billed_gpu_hours", "estimated_gpu_hours", "cost"):
-        known = [row[key] for row in rows if row[key] is not None]
-        sums[key] = sum(known) if known else None
-    measured = sum(row["held_gpu_hours"] * (row["coverage"] or 0) for row in rows)
-    return sums | {"coverage": measured / sums["held_gpu_hours"] if sums["held_gpu_hours"] else None}

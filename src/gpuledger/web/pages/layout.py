@@ -1,10 +1,10 @@
-"""The parts that all pages have around their content: the period, the filters and paging."""
+"""The parts that all pages have around their content: the period, the filters, late sections and downloads."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from datetime import datetime
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends, Query, Request, Response
+from fastapi import Depends, Request, Response
 
 from gpuledger.core import times
 from gpuledger.core.period import Period
@@ -14,31 +14,13 @@ from gpuledger.model.results.usage import Report
 from gpuledger.web.dependencies import Scoped, read_period
 from gpuledger.web.pages.links import Links
 from gpuledger.web.pages.rendering import render
-from gpuledger.web.pages.scope import exactly
-from gpuledger.web.tables import Tables
+from gpuledger.web.tables import ROWS_ON_A_PAGE, Arrangement, Column, Tables
 from gpuledger.web.tables.files import download_table
+from gpuledger.web.tables.usage_columns import FINDING_COLUMNS
 from gpuledger.web.views import Views
 from gpuledger.web.views.base import ALL_ROWS
 
 T = TypeVar("T")
-ROWS_ON_A_PAGE = 50
-_MOST_PAGES = 100_000
-
-PageNumber = Annotated[int, Query(ge=1, le=_MOST_PAGES)]
-
-
-@dataclass(frozen=True)
-class Paging:
-    number: int
-    size: int = ROWS_ON_A_PAGE
-
-    @property
-    def offset(self) -> int:
-        return (self.number - 1) * self.size
-
-    @property
-    def rows(self) -> slice:
-        return slice(self.offset, self.offset + self.size)
 
 
 class Sections:
@@ -55,14 +37,6 @@ class Sections:
 
 
 Soon = Annotated[Sections, Depends()]
-
-
-def _hardware(request: Request, cluster: str = "", gpu_model: str = "") -> dict[str, str]:
-    request.state.applied_filters = {"team", "cluster", "gpu_model"}
-    return exactly(cluster=cluster, gpu_model=gpu_model)
-
-
-Hardware = Annotated[dict[str, str], Depends(_hardware)]
 
 
 def whole_report(
@@ -99,10 +73,29 @@ def month_of(views: Views, period: Period | None) -> str:
     return max(views.month_at(start_ms), min(views.month_at(end_ms - 1), views.this_month))
 
 
+def edges_of(interval: Interval) -> dict[str, datetime]:
+    """Returns a period as a heading takes it, for a page that has no result to take it from."""
+    return {"start": times.to_datetime(interval[0]), "end": times.to_datetime(interval[1])}
+
+
+def report_for_table(
+    request: Request, name: str, columns: Sequence[Column], size: int = ROWS_ON_A_PAGE
+) -> dict[str, Any]:
+    """Returns the arguments with which a report does a table's sorting and paging, as it is quicker at both."""
+    order = Arrangement.read(request.query_params, name, columns, size)
+    sort = [f"{order.column.key}:{'desc' if order.descends else 'asc'}"] if order.column else []
+    return {"sort": sort, "limit": ALL_ROWS if order.is_download else size, "offset": order.offset}
+
+
+def findings_for_table(request: Request, size: int) -> dict[str, Any]:
+    """Returns the arguments for the waste that the table `findings` needs: one page, or all if it has to sort them."""
+    order = Arrangement.read(request.query_params, "findings", FINDING_COLUMNS, size)
+    return {"limit": ALL_ROWS} if order.column or order.is_download else {"limit": size, "offset": order.offset}
+
+
 def show_pending(request: Request, views: Views, name: str, interval: Interval | None, **values: Any) -> Response:
     """Renders the placeholder for a page of which nothing is ready."""
-    period = interval and dict(zip(("start", "end"), map(times.to_datetime, interval), strict=True))
-    return show(request, views, "pending.html", name=name, period=period, **values)
+    return show(request, views, "pending.html", name=name, period=interval and edges_of(interval), **values)
 
 
 def show(

@@ -16,7 +16,7 @@ from gpuledger.model.results.usage import BUDGET_NOTE
 from gpuledger.web.pages import formatting
 from gpuledger.web.pages.links import PERIOD_KEYS, Links, parameter_of
 from gpuledger.web.pages.navigation import navigation_for
-from gpuledger.web.tables import ROWS_ON_A_PAGE, Column
+from gpuledger.web.tables import ROWS_ON_A_PAGE, Column, usage_columns
 
 
 @cache
@@ -30,6 +30,8 @@ def _environment() -> Environment:
     templates.filters["utilization"] = utilization_of_row
     templates.globals |= {"period_name": formatting.period_name, "PERIOD_KEYS": PERIOD_KEYS, "budget_note": BUDGET_NOTE}
     templates.globals |= {"Column": Column, "ROWS_ON_A_PAGE": ROWS_ON_A_PAGE, "parameter_of": parameter_of}
+    shared = "MEASURES", "FEW_MEASURES", "WORKLOAD_COLUMNS", "FINDING_COLUMNS", "key_column"
+    templates.globals |= {name: getattr(usage_columns, name) for name in shared}
     templates.globals |= {"version": version("gpuledger"), "plotly_version": version("plotly")}
     return templates
 

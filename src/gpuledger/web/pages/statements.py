@@ -4,23 +4,22 @@ from collections import defaultdict
 from decimal import Decimal
 
 from fastapi import APIRouter, Request, Response
+from msgspec.structs import asdict
 
-from gpuledger.core.period import parse_month
 from gpuledger.model.results.service import NotFound
 from gpuledger.model.results.statements import describe_difference
 from gpuledger.web.dependencies import Scoped
-from gpuledger.web.pages.layout import PageNumber, Paging, Soon, month_of, show, show_pending
+from gpuledger.web.pages.layout import Soon, month_of, show, show_pending
+from gpuledger.web.pages.scope import TeamScope
 
 router = APIRouter()
 
 
 @router.get("/statements")
-def statements(
-    request: Request, views: Scoped, soon: Soon, month: str = "", team: str = "", page: PageNumber = 1
-) -> Response:
-    month = parse_month(month) if month else month_of(views, None)
+def statements(request: Request, views: Scoped, soon: Soon, scope: TeamScope) -> Response:
+    month, team = month_of(views, scope.period), scope.team
     try:
-        statement = soon(lambda: views.statement(month, team=team or None))
+        statement = soon(lambda: views.statement(month, team=team))
     except NotFound:
         if team and team not in (*views.caller.teams, *views.teams()):
             raise
@@ -31,15 +30,16 @@ def statements(
     for line in statement.lines:
         if line.kind != "usage":
             corrections[line.team] += line.amount
+    teams = sorted(statement.teams, key=lambda one: -one.total)
     return show(
         request,
         views,
         "statements.html",
+        about=[views.name_teams(team), month],
         month=month,
         team=team,
         statement=statement,
         difference=describe_difference(statement),
-        teams=sorted(statement.teams, key=lambda one: -one.total),
-        corrections=dict(corrections),
-        paging=Paging(page),
+        teams=[asdict(one) | {"corrections": corrections.get(one.team)} for one in teams],
+        has_corrections=bool(corrections),
     )

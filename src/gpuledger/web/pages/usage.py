@@ -7,11 +7,10 @@ from fastapi import APIRouter, Request, Response
 from gpuledger.api.arguments import parse_by
 from gpuledger.model.keys import PAGE_CHOICES, PREFIXES, REPORT_KEYS
 from gpuledger.web.dependencies import Scoped
-from gpuledger.web.pages.layout import Soon, filter_choices, show, show_pending
+from gpuledger.web.pages.layout import Soon, filter_choices, report_for_table, show, show_pending
 from gpuledger.web.pages.scope import UsageScope
-from gpuledger.web.tables import Arrangement, Column
+from gpuledger.web.tables import Column
 from gpuledger.web.tables.usage_columns import MEASURES, key_column, noun_of
-from gpuledger.web.views.base import ALL_ROWS
 
 router = APIRouter()
 
@@ -33,11 +32,8 @@ def usage(request: Request, views: Scoped, soon: Soon, scope: UsageScope, by: st
         *(key_column(key, spare=True) if key in ("team", "node") else Column(key) for key in keys if key not in chosen),
         *MEASURES,
     ]
-    order = Arrangement.read(request.query_params, "usage", columns)
-    sort = [f"{order.column.key}:{'desc' if order.descends else 'asc'}"] if order.column else []
-    limit = ALL_ROWS if order.is_download else order.size
-    ask = partial(views.report, scope.period, by=keys, where=scope.where, team=scope.team, sort=sort)
-    if not (report := soon(lambda: ask(limit=limit, offset=order.offset))):
+    ask = partial(views.report, scope.period, by=keys, where=scope.where, team=scope.team, lists_unheld=True)
+    if not (report := soon(lambda: ask(**report_for_table(request, "usage", columns)))):
         return show_pending(request, views, "Usage", views.interval(scope.period))
     return show(
         request,

@@ -4,17 +4,9 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from gpuledger.web.dependencies import ChosenPeriod, Scoped
-from gpuledger.web.pages.layout import (
-    Hardware,
-    PageNumber,
-    Paging,
-    Soon,
-    hardware_choices,
-    show,
-    show_pending,
-    team_choices,
-)
+from gpuledger.web.dependencies import Scoped
+from gpuledger.web.pages.layout import Soon, filter_choices, findings_for_table, show, show_pending
+from gpuledger.web.pages.scope import WasteScope
 
 router = APIRouter()
 
@@ -44,20 +36,11 @@ CHECK_TITLES = {
 
 
 @router.get("/waste")
-def waste(
-    request: Request,
-    views: Scoped,
-    soon: Soon,
-    period: ChosenPeriod,
-    where: Hardware,
-    team: str = "",
-    check: str = "",
-    page: PageNumber = 1,
-) -> Response:
-    paging = Paging(page, _FINDINGS_ON_A_PAGE)
-    ask = partial(views.waste, period, where=where, team=team or None, limit=paging.size)
-    listed = soon(lambda: ask(checks=check, offset=paging.offset))
-    if not (report := listed and (soon(ask) if check else listed)):
+def waste(request: Request, views: Scoped, soon: Soon, scope: WasteScope, check: str = "") -> Response:
+    period, page = scope.period, findings_for_table(request, _FINDINGS_ON_A_PAGE)
+    ask = partial(views.waste, period, where=scope.where, team=scope.team)
+    listed = soon(lambda: ask(checks=check, **page))
+    if not (report := listed and (soon(lambda: ask(limit=_FINDINGS_ON_A_PAGE)) if check else listed)):
         return show_pending(request, views, "Waste", views.interval(period))
     return show(
         request,
@@ -65,9 +48,10 @@ def waste(
         "waste.html",
         report=report,
         listed=listed,
-        reconciled=soon(lambda: views.reconciled_part(period, where=where, team=team or None)),
+        reconciled=soon(lambda: views.reconciled_part(period, where=scope.where, team=scope.team)),
         check=check,
         titles=CHECK_TITLES,
-        paging=paging,
-        choices=team_choices(views) | hardware_choices(views, period),
+        is_page_of_findings="offset" in page,
+        findings_on_a_page=_FINDINGS_ON_A_PAGE,
+        choices=filter_choices(views, period),
     )

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from gpuledger.core.period import Period
 from gpuledger.web.dependencies import ChosenPeriod, Scoped
 from gpuledger.web.pages import charts
-from gpuledger.web.pages.layout import PageNumber, Paging, Soon, show
+from gpuledger.web.pages.layout import Soon, show
 from gpuledger.web.pages.scope import OwnCluster, exactly
 
 router = APIRouter()
@@ -22,7 +22,6 @@ def workload(
     name: str,
     cluster: OwnCluster,
     namespace: str = "",
-    page: PageNumber = 1,
 ) -> Response:
     called = f"{namespace}/{name}" if namespace else name
     views = request.state.views = views.of_workload(called, cluster or None)
@@ -35,6 +34,7 @@ def workload(
         request,
         views,
         "workload.html",
+        about=[job.workload, job.team, views.name_period(views.interval(life))],
         job=job,
         reconciled=soon(lambda: views.reconciled_part(life, where=where))
         if job.cards and views.caller.role != "user"
@@ -42,6 +42,7 @@ def workload(
         known_team=job.team in views.teams(),
         timeline=timeline,
         charts=charts.timeline_charts(timeline, views.timezone),
-        paging=Paging(page),
+        # Without a period, the links from this page lead to the time of the workload's life.
+        during={} if period else {"from": timeline.start.isoformat(), "to": timeline.end.isoformat()},
         default_period={},
     )

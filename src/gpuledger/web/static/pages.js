@@ -1,4 +1,4 @@
-// Draws the charts, and loads the sections that were not ready. Without script, a link does the latter.
+// Draws the charts, closes popovers, and loads the sections that were not ready, for which there is also a link.
 "use strict";
 
 const dark = matchMedia("(prefers-color-scheme: dark)");
@@ -10,15 +10,26 @@ function fitPhone(data, layout) {
   if (data[0]?.type === "heatmap" && layout.xaxis.type === "date") layout.yaxis.visible = false;
 }
 
+// A click on a heatmap's cell, or on the name of its row, leads to the row's page.
+function linkRows(chart, names, addresses) {
+  chart.classList.add("linked");
+  chart.on("plotly_click", ({ points }) => location.assign(addresses[points[0].pointIndex[0]]));
+  chart.addEventListener("click", ({ target }) => {
+    const row = names.indexOf(target.closest(".ytick text")?.dataset.unformatted);
+    if (row >= 0) location.assign(addresses[row]);
+  });
+}
+
 async function draw() {
   const style = getComputedStyle(document.body);
   for (const chart of document.querySelectorAll(".chart")) {
-    const { data, layout } = JSON.parse(chart.nextElementSibling.textContent);
+    const { data, layout, rowLinks } = JSON.parse(chart.nextElementSibling.textContent);
     layout.font = { ...layout.font, family: style.fontFamily, color: style.getPropertyValue("--soft") };
     // Under a finger, a drag has to scroll the page.
     if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
     if (chart.clientWidth < 480) fitPhone(data, layout);
     await Plotly.react(chart, data, layout, { responsive: true, displayModeBar: false, showTips: false });
+    if (rowLinks && !chart.classList.contains("linked")) linkRows(chart, data[0].y, rowLinks);
     chart.classList.add("drawn");
   }
 }
@@ -57,6 +68,21 @@ for (const form of document.querySelectorAll("form[data-once]")) {
     else sentAt = event.timeStamp;
   });
 }
+
+function openPopovers() {
+  return document.querySelectorAll("details[open]:has(> .popover)");
+}
+
+document.addEventListener("keydown", ({ key }) => {
+  if (key !== "Escape") return;
+  for (const popover of openPopovers()) {
+    popover.open = false;
+    popover.querySelector("summary").focus();
+  }
+});
+document.addEventListener("click", ({ target }) => {
+  for (const popover of openPopovers()) if (!popover.contains(target)) popover.open = false;
+});
 
 complete().catch(() => fail("The service did not answer"));
 draw();

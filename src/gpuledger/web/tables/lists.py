@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
 import msgspec
 from fastapi import Depends, Query, Request
@@ -30,12 +30,14 @@ class WholeList:
         self._request, self.is_csv = request, format == "csv"
 
     def respond(self, document: msgspec.Struct, field: str) -> Response:
-        """Returns the document, or as CSV the list that it has in `field`."""
+        """Returns the document, or as CSV the list that it has in `field`, which may be `outer.inner`."""
         if not self.is_csv:
             return as_json(document)
-        plain = msgspec.to_builtins(getattr(document, field), builtin_types=(Decimal, datetime, date))
+        outer, _, field = field.rpartition(".")
+        holder = getattr(document, outer) if outer else document
+        plain = msgspec.to_builtins(getattr(holder, field), builtin_types=(Decimal, datetime, date))
         records = [dict(_flatten(row)) if isinstance(row, Mapping) else {field: row} for row in plain]
-        header = list(dict.fromkeys(name for record in records for name in record)) or _columns_of(document, field)
+        header = list(dict.fromkeys(name for record in records for name in record)) or _columns_of(holder, field)
         rows = ([record.get(name) for name in header] for record in records)
         return as_attachment(name_file(self._describe(document), "csv"), CSV, to_csv(header, rows))
 
@@ -75,7 +77,10 @@ Paged = Annotated[PagedList, Depends()]
 
 
 def _flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields a record's cells. A record inside it gives columns such as `blend_cost`, and a list is one cell."""
+    """Yields a record's cells.
+
+    A record inside it gives columns such as `blend_cost`. A list of names is one cell, and any other is left out.
+    """
     for name, value in record.items():
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{name}_")
@@ -83,13 +88,12 @@ def _flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield prefix + name, value
         elif all(isinstance(item, str) for item in value):
             yield prefix + name, ", ".join(value)
-        else:
-            yield prefix + name, msgspec.json.encode(value).decode()
 
 
 def _columns_of(document: msgspec.Struct, field: str) -> list[str]:
     """Returns the header of an empty list, from the type of its rows."""
     described: Any = msgspec.inspect.type_info(type(document))
     row = next(one.type.item_type for one in described.fields if one.name == field)
-    fields = [one.encode_name for one in getattr(row, "fields", ()) if one.required]
+    names = {one.name: one.encode_name for one in getattr(row, "fields", ()) if one.required}
+    fields = [names[name] for name in get_type_hints(row.cls) if name in names] if names else []
     return [*getattr(document, "by", ()), *fields] or [field]

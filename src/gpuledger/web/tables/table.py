@@ -34,9 +34,11 @@ class Arrangement:
         sort, page = query.get(f"{name}.sort", ""), query.get(f"{name}.page") or "1"
         if not re.fullmatch(r"[1-9][0-9]{0,8}", page):
             raise InputError(f"`{name}.page` cannot be {page!r}. Give a page's number, from 1.")
-        column = next((one for one in columns if one.key == sort.removeprefix("-")), None)
+        column = next((one for one in columns if sort in (one.key, f"-{one.key}")), None)
         is_download = query.get("download", "").rpartition(".")[0] == name
-        return cls(column, sort.startswith("-"), 1 if is_download else int(page), size, is_download)
+        return cls(
+            column, column is not None and sort != column.key, 1 if is_download else int(page), size, is_download
+        )
 
     @property
     def offset(self) -> int:

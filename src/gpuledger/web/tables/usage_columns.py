@@ -40,3 +40,15 @@ def key_column(key: str, *, spare: bool = False) -> Column:
     if key in TIME_KEYS:
         return Column(key, title, "time" if key == "hour" else "text")
     return Column(key, title, "name", missing=f"no {noun} named", spare=spare)
+
+
+WORKLOAD_COLUMNS = (key_column("workload"), Column("namespace"), Column("cluster"), *MEASURES)
+FINDING_COLUMNS = (
+    Column("message", "Finding"),
+    *map(Column, ("remedy", "id", "code", "cluster", "namespace", "owner", "workload", "user")),
+    Column("team", "Team", "name", spare=True),
+    Column("start", "From", "time", spare=True),
+    Column("end", kind="time"),
+    Column("gpu_hours", "GPU-hours", "number"),
+    Column("cost", "Cost", "money", missing="", strong=True),
+)

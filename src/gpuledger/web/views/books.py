@@ -116,6 +116,9 @@ class BookViews(ViewsBase):
                 raise InputError("A statement line has its own month and workloads. Give `line` without them.")
             owner = frozenset([self._team_of_line(line, team)])
             explained = self._answers.ask(ExplainLineQuery(line, limit), owner, is_large=True)
+            if explained.holdings and explained.line and explained.line["kind"] == "credit":
+                # A refund lists its jobs, in whichever department the team was when they ran.
+                self._scope(min(owner), (times.to_ms(explained.start), times.to_ms(explained.end)))
         elif workload is not None:
             query = ExplainWorkloadQuery(self._find(workload, cluster), period and self._period(period), limit)
             explained = self._answers.ask(query, self._scopes.filtered_teams(team, None))

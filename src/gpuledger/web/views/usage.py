@@ -1,6 +1,6 @@
 """The views of what was held, waited for, served and wasted."""
 
-from datetime import date
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -8,9 +8,10 @@ from gpuledger.analysis.usage.source_health import whole_second
 from gpuledger.api import arguments
 from gpuledger.api.arguments import Conditions, Names, Where, parse_by, parse_where
 from gpuledger.api.inference import make_inference_query
-from gpuledger.api.queries.catalog import ExtentQuery, SourcesQuery
+from gpuledger.api.queries.catalog import ClusterHealthQuery, ExtentQuery, SourcesQuery
 from gpuledger.api.queries.departments import month_and_the_one_before
 from gpuledger.api.queries.planning import CapacityQuery, WastePartsQuery, WasteQuery
+from gpuledger.api.queries.search import SearchQuery
 from gpuledger.api.queries.timelines import NodeTimelineQuery, TeamTimelineQuery
 from gpuledger.api.queries.usage import (
     QueuePartsQuery,
@@ -21,16 +22,18 @@ from gpuledger.api.queries.usage import (
 )
 from gpuledger.api.queries.workloads import JobQuery, WorkloadTimelineQuery
 from gpuledger.core import times
+from gpuledger.core.errors import InputError
 from gpuledger.core.period import Period
 from gpuledger.model.keys import CAPACITY_KEYS, COARSE_KEYS, QUEUE_KEYS, WASTE_KEYS
 from gpuledger.model.results.capacity import CapacityReport
 from gpuledger.model.results.inference import InferenceReport
 from gpuledger.model.results.reconciliation import ReconciledPart, Reconciliation
-from gpuledger.model.results.service import DataHealth, DayCoverage, Timeline
+from gpuledger.model.results.search import SearchResult
+from gpuledger.model.results.service import ClusterHealth, DataHealth, Timeline
 from gpuledger.model.results.usage import Job, QueueReport, Report
 from gpuledger.model.results.waste import WasteReport
-from gpuledger.web import redaction
-from gpuledger.web.health import fleet_health, lag_seconds
+from gpuledger.web import limits, redaction
+from gpuledger.web.health import coverage_by_day, fleet_health, lag_seconds
 from gpuledger.web.views.base import ALL_ROWS, ViewsBase, part_name, take_page
 
 
@@ -62,14 +65,20 @@ class UsageViews(ViewsBase):
         offset: int = 0,
         team: str | None = None,
         with_checks: bool = True,
+        lists_unheld: bool = False,
     ) -> Report:
-        """Returns a page of a report. `with_checks` adds the reconciliation, which a page needs only once."""
+        """Returns a page of a report. `with_checks` adds the reconciliation, which a page needs only once.
+
+        With `lists_unheld`, a report by hardware alone also lists what nobody held.
+        """
         period, keys = self._period(period), parse_by(by)
         teams, conditions = self._filtered_scope(team, period, parse_where(where))
         billing = self._served.settings.billing
         chosen = None if model == billing.model and not billing.change else arguments.parse_model(model)
         order = arguments.parse_sort(sort, keys)
-        query = ReportQuery(period, keys, conditions, chosen, sort=order, with_checks=with_checks)
+        query = ReportQuery(
+            period, keys, conditions, chosen, sort=order, with_checks=with_checks, lists_unheld=lists_unheld
+        )
         # Fine keys make a row for each workload, and the other billing models weigh every usage row.
         is_fine = chosen not in (None, "held") or not {*keys} <= COARSE_KEYS
         whole = self._answers.cached(query, teams, is_large=teams is None and is_fine)
@@ -176,27 +185,44 @@ class UsageViews(ViewsBase):
         job = self._answers.ask(query, self._scopes.workload_teams())
         return job if self.caller.sees_fleet else redaction.redact_job(job)
 
-    def team_timeline(self, team: str, period: Period | None = None) -> Timeline:
+    def team_timeline(self, team: str, period: Period | None = None, *, where: Where = ()) -> Timeline:
         teams = self._scope(team, self.interval(period))
-        return self._answers.ask(TeamTimelineQuery(self._period(period)), teams)
+        return self._answers.ask(TeamTimelineQuery(self._period(period), parse_where(where)), teams)
 
     def workload_timeline(self, name: str, period: Period | None = None, *, cluster: str | None = None) -> Timeline:
         query = WorkloadTimelineQuery(self._find(name, cluster), period and self._period(period))
         return self._answers.ask(query, self._scopes.workload_teams())
 
-    def node_timeline(self, node: str, period: Period | None = None, *, cluster: str | None = None) -> Timeline:
+    def node_timeline(
+        self, node: str, period: Period | None = None, *, cluster: str | None = None, all_cards: bool = False
+    ) -> Timeline:
         teams = self._scope(None, self.interval(period))
-        return self._answers.ask(NodeTimelineQuery(self._period(period), node, cluster), teams)
+        return self._answers.ask(NodeTimelineQuery(self._period(period), node, cluster, all_cards), teams)
 
-    def data_health(self) -> DataHealth:
-        data = self._answers.ask_catalog(ExtentQuery()).data
-        report = self.report(by="day", model="held")
+    def search(
+        self, text: str, period: Period | None = None, *, where: Where = (), team: str | None = None
+    ) -> SearchResult:
+        if not 1 <= len(text := text.strip()) <= limits.SEARCH_CHARACTERS:
+            raise InputError(f"Give a name, or a part of one, of at most {limits.SEARCH_CHARACTERS} characters.")
+        teams, conditions = self._filtered_scope(team, period := self._period(period), parse_where(where))
+        return self._answers.ask(SearchQuery(period, text, conditions), teams)
+
+    def data_health(self, period: Period | None = None, *, where: Where = (), team: str | None = None) -> DataHealth:
+        data, period = self._answers.ask_catalog(ExtentQuery()).data, self._period(period)
+        report = self.report(period, by="day", model="held", where=where, team=team)
+        clusters = self._cluster_health(period, where, team)
+        hours = sum(one.period_hours for one in clusters)
+        lacking = sum(one.missing_hours + one.partial_hours for one in clusters)
         health = DataHealth(
+            start=report.start,
+            end=report.end,
+            clusters=clusters,
+            complete_ratio=round(max(1 - lacking / hours, 0), 6) if hours else None,
             data_from=whole_second(data[0]) if data else None,
             data_until=whole_second(data[1]) if data else None,
             lag_seconds=lag_seconds(whole_second(data[1])) if data else None,
             sources=[],
-            days=[DayCoverage(date.fromisoformat(r["day"]), r["held_gpu_hours"], r["coverage"]) for r in report.rows],
+            days=coverage_by_day(report),
             coverage=report.totals["coverage"],
             findings=report.findings,
         )
@@ -204,6 +230,29 @@ class UsageViews(ViewsBase):
             return health
         sources = self._answers.ask_catalog(SourcesQuery())
         return fleet_health(health, sources, self._app_state.run.status(), self._app_state.settings_error)
+
+    def _cluster_health(self, period: Period, where: Where, team: str | None) -> list[ClusterHealth]:
+        """Returns the clusters in the scope.
+
+        Those of a team are the ones that it used in the period or the month before, since in one that has stopped it
+        may seem to have used nothing.
+        """
+        by_cluster = partial(self.report, by="cluster", model="held", where=where, team=team, with_checks=False)
+        coverage = {row["cluster"]: row["coverage"] for row in by_cluster(period).rows}
+        clusters = self._answers.ask(ClusterHealthQuery(period), None)
+        wanted = parse_where(where).to_filter()
+        if self.caller.sees_fleet and team is None and {*wanted.keys} <= {"cluster"}:
+            clusters = [one for one in clusters if wanted.admits({"cluster": one.cluster})]
+        else:
+            first = self.month_at(self.interval(period)[0])
+            months = times.month_after(first, -1), first
+            near = (by_cluster(Period(month=one.month)).rows for one in self.months() if one.month in months)
+            used = {*coverage, *(row["cluster"] for rows in near for row in rows)}
+            clusters = [one for one in clusters if one.cluster in used]
+        return [
+            replace(one, coverage=coverage.get(one.cluster), lag_seconds=lag_seconds(one.data_until))
+            for one in clusters
+        ]
 
     def metrics(self) -> bytes:
         self.require_fleet("/metrics")

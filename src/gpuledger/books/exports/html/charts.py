@@ -22,7 +22,7 @@ def supply_and_demand(plan: Plan, zone: str) -> Figure:
         *_area("held", x, held, BLUE),
         _line("busy", x, plan.series("busy_gpus"), GREEN),
         _line("effective", x, plan.series("effective_gpus"), PURPLE) | {"visible": "legendonly"},
-        _line("held and idle", x, plan.series("idle_gpus"), RED) | {"visible": "legendonly"},
+        _line("idle", x, plan.series("idle_gpus"), RED) | {"visible": "legendonly"},
         _line("peak held", x, plan.series("peak_held_gpus"), BLUE, "dot") | {"visible": "legendonly"},
         _line("capacity", x, plan.series("capacity_gpus"), INK, "dash"),
     ]
@@ -82,8 +82,13 @@ def hour_of_week(plan: Plan) -> Figure:
 
 
 def heatmap(grid: Heatmap, zone: str) -> Figure:
-    trace = _grid(_clock(grid.starts, zone), [plain(name) for name in grid.rows], grid.ratios, GREEN)
-    trace |= {"zmin": 0, "zmax": 1, "hovertemplate": f"%{{y}}<br>%{{x}}: %{{z:.0%}} {grid.measure}<extra></extra>"}
+    # Given one more x than columns, Plotly takes them for the cells' edges, and otherwise for their middles.
+    trace = _grid(_clock([*grid.starts, grid.end], zone), [plain(name) for name in grid.rows], grid.ratios, GREEN)
+    trace |= {
+        "zmin": 0,
+        "zmax": 1,
+        "hovertemplate": f"%{{y}}<br>around %{{x}}: %{{z:.0%}} {grid.measure}<extra></extra>",
+    }
     trace["colorbar"] |= {"tickformat": ".0%"}
     return figure_of(
         [trace],

@@ -49,6 +49,14 @@ _PARTS = {
 
 
 def statement_html(statement: Statement) -> str:
+    """Returns the file to print. Teams that were asked for together each get their own statement, with its number."""
+    is_joined = statement.team is not None and len(statement.teams) > 1
+    parts = list(split_by_team(statement).values()) if is_joined else [statement]
+    subject = statement.team or statement.department
+    return "".join(_render_part(part, subject, part is parts[0], part is parts[-1]) for part in parts)
+
+
+def _render_part(statement: Statement, subject: object, is_first: bool, is_last: bool) -> str:
     usage = [line for line in statement.lines if line.kind == "usage"]
     parts = _group_by(statement.lines, lambda line: line.charge if line.kind == "usage" else line.kind)
     centres = _group_by(statement.lines, lambda line: line.cost_centre)
@@ -57,6 +65,9 @@ def statement_html(statement: Statement) -> str:
     page = render(
         "statement.html",
         statement=statement,
+        subject=subject,
+        is_first=is_first,
+        is_last=is_last,
         whole=statement.team is None,
         difference=describe_difference(statement),
         own=statement.teams[0] if statement.team is not None and len(statement.teams) == 1 else None,
