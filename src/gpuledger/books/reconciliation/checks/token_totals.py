@@ -45,6 +45,9 @@ def check(scope: Scope) -> Iterator[Doubt]:
     snapshot, settings = scope.snapshot, scope.settings
     if not any(rule.spread == "tokens" for rule in settings.team):
         return
+    # A month's last readings last until the next scrape was due, which is a moment into the next month.
+    if not (data := snapshot.catalog.all_data()) or data[1] - scope.during[0] < times.MINUTE_MS:
+        return
     # The cost is divided by the whole month's tokens, so those are compared, whatever period was asked for.
     month = times.month_interval(times.local_date(scope.during[0], settings.zone), settings.zone)
     # Only hours are needed here, and one flat rate spares the reading of the pools.
