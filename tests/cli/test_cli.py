@@ -7,13 +7,11 @@ import os
 import re
 import subprocess
 import sys
-from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
-import gpuledger
-from tests.scenario import HOUR, Recording, stop_clock
+from tests.scenario import HOUR, Recording
 
 DAY = ["--from", "2026-11-02", "--to", "2026-11-03"]
 
@@ -92,27 +90,6 @@ def test_bad_usage_is_one_message_and_exit_2(run, arguments, message):
     done = run(*arguments.split(), "--format", "json", expect=2)
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
     assert message in done.stderr
-
-
-def test_the_demo_says_what_it_is_and_leaves_the_users_files_alone(run, tmp_path):
-    (tmp_path / "gpuledger.toml").write_text("not settings at all")
-    table = run("demo").stdout
-    assert {"simulated-k8s", "simulated-slurm", "simulated-llm"} <= set(table.split())
-    assert re.search(r"total .*\$[\d,]+\.\d\d", table)
-    assert re.search(r"\w+ is credited \$[\d.]+ for .* on gpu001 after a failed certification", table)
-    assert [path.name for path in tmp_path.iterdir()] == ["gpuledger.toml"]
-    assert "not an empty folder" in run("demo", "--ledger", tmp_path, expect=2).stderr
-
-
-def test_the_demo_closes_last_month_even_on_the_first_day_of_this_one(tmp_path):
-    stop_clock(datetime(2026, 12, 1, 9, tzinfo=UTC).timestamp())
-    gpuledger.demo(keep=tmp_path / "demo")
-    ledger = gpuledger.Ledger(tmp_path / "demo")
-    statement = ledger.statement("2026-11")
-    assert statement.status == "closed"
-    callers = {line.team for line in statement.lines if line.served_model and line.amount > 0}
-    assert callers == {"search", "recsys", "speech", "data-science", "vision"}
-    assert "simulated-llm" not in {one.cluster for one in ledger.reconcile(gpuledger.Period(month="2026-11")).breaks}
 
 
 def test_help_loads_no_heavy_library():

@@ -99,7 +99,7 @@ def test_options_take_things_away():
         ({"start": DAY.start.replace(tzinfo=None)}, "whole hour in UTC"),
         ({"start": DAY.start.replace(tzinfo=timezone(timedelta(hours=1)))}, "whole hour in UTC"),
         ({"hours": 0, "nodes": 0}, "hours must be at least 1.*nodes must be at least 1"),
-        ({"scrape_seconds": 7}, "must divide 120"),
+        ({"scrape_seconds": 7}, "must divide 240"),
     ],
 )
 def test_an_impossible_spec_is_refused(change, message):

@@ -7,8 +7,6 @@ import os
 import tempfile
 from pathlib import Path
 
-from msgspec import structs
-
 from gpuledger.api.actions import Acting
 from gpuledger.api.base import PathLike, settings_in
 from gpuledger.api.capacity import CapacityPlanning
@@ -31,9 +29,6 @@ from gpuledger.api.waste import WasteChecks
 from gpuledger.core.clock import DEFAULT_CLOCK
 from gpuledger.core.connection import Connection
 from gpuledger.core.errors import InputError
-from gpuledger.core.findings import Finding
-from gpuledger.core.formatting import money
-from gpuledger.core.period import Period
 from gpuledger.core.progress import Progress, quietly
 from gpuledger.ledger.store import Store
 from gpuledger.model.results.usage import Inspection, Report
@@ -81,47 +76,21 @@ def inspect(source: PathLike, *, config: PathLike | None = None, connection: Con
 
 
 def demo(*, keep: PathLike | None = None, seed: int = 1, progress: Progress | None = None) -> Report:
-    """Returns the chargeback of a simulated fleet.
+    """Returns last month's chargeback of a simulated fleet.
 
     Its ledger is thrown away, unless `keep` names a new folder for it.
     """
-    from gpuledger.demo_site import site as simulation
+    from gpuledger.demo_site.site import DemoSite
+    from gpuledger.demo_site.story import tell_story
 
     if keep and not Store(os.fspath(keep)).folder:
         raise InputError("Simulated data goes only into a new folder. Name one; `gpuledger move` can share it later.")
     if keep and Path(keep).exists() and (not Path(keep).is_dir() or any(Path(keep).iterdir())):
         raise InputError(f"{keep} is not an empty folder. Simulated data goes only into a new ledger; name another.")
-    progress = progress or quietly
     with tempfile.TemporaryDirectory(prefix="gpuledger-demo-") as scratch:
-        site = simulation.DemoSite(Path(scratch), seed, DEFAULT_CLOCK.now_ms())
+        site = DemoSite(Path(scratch), seed, DEFAULT_CLOCK.now_ms())
         folder = Path(keep or Path(scratch, "ledger")).expanduser()
-        ledger = Ledger(folder, config=simulation.write_settings(folder))
-        for path, done in site.sources():
-            progress("Simulating and ingesting", done)
-            ledger.ingest(path)
-        progress("Certifying nodes, and closing last month", 1)
-        site.certify(ledger._store, ledger._settings)
-        # Early in a month, the faults that are planted in the last few days lie in the month that is to be closed.
-        if planted := [one.id for one in ledger.reconcile(Period(month=site.last_month)).breaks]:
-            ledger.accept_breaks(planted, reason="The simulation planted this fault")
-        ledger.close(site.last_month)
-        ledger.ingest(site.late_jobs(), cluster=simulation.LATE_CLUSTER)
-        credits = ledger.accept_credits("all")
-        report = ledger.report(site.recent, by="team,cluster")
-    of_credits = [
-        Finding(
-            "simulated_fault",
-            "info",
-            credit.team,
-            f"{credit.team} is credited {money(-credit.amount, credit.currency)} for {credit.reason}.",
-            f"It is on the statement of {credit.month}.",
-        )
-        for credit in credits
-    ]
-    remedy = "For your own fleet: gpuledger ingest http://localhost:9090 --last 7d"
-    message = f"All of this data is simulated. Its books are closed for {site.last_month}, with a late adjustment."
-    simulated = Finding("simulated_data", "info", "demo", message, remedy)
-    return structs.replace(report, findings=[simulated, *of_credits, *report.findings])
+        return tell_story(site, Ledger(folder, config=site.write_settings(folder)), progress or quietly)
 
 
 def draft_inventory(*, cluster: str | None = None) -> str:

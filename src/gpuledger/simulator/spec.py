@@ -40,8 +40,8 @@ class FleetSpec:
         ]
         if self.start.utcoffset() != timedelta(0) or self.start.timestamp() % HOUR:
             problems.append(f"start must be a whole hour in UTC, not {self.start.isoformat()}")
-        if self.scrape_seconds < 1 or 120 % self.scrape_seconds:
-            problems.append(f"scrape_seconds must divide 120, as 15, 30 and 60 do, not {self.scrape_seconds}")
+        if self.scrape_seconds < 1 or 240 % self.scrape_seconds:
+            problems.append(f"scrape_seconds must divide 240, as 15, 30 and 60 do, not {self.scrape_seconds}")
         if self.cpu_pods_per_gpu_pod < 0:
             problems.append(f"cpu_pods_per_gpu_pod must be 0 or more, not {self.cpu_pods_per_gpu_pod}")
         if not set(self.node_kinds) <= set(get_args(NodeKind)):

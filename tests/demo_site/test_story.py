@@ -1,0 +1,45 @@
+import re
+from datetime import UTC, datetime
+
+import pytest
+
+import gpuledger
+from gpuledger import Period
+from gpuledger.core import times
+from gpuledger.demo_site.site import DemoSite
+
+DECEMBER = Period(month="2026-12")
+
+
+def test_it_prints_three_notes_and_leaves_the_users_files_alone(demo):
+    assert re.search(r"total .*\$[\d,]+\.\d\d", demo.printed)
+    simulated, refund, doubt = re.findall(r"^(?:info|warning|error): (.*)", demo.printed, re.M)
+    assert "simulated" in simulated and re.search(r"\$[1-9][\d.]+ is due to \w", refund) and "nobody held" in doubt
+    assert [path.name for path in demo.home.iterdir()] == ["gpuledger.toml"]
+    with pytest.raises(gpuledger.InputError, match="not an empty folder"):
+        gpuledger.demo(keep=demo.home)
+
+
+def test_every_cluster_covers_both_months_and_all_reconciles_but_for_one_break(demo):
+    for cluster in ("simulated-slurm", "simulated-k8s", "simulated-llm"):
+        totals = demo.ledger.report(where={"cluster": cluster}).totals
+        assert totals["capacity_gpu_hours"] == pytest.approx(16 * 61 * 24, abs=1), cluster
+    (only,) = demo.ledger.reconcile().breaks
+    assert (only.code, only.id[:7], only.accepted) == ("unowned_work", "2026-12", False)
+
+
+def test_one_month_is_closed_and_the_next_is_ready(demo):
+    closed, closing = demo.ledger.statement("2026-11"), demo.ledger.close("2026-12", dry_run=True)
+    assert (closed.status, closed.forced_reason, closing.outcome) == ("closed", None, "would_close")
+    lines = closing.statement.lines
+    assert "teaching" in {line.team for line in lines if line.kind == "adjustment" and line.amount > 0}
+    callers = {line.team for line in lines if line.served_model and line.amount > 0}
+    assert callers == {"search", "recsys", "speech", "data-science", "vision"}
+
+
+@pytest.mark.parametrize("day", ["2027-01-04", "2027-01-31", "2027-03-01", "2028-02-29"])
+def test_the_storys_events_lie_within_their_months_on_any_day(tmp_path, day):
+    site = DemoSite(tmp_path, 1, times.to_ms(datetime.fromisoformat(day).replace(hour=13, tzinfo=UTC)))
+    assert times.month_after(site.first_month) == site.last_month == times.month_after(day[:7], -1)
+    for job, month in ((site.moved, site.first_month), (site.hurt, site.last_month), (site.unowned, site.last_month)):
+        assert {times.rfc3339(site.at_ms(second))[:7] for second in (job.start, job.end + 86400)} == {month}
