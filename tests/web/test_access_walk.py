@@ -86,7 +86,7 @@ def test_a_tenant_finds_no_trace_of_another(site, part):
             asked.add(path)
             answered |= {path} if response.status_code < 400 else set()
     closed_to_tenants = {"/api/v1/capacity", "/api/v1/log", "/api/v1/rates", "/capacity"}
-    closed_to_tenants |= {"/admin", "/log", "/tokens", "/case"}
+    closed_to_tenants |= {"/admin", "/log", "/tokens", "/case", "/hardware", "/certification"}
     closed_to_tenants |= {"/api/v1/faults", "/api/v1/faults/credits", "/api/v1/reliability"}
     assert {path for path in asked - answered if "2020-01" not in path} <= closed_to_tenants
 

@@ -124,7 +124,7 @@ def test_finance_finds_the_command_lines_figures_on_every_page(browser, site):
         press(page, "link", "Explain")
         assert page.inner_text("#amount") == dollars(line["amount"])
         assert page.locator("#steps li").all_inner_texts() == command(site, "explain", line["id"])["steps"]
-        press(page, "link", "Data health")
+        press(page, "link", "Health", within="header.top")
         assert page.inner_text("#coverage") == "100.0%"
         press(page, "button", "Sign out")
         page.goto(f"{site.url}/waste")
@@ -146,7 +146,7 @@ def test_a_tenant_on_a_phone_under_a_path_prefix(browser, own_site):
     with own_site(path_prefix="/gpus") as site, signed_in(browser, site.url, site.tokens["vision"], **phone) as page:
         assert page.url.endswith("/gpus/team") and page.inner_text("h1").startswith("vision held 12 GPU-hours")
         names = page.locator(".top nav a").all_inner_texts()
-        assert names == ["Team", "Usage", "Waste", "Statements", "Data health"]
+        assert names == ["Team", "Usage", "Waste", "Statements", "Health"]
         for name in names[::-1]:
             press(page, "link", name, within=".top")
             assert page.evaluate("document.documentElement.scrollWidth") == 375, name

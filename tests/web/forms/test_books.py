@@ -1,7 +1,7 @@
 import re
 
 from gpuledger import Period
-from tests.scenario import DAY, job_table, stop_clock, unix
+from tests.scenario import DAY, HOUR, Recording, job_table, stop_clock, unix
 from tests.schedule.test_statement_mail import mailbox, october  # noqa: F401 - a fixture
 from tests.web.conftest import CLOSED, Served, serving
 from tests.web.forms.test_steps import logged, totals
@@ -98,3 +98,18 @@ def test_mail_that_failed_is_sent_by_trying_again(books, mailbox):  # noqa: F811
         mailbox.refusing = set()
         assert [preview.confirm().headline[:5] for _ in range(2)] == ["Done:"] * 2
     assert mailbox.recipients == ["ann@example.org", "bo@example.org", "cy@example.org"]
+
+
+def test_a_repair_ends_the_faults_before_it(office):
+    recording = Recording().gpu(0, 0, HOUR, "nlp/bert")
+    labels = {"UUID": "GPU-0", "Hostname": "n1", "gpu": "0"}
+    office.books.ingest(recording.series("DCGM_FI_DEV_XID_ERRORS", labels, lambda at: 79 * (at > HOUR - 120), 0, HOUR))
+    assert office.open("/hardware").headline == "1 of 1 node is not fit for work"
+    form = office.open("/forms/repair", nodes="n1")
+    assert "Did you mean 'n1'?" in form.submit(nodes="n11", reason="Reseated").hints["nodes"]
+    assert "it ends 0 open faults" in form.submit(reason="Reseated", at="2026-11-01T10:00").text
+    preview = form.submit(reason="Reseated")
+    assert "it ends 1 open fault" in preview.text and office.ledger.faults(open_only=True).nodes
+    assert preview.confirm().headline == preview.confirm().headline == "Done: record the repair of n1"
+    assert office.open("/hardware").headline == "No node has a critical fault"
+    assert logged(office) == [("ops", "repair")] and office.ledger.verify(deep=True).findings == []

@@ -75,7 +75,7 @@ def test_a_mistake_is_a_hint_beside_its_field_and_nothing_typed_is_lost(office):
 
 def test_no_form_gives_an_error_page_for_nonsense(office):
     names = ("month", "of", "id", "team", "amount", "reason", "workload", "payer", "since", "through", "until")
-    names += ("role", "holder", "name", "expires", "length")
+    names += ("role", "holder", "name", "expires", "length", "nodes", "at", "gpu")
     token = office.open("/forms/credit").values["csrf_token"]
     client = office.open("/admin").client
     for name in FORMS:

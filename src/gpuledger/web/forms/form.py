@@ -43,6 +43,8 @@ class Field:
     choices: Mapping[str, str] = field(default_factory=dict)
     """Each value with its text. For a text field, they are only suggestions."""
     default: str = ""
+    is_ticked: bool = False
+    """Whether all the boxes are ticked when the form is opened with none chosen."""
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,8 @@ from gpuledger.api.confirmations import Confirmations, OutOfDate
 from gpuledger.core.errors import GpuLedgerError, InputError
 from gpuledger.model.results.receipts import Effect, Receipt
 from gpuledger.model.results.service import NotFound
-from gpuledger.web.dependencies import Scoped, require_csrf
-from gpuledger.web.errors import Forbidden
-from gpuledger.web.forms import acceptances, closing, corrections, policies, tokens
+from gpuledger.web.dependencies import Scoped, is_own_form
+from gpuledger.web.forms import acceptances, closing, corrections, hardware, policies, tokens
 from gpuledger.web.forms.form import Draft, Field, FieldError, Form, OutsideForm, Values, in_words_of_the_pages
 from gpuledger.web.pages.layout import show
 from gpuledger.web.pages.links import Links
@@ -35,6 +34,7 @@ FORMS: dict[str, Form] = {
         *(corrections.GiveCredit(), corrections.Reassign(), corrections.UndoReassignment()),
         *(acceptances.AcceptBreaks(), acceptances.WithdrawAcceptance()),
         *(acceptances.AcceptWaste(), acceptances.WithdrawWasteAcceptance()),
+        *(hardware.AcceptRefunds(), hardware.RecordRepair()),
         *(policies.Snooze(), policies.UndoAction(), policies.ResetBreaker()),
         *(tokens.MakeToken(), tokens.RevokeToken()),
     )
@@ -150,14 +150,6 @@ async def _posted_values(request: Request) -> Values:
     return Values((name, value) for name, value in (await request.form()).multi_items() if isinstance(value, str))
 
 
-async def _has_csrf_token(request: Request) -> bool:
-    try:
-        await require_csrf(request)
-    except Forbidden:
-        return False
-    return True
-
-
 @router.get("/forms/{name}")
 def open_form(request: Request, views: Scoped, name: str) -> Response:
     return _Steps(request, views, name, Values(request.query_params.multi_items())).show_fields()
@@ -169,10 +161,10 @@ def submit_form(
     views: Scoped,
     name: str,
     given: Annotated[Values, Depends(_posted_values)],
-    has_csrf_token: Annotated[bool, Depends(_has_csrf_token)],
+    is_own: Annotated[bool, Depends(is_own_form)],
 ) -> Response:
     steps = _Steps(request, views, name, given)
-    if not has_csrf_token:
+    if not is_own:
         message = "Nothing was posted, since that page was out of date or not from this service. Check this form."
         return steps.show_fields(InputError(message), 403)
     if given["step"] == "confirm":

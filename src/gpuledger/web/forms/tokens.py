@@ -12,6 +12,7 @@ _TOKENS = ("/tokens", "Tokens")
 _ROLES = {
     "team": "A team, which sees only its own",
     "department": "A department, which sees its teams",
+    "user": "A user, who sees only their own workloads",
     "finance": "Finance, which sees everything",
     "admin": "An admin, who can also change the books",
 }
@@ -44,6 +45,7 @@ class MakeToken(Form):
         token, secret = ledger.create_token(
             team=[holder] if role == "team" else [],
             department=[holder] if role == "department" else [],
+            user=holder if role == "user" else None,
             admin=role == "admin",
             finance=role == "finance",
             name=values["name"],

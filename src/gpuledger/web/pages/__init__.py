@@ -19,7 +19,7 @@ from gpuledger.web.pages import (
 from gpuledger.web.pages.admin import month_end, records
 from gpuledger.web.pages.books import changes, departments, reconciliation
 from gpuledger.web.pages.error import error_page
-from gpuledger.web.pages.operations import actions, inference
+from gpuledger.web.pages.operations import actions, hardware, inference
 from gpuledger.web.pages.scope import read_dates
 
 __all__ = ["error_page", "router"]
@@ -27,5 +27,5 @@ __all__ = ["error_page", "router"]
 router = APIRouter(include_in_schema=False, dependencies=[Depends(read_dates)])
 for _page in (fleet, team, usage, person, workload, node, capacity, waste, statements, explain, health, search):
     router.include_router(_page.router)
-for _page in (changes, departments, reconciliation, actions, inference, month_end, records):
+for _page in (changes, departments, reconciliation, actions, hardware, inference, month_end, records):
     router.include_router(_page.router)

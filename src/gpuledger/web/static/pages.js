@@ -28,6 +28,8 @@ async function draw() {
     // Under a finger, a drag has to scroll the page.
     if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
     if (chart.clientWidth < 480) fitPhone(data, layout);
+    // Without a height of its own, a chart collapses when the window is resized or the phone is turned.
+    chart.style.height = `${layout.height}px`;
     await Plotly.react(chart, data, layout, { responsive: true, displayModeBar: false, showTips: false });
     if (rowLinks && !chart.classList.contains("linked")) linkRows(chart, data[0].y, rowLinks);
     chart.classList.add("drawn");

@@ -8,6 +8,7 @@ from gpuledger.api.queries.faults import FaultsQuery, ProposedCreditsQuery, Reli
 from gpuledger.core.actor import acting_as
 from gpuledger.core.period import Period
 from gpuledger.core.times import MINUTE_MS
+from gpuledger.model.results.certification import Certification
 from gpuledger.model.results.faults import FAULT_KEYS, HealthReport, ProposedCredits, Repair
 from gpuledger.model.results.reliability import RELIABILITY_KEYS, ReliabilityReport
 from gpuledger.model.results.statements import Credit
@@ -26,6 +27,11 @@ class HardwareViews(ViewsBase):
         self.require_fleet("The hardware's reliability")
         query = ReliabilityQuery(period and self._period(period), parse_node_conditions(where, RELIABILITY_KEYS))
         return self._answers.ask(query, None, is_large=True)
+
+    def certifications(self) -> list[Certification]:
+        """Returns the records of all runs, oldest first. They are not cached, since a run goes on between ingests."""
+        self.require_fleet("The list of certifications")
+        return self._served.ledger.certifications()
 
     def proposed_credits(self, period: Period | None) -> ProposedCredits:
         self.require_fleet("The list of proposed credits")

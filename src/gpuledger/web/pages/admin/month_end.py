@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
+from gpuledger.core.period import Period
 from gpuledger.web.dependencies import Scoped
 from gpuledger.web.pages.layout import Soon, show
 
@@ -19,6 +20,7 @@ def month_end(request: Request, views: Scoped, soon: Soon) -> Response:
         about=[month],
         month=month,
         statement=soon(lambda: views.statement(month)),
+        refunds=soon(lambda: views.proposed_credits(Period(month=month))),
         closed=[one.month for one in views.months() if one.status == "closed"],
         reassignments=views.reassignments()[::-1],
     )

@@ -25,7 +25,7 @@ _PARTS = {
 }
 _OF_WORKLOADS = (
     Column("team", "Team", "name"),
-    Column("largest", "Largest part"),
+    Column("largest", "Largest part", spare=True),
     Column("workloads", "Workloads", value=lambda row: [one.name for one in row.workloads]),
 )
 
@@ -43,6 +43,7 @@ def changes(request: Request, views: Scoped, soon: Soon, scope: TeamScope) -> Re
         about=[views.name_teams(scope.team), month],
         result=result,
         team=scope.team,
+        has_net_part=any(getattr(result.totals, name) for name in _PARTS),
         sums=asdict(result.totals),
         columns_of_workloads=_OF_WORKLOADS,
         parts={name: _PARTS[name] for name in present},
