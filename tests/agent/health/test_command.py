@@ -1,6 +1,7 @@
 """The real command and the real binding, against the stand-in library."""
 
 import csv
+import json
 import re
 import subprocess
 import sys
@@ -142,6 +143,18 @@ def test_leftover_processes(node, health, command):
     assert (epilog.returncode, "Process 11 of job 7, 12 of job 7." in epilog.stdout) == (0, True)
     node.proc.end(11, 12, 13, 20, 21)
     assert health("--only", "processes")["node"] == "unknown"
+
+
+def test_only_a_cgroup_can_make_a_leftover_critical(node, health):
+    node.cards[0].run(node.proc.add(20, cgroup="/system.slice/slurmstepd.scope/job_5/step_0/user"))
+    node.cards[1].run(node.proc.add(21, job_variables(6)))
+    health("--only", "processes")
+    history = json.loads((node.state / "history.json").read_text())
+    for fault in history["faults"]["processes"]:
+        fault["first_ms"] -= 5 * 60_000
+    (node.state / "history.json").write_text(json.dumps(history))
+    found = [(card, status) for _, card, _, status, _ in faults(health("--only", "processes"))]
+    assert found == [("GPU-0", "critical"), ("GPU-1", "warning")]
 
 
 def test_the_sites_own_commands(check, tmp_path):
