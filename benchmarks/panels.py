@@ -65,7 +65,7 @@ def measure(bench: Bench) -> list[Row]:
         prometheus(Path(folder), flags=TAKES_OLD_SAMPLES) as derived,
     ):
         _record(raw, derived, [target["expr"] for panel in panels.values() for target in panel["targets"]], start, end)
-        show = partial(draw, start=start, end=end, cluster=".*")
+        show = partial(draw, start=start, end=end, cluster=".*", node=".*")
         (tenants,) = show(derived, panels["cost", "GPU-hours by tenant"])
         _require_true_hours(tenants, dataset)
         show = partial(show, namespace=tenants[0].labels["namespace"])
@@ -85,7 +85,8 @@ def measure(bench: Bench) -> list[Row]:
 
 
 def _record(raw: Server, derived: Server, queries: list[str], start: int, end: int) -> None:
-    read = set(RECORDED.findall(" ".join(queries)))
+    # The heatmap reads only one hour of the cards' activity, which is not worth a month of samples.
+    read = set(RECORDED.findall(" ".join(queries))) - {"gpu:card_activity:ratio"}
     groups = rule_groups(Options())
     intervals_ms = {
         rule.get("record"): parse_duration_ms(group["interval"]) for group in groups for rule in group["rules"]

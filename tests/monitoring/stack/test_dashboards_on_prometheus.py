@@ -202,7 +202,7 @@ def test_todays_bar_has_todays_hours(history, report):
     bars = figures(history, "cost", "GPU-hours a day, by tenant and GPU model", "namespace")
     assert bars.keys() == {row["namespace"] for row in report.rows}
     (lines,) = draw(history, panels_of(BOARDS["cost"])["GPU-hours a day, by tenant and GPU model"], START, END, **ALL)
-    assert sum(line.values.sum() for line in lines) == pytest.approx(report.totals["held_gpu_hours"], rel=0.03)
+    assert sum(line.values.sum() for line in lines) == pytest.approx(report.totals["held_gpu_hours"], rel=0.01)
 
 
 def test_a_budgets_legend_names_its_team_once(history):

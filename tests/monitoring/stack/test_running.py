@@ -207,7 +207,9 @@ UNFED = {
 def test_a_minute_after_the_first_scrape_every_panel_has_data_or_says_what_it_needs(site):
     url = site.urls["own"]
     until(lambda: query(url, "gpuledger_team_month_cost > 0") and query(url, "gpu:card_activity:ratio offset 5s"))
-    ((_, first_scrape),) = query(url, "min(min_over_time(timestamp(gpu:card:info)[1h:1s]))")
+    ((_, first_scrape),) = query(url, "max(min_over_time(timestamp(tenant:gpus_held:sum)[1h:1s]))")
+    # The minute may not be over yet, and an hour that has not begun has no samples.
+    until(lambda: 10 < time.time() % 3600 < 3535)
     end = max(int(first_scrape) + 60, int(time.time()))
     ((tenant, _), *_) = query(url, "tenant:gpu_occupancy:avg")
     boards = {path.stem: json.loads(path.read_text()) for path in site.stack.folder.glob("grafana/dashboards/*")}

@@ -12,6 +12,7 @@ from gpuledger.monitoring.stack.dashboards.layout import (
     if_empty,
     money,
     once,
+    with_running_step,
 )
 from gpuledger.monitoring.stack.options import Options
 from gpuledger.monitoring.stack.rules.promql import by, copy_label, gpu_hours, join_labels
@@ -49,12 +50,8 @@ def estimate_cost(options: Options, kind: Kind, legend: str, hours: str, width: 
 def _held_time(options: Options) -> list[Panel]:
     hours = f"sort_desc({held_hours(IN_CLUSTER, 'namespace')})"
     estimate = estimate_cost(options, Kind.RANKING, "{{namespace}}", hours, 12)
-    # Each point looks a day ahead, so that today has a bar. The millisecond keeps midnight in only one of two days.
-    each_day = f"sum_over_time(tenant:gpus_held:sum{{{IN_CLUSTER}}}[1d:5m] offset -1d1ms) / 12"
-    daily = {
-        "{{namespace}} {{gpu_model}}": by("sum", ("namespace", "gpu_model"), once(each_day, "namespace", "gpu_model"))
-    }
-    about = "Each bar is the day that begins at its time, in steps of five minutes. Today's includes the running step."
+    daily = {"{{namespace}} {{gpu_model}}": _hours_a_day()}
+    about = "Each bar is the day that begins at its time."
     width = 12 if estimate else 24
     return [
         Panel(
@@ -63,6 +60,16 @@ def _held_time(options: Options) -> list[Panel]:
         *estimate,
         Panel(Kind.BARS, "GPU-hours a day, by tenant and GPU model", "locale", daily, about, width=24, step="1d"),
     ]
+
+
+def _hours_a_day() -> str:
+    """Each point looks a day ahead, so that today has a bar. The millisecond keeps midnight in only one of two days."""
+    held = f"tenant:gpus_held:sum{{{IN_CLUSTER}}}"
+    past = f"sum_over_time({held}[1d:5m] offset -1d1ms) / 12"
+    # Prometheus would take the newest sample to last for another five minutes.
+    today = f"sum_over_time(({held} and on () vector(time()) <= $__to / 1000)[1d:1m] @ end() offset -1d1ms) / 60"
+    tenant = ("namespace", "gpu_model")
+    return by("sum", tenant, once(with_running_step(past, today, 86400), *tenant))
 
 
 def _bill(options: Options) -> list[Panel]:

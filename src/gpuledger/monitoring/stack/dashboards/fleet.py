@@ -11,6 +11,7 @@ from gpuledger.monitoring.stack.dashboards.layout import (
     Variable,
     ahead,
     once,
+    with_running_step,
 )
 from gpuledger.monitoring.stack.rules.promql import join_labels
 from gpuledger.monitoring.stack.rules.verdicts import FAULT_LABELS, FAULTS, VERDICTS
@@ -115,9 +116,9 @@ def _capacity() -> list[Panel]:
 def _where() -> list[Panel]:
     chosen = f'{{{IN_CLUSTER}, node=~"$node"}}'
     past = once(f"gpu:card_utilization:avg1h{chosen} offset -1h", "node", "gpu")
-    # The running hour has no recorded mean yet. `@ end()` has it worked out once, and not for each point.
+    # The running hour has no recorded mean yet.
     running = once(f"avg_over_time(gpu:card_activity:ratio{chosen}[1h] @ end() offset -1h)", "node", "gpu")
-    hours = f"{past} or (100 * {running} and on () vector(time()) > $__to / 1000 - 3600)"
+    hours = with_running_step(past, f"100 * {running}", 3600)
     # Prometheus sorts series by their labels. Without one that comes first, all the GPUs 0 would be together.
     cards = {"{{cluster}} {{node}} GPU {{gpu}}": join_labels(hours, "card", " ", ("cluster", "node", "gpu"))}
     busy = once(ahead(f"tenant:gpu_utilization:avg{{{IN_CLUSTER}}}", "avg"), "namespace")

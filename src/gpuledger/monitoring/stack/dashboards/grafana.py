@@ -39,8 +39,8 @@ _COLOURS = {
 }
 # Grafana would put a table's columns in alphabetical order.
 _COLUMNS = """
-    cluster namespace certification workflow job workload node gpu GPU_I_PROFILE GPU_I_ID device port check status cause
-    action xid part nccl_test message_size_bytes Value UUID
+    instance cluster namespace certification workflow job workload node gpu GPU_I_PROFILE GPU_I_ID device port check
+    status cause action xid part nccl_test message_size_bytes Value UUID
 """
 _HEIGHTS = {Kind.STAT: 4}
 _HEIGHT = 8
@@ -183,14 +183,14 @@ def _visualisation(panel: Panel) -> _Builder:
         case Kind.RANKING:
             ranking = bargauge.Panel().reduce_options(last).orientation(styles.VizOrientation.HORIZONTAL).min(0)
             # Left to itself, Grafana fills the panel with a few bars' text, and cuts their names off.
-            ranking.text(common.VizTextDisplayOptions().title_size(14).value_size(18))
+            ranking.text(common.VizTextDisplayOptions().title_size(12).value_size(18))
             return ranking.display_mode(styles.BarGaugeDisplayMode.BASIC)
         case Kind.TABLE:
             return _table(panel)
         case Kind.HEATMAP:
             return _heatmap()
         case _:
-            return _over_time(panel.kind)
+            return _over_time(panel)
 
 
 def _table(panel: Panel) -> table.Panel:
@@ -225,12 +225,15 @@ def _heatmap() -> heatmap.Panel:
     )
 
 
-def _over_time(kind: Kind) -> timeseries.Panel:
+def _over_time(panel: Panel) -> timeseries.Panel:
     legend = common.VizLegendOptions().show_legend(True).display_mode(styles.LegendDisplayMode.LIST)
     built = timeseries.Panel().legend(legend.placement(styles.LegendPlacement.BOTTOM))
     built.tooltip(common.VizTooltipOptions().mode(styles.TooltipDisplayMode.MULTI).sort(styles.SortOrder.DESCENDING))
-    if kind != Kind.LINES:
+    if panel.kind != Kind.LINES:
         built.stacking(common.StackingConfig().mode(styles.StackingMode.NORMAL)).fill_opacity(60)
-    if kind == Kind.BARS:
+    if panel.kind == Kind.BARS:
         built.draw_style(styles.GraphDrawStyle.BARS).bar_alignment(styles.BarAlignment.AFTER)
+    elif panel.step:
+        # A long chart has only one point at first, and that makes no line.
+        built.show_points(styles.VisibilityMode.ALWAYS).point_size(3)
     return built

@@ -94,6 +94,15 @@ def ahead(selector: str, operation: str = "last") -> str:
     return f"{operation}_over_time({selector}[$__interval] offset -$__interval)"
 
 
+def with_running_step(past: str, running: str, step_seconds: int) -> str:
+    """Returns `running` at a chart's last point, and `past` at the others.
+
+    `running` should have `@ end()`, so that it is worked out once and not for each point.
+    """
+    last = f"$__to / 1000 - {step_seconds}"
+    return f"({past} and on () vector(time()) <= {last}) or ({running} and on () vector(time()) > {last})"
+
+
 def money(currency: str) -> str:
     """Returns the unit that has separators, and does not round to thousands."""
     return f"{MONEY}{currency} "
