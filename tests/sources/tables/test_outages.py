@@ -19,12 +19,12 @@ def read(books, text, **options):
     [
         f"Repair log\n\n{HEADER}\n\n{FAN}\n{HEADER}\n{FAN}\nTotal,,,2\nExported on Monday",
         "Reason;Hostname;Start (UTC);Resolved;Ticket\r\nfan;n1;02.11.2026 01:00;02.11.2026 03:00;17",
-        "NODE\tFROM\tTO\tCAUSE\n n1 \t2 Nov 2026 1:00 am\t2026-11-02T04:00:00+01:00\tfan",
+        "NODE\tFROM\tTO\tCAUSE\n n1 \t2 Nov 2026 1:00 am\t2026-11-02T04:00:00+01:00\t\x1b[31mfan\x1b[0m",
     ],
 )
 def test_a_table_as_people_save_it(books, text):
     assert read(books, text) == ([("n1", 2)], ["fan"])
-    assert {"outages_read"} <= {finding.code for finding in books.last.findings} - {"no_gpu_telemetry"}
+    assert {finding.code for finding in books.last.findings if finding.severity != "info"} == set()
 
 
 def test_a_workbook_with_a_host_list(books, tmp_path):

@@ -1,5 +1,6 @@
 """Decides when each fault began, and what ended it. Faults follow from the evidence, and are never stored."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -104,7 +105,8 @@ class _History:
     def __init__(self, node: NodeEvidence, symptom: Symptom, sightings: Sightings, at_ms: int) -> None:
         self._node, self._symptom, self._sightings, self._at_ms = node, symptom, sightings, at_ms
         self._areas = areas_of_fault(symptom.check, symptom.code)
-        endings = sorted(self._endings())
+        self._shown = times.union((first_ms, last_ms + 1) for first_ms, last_ms in sightings.shown)
+        endings = sorted(self._endings(), reverse=True)
         self._bursts: list[tuple[int, int, tuple[int, Ending | None]]] = []
         """Each unbroken run of sightings, with the first thing after it that ends a fault, other than work."""
         for first_ms, last_ms in sorted(sightings.seen):
@@ -113,7 +115,9 @@ class _History:
             if self._bursts and first_ms <= min(self._bursts[-1][1] + slack_ms, self._bursts[-1][2][0]):
                 earlier = self._bursts.pop()
                 first_ms, last_ms = earlier[0], max(earlier[1], last_ms)
-            ending = next(((end_ms, why) for end_ms, since_ms, why in endings if since_ms >= last_ms), _NEVER)
+            while endings and endings[-1][1] < last_ms:
+                endings.pop()
+            ending = (endings[-1][0], endings[-1][2]) if endings else _NEVER
             self._bursts.append((first_ms, last_ms, ending))
 
     def _endings(self) -> Iterator[tuple[int, int, Ending]]:
@@ -166,7 +170,8 @@ class _History:
 
     def _fault(self, start_ms: int, seen_ms: int, ending: tuple[int, Ending | None], bad: list[Interval]) -> FoundFault:
         end_ms, ended_by = ending
-        shown_ms = (min(last_ms, end_ms) for first_ms, last_ms in self._sightings.shown if first_ms <= end_ms)
+        begun = bisect_right(self._shown, (end_ms, FOREVER_MS))
+        shown_ms = min(self._shown[begun - 1][1] - 1, end_ms) if begun else seen_ms
         return FoundFault(
             node=self._node,
             symptom=self._symptom,
@@ -175,7 +180,7 @@ class _History:
             source=self._sightings.source,
             areas=self._areas,
             start_ms=start_ms,
-            last_seen_ms=max([seen_ms, *shown_ms]),
+            last_seen_ms=max(seen_ms, shown_ms),
             end_ms=end_ms,
             ended_by=ended_by,
             bad=bad,

@@ -119,29 +119,38 @@ def _add_gauges(node: NodeEvidence, found: dict[Symptom, Sightings]) -> None:
 
 def _cleared(shown: list[Interval], runs: list[Span]) -> Iterator[tuple[int, Ending]]:
     """Yields the first run of a check after each time that it showed a fault. Silence clears nothing."""
-    for _, last_ms in shown:
-        if any(first_ms <= last_ms < other_ms for first_ms, other_ms in shown):
-            continue
-        if run := next((one for one in runs if one.last_ms > last_ms), None):
-            step_ms = run.step_ms or DEFAULT_STEP_MS
-            yield run.first_ms if run.first_ms > last_ms else min(last_ms + step_ms, run.last_ms), "cleared"
+    # Two sources may show the fault at once, and only the last of them counts.
+    lasts_ms = [end_ms - 1 for _, end_ms in times.union((first_ms, last_ms + 1) for first_ms, last_ms in shown)]
+    pending = sorted(runs, key=lambda run: run.first_ms, reverse=True)
+    for last_ms in lasts_ms:
+        while pending and pending[-1].last_ms <= last_ms:
+            pending.pop()
+        if pending:
+            run = pending[-1]
+            next_ms = min(last_ms + (run.step_ms or DEFAULT_STEP_MS), run.last_ms)
+            yield run.first_ms if run.first_ms > last_ms else next_ms, "cleared"
 
 
 def _add_xids(uuid: str, card: CardEvidence, found: dict[Symptom, Sightings]) -> None:
-    for span in new_errors(card):
-        if (code := int(span.get("code"))) not in FATAL_XIDS:
-            continue
-        is_event = span.fact == "xid_event"
-        sightings = Sightings("agent" if is_event else "exporter", classify_xid(code).action)
+    fatal: dict[int, list[Span]] = {}
+    for span in (one for one in new_errors(card) if int(one.get("code")) in FATAL_XIDS):
+        fatal.setdefault(int(span.get("code")), []).append(span)
+    for code, errors in fatal.items():
+        has_events = any(span.fact == "xid_event" for span in errors)
+        sightings = Sightings("agent" if has_events else "exporter", classify_xid(code).action)
         own = found.setdefault(Symptom(uuid, Check.XID, f"xid_{code}", Status.CRITICAL), sightings)
-        own.seen.append(_edges(span) if is_event else (span.first_ms, span.first_ms))
-        showing = [_edges(one) for one in card.errors if (one.fact, one.detail) == (span.fact, span.detail)]
-        own.shown += showing
-        # A card that was away for minutes, and came back without its code, has had its driver loaded again.
-        for back_ms, _ in () if is_event else card.seen:
-            shows_code = any(first_ms - SPAN_GAP_MS < back_ms <= last_ms for first_ms, last_ms in showing)
-            if back_ms > span.first_ms and not shows_code:
-                own.endings.append((back_ms, "restarted"))
+        own.seen += (_edges(span) if span.fact == "xid_event" else (span.first_ms, span.first_ms) for span in errors)
+        spans = [span for span in card.errors if span.detail == errors[0].detail]
+        own.shown += map(_edges, spans)
+        if showing := [_edges(span) for span in spans if span.fact == "last_xid"]:
+            own.endings += _restarts(card, showing)
+
+
+def _restarts(card: CardEvidence, showing: list[Interval]) -> Iterator[tuple[int, Ending]]:
+    """Yields when a card came back without the code that it had shown. Its driver was then loaded again."""
+    with_code = times.union((first_ms - SPAN_GAP_MS, last_ms + 1) for first_ms, last_ms in showing)
+    returns = [(back_ms, back_ms + 1) for back_ms, _ in card.seen if back_ms > with_code[0][0]]
+    return ((back_ms, "restarted") for back_ms, _ in times.without(returns, with_code))
 
 
 def _add_silences(node: NodeEvidence, found: dict[Symptom, Sightings]) -> None:

@@ -29,11 +29,14 @@ def add_credit(
     month: str | None,
     reference: str | None,
     usage: Mapping[str, Sequence[str]],
+    *,
+    is_from_usage: bool = False,
 ) -> Credit:
     """Adds a credit and returns it. A credit for a closed month goes on the next open month's statement.
 
     `usage` has the globs of the usage that it refunds. A repeat with the same `reference` adds nothing, and
-    returns the earlier credit.
+    returns the earlier credit. With `is_from_usage`, the caller has taken the team and the globs from the month's
+    usage, so that is not read again to check them.
     """
     records, settings = transaction.records, pricing.settings
     closed, earlier = records.closed(), records.credits()
@@ -49,7 +52,8 @@ def add_credit(
     wanted = month or (times.month_after(max(closed)) if closed else this_month)
     if settings.books_start and wanted < times.month_name(settings.books_start):
         raise InputError(f"{wanted} is before books_start, and has no statement. Give a later --month.")
-    require_team(Biller(transaction, pricing), team, wanted)
+    if not is_from_usage:
+        require_team(Biller(transaction, pricing), team, wanted)
     added = Credit(
         id=len(earlier) + 1,
         month=next_open(wanted, closed),
@@ -61,7 +65,7 @@ def add_credit(
         reference=reference,
         usage={key: list(dict.fromkeys(globs)) for key, globs in sorted(usage.items())},
     )
-    if usage and not RefundedUsage(Biller(transaction, pricing)).of(added):
+    if usage and not is_from_usage and not RefundedUsage(Biller(transaction, pricing)).of(added):
         raise InputError(f"No usage that {team} pays for in {wanted} fits those conditions. Check them and the month.")
     if not reference:
         _refuse_repeat(added, earlier)

@@ -84,7 +84,11 @@ def accept_credits(transaction: Transaction, pricing: Pricing, period: Interval,
             reason += f", less {formatting.money(row.credited, pricing.settings.currency)} credited before"
         reference = f"{row.id}/{len(references_to(row.id, transaction.records.credits())) + 1}"
         usage = {"cluster": [row.cluster], "workload": [glob.escape(name) for name in row.workloads]}
-        added.append(add_credit(transaction, pricing, row.team, -row.due, reason, row.month, reference, usage))
+        added.append(
+            add_credit(
+                transaction, pricing, row.team, -row.due, reason, row.month, reference, usage, is_from_usage=True
+            )
+        )
         record_amounts(transaction, reference, proposal.due)
     return added
 

@@ -2,8 +2,9 @@
 
 import re
 
+from gpuledger.model.fault_gauges import FAULT_METRICS
 from gpuledger.model.fractions import FACT_GAUGES, POD_METRICS
-from gpuledger.model.metrics import AGENT_METRICS, AMD_METRICS, AMD_PREFIXES, DCGM_METRICS, KUBE_METRICS, XID_METRICS
+from gpuledger.model.metrics import AGENT_METRICS, AMD_METRICS, AMD_PREFIXES, DCGM_METRICS, KUBE_METRICS
 from gpuledger.model.queue_gauges import QUEUE_GAUGES
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.monitoring.stack.options import RECORDED_PREFIXES
@@ -15,7 +16,7 @@ def bill_inputs(telemetry: Telemetry) -> tuple[str, ...]:
     amd = {prefix + name for prefix in (*AMD_PREFIXES, *telemetry.amd_prefixes) for name in AMD_METRICS}
     own = {metric.name for metric in telemetry.metric}
     return tuple(
-        sorted({*DCGM_METRICS, *amd, *AGENT_METRICS, *KUBE_METRICS, *XID_METRICS, *FACT_GAUGES, *POD_METRICS, *own})
+        sorted({*DCGM_METRICS, *amd, *AGENT_METRICS, *KUBE_METRICS, *FAULT_METRICS, *FACT_GAUGES, *POD_METRICS, *own})
     )
 
 

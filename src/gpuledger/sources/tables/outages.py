@@ -32,6 +32,8 @@ OUTAGE_TABLE = Layout(
 )
 # A table with such a title is more likely one of jobs whose columns are not mapped yet, and those must be billed.
 _OF_JOBS = re.compile(r"job|task|gpus|gpu.?(count|num)|n.?gpu|user|account|project|team|group|pod|namespace|tres", re.I)
+# These are the colour codes of a terminal, and control characters.
+_NOT_TEXT = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f]")
 _STILL_OUT = ("open", "ongoing")
 
 
@@ -149,7 +151,7 @@ def _read_row(cells: dict[str, Cell], header: Header, order: DateOrder, options:
     if end_ms is not None and not 0 <= end_ms - start[0] <= LONGEST_RUN_DAYS * times.DAY_MS:
         relation = "before" if end_ms < start[0] else f"over {LONGEST_RUN_DAYS:,} days after"
         raise BadCell(f"end {times.rfc3339(end_ms, options.zone)} is {relation} start")
-    cause = " ".join(text_of(cells.get("cause", "")).split())[:_LONGEST_CAUSE]
+    cause = " ".join(_NOT_TEXT.sub(" ", text_of(cells.get("cause", ""))).split())[:_LONGEST_CAUSE]
     return _Outage(_nodes_in(text_of(cells["node"])), start[0], end_ms, cause)
 
 
