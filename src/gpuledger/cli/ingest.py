@@ -75,9 +75,9 @@ def ingest(
     """Read telemetry and scheduler records into the ledger.
 
     A source is a Prometheus-compatible server, the word sacct or kubernetes, or a file: exposition text, OpenMetrics,
-    a saved API reply, sacct output or a job table. With no period, a server or Slurm is read from where the last
-    ingest stopped, or for 31 days the first time. The Kubernetes API server has no history, and is read as it is now.
-    It is always safe to repeat an ingest.
+    a saved API reply, sacct output, or a table of jobs or outages. With no period, a server or Slurm is read from
+    where the last ingest stopped, or for 31 days the first time. The Kubernetes API server has no history, and is read
+    as it is now. It is always safe to repeat an ingest.
     """
     period = options.period_of(month, last, start, end)
     if not all("=" in mapping for mapping in column or ()):
