@@ -125,6 +125,13 @@ def test_a_job_is_refunded_the_card_that_went_missing_under_it(books):
     assert jobs(books) == [("1", "bad_hardware", pytest.approx(2.5 + 2 / 60), "5.07")]
 
 
+def test_with_verdicts_and_no_telemetry_only_a_job_that_failed_at_the_fault_is_refunded(books):
+    node = Node().fault("xid", "xid_79", 2 * HOUR, 5 * HOUR, is_event=True, UUID="GPU-0")
+    runs = Sacct().run(1, 0, 2 * HOUR, 2, state="FAILED").run(2, 0, 2 * HOUR, state="CANCELLED").run(3, 0, 5 * HOUR)
+    books.configure(RATE).ingest(runs.run(4, 3 * HOUR, 4 * HOUR, state="FAILED"), node)
+    assert jobs(books) == [("1", "lost_work", 4, "8.00")] and books.last.findings == []
+
+
 def test_a_card_that_goes_on_working_and_a_neighbours_failure_get_nothing(books):
     node = Node().works(0, 0, 5 * HOUR, job=1).xid(74, HOUR, 5 * HOUR).works(1, 0, HOUR, job=2).idles(1, HOUR, 5 * HOUR)
     runs = Sacct().run(1, 0, 5 * HOUR, state="FAILED").run(2, 0, HOUR, state="FAILED")

@@ -10,7 +10,6 @@ from gpuledger.cli.options import Format
 from gpuledger.cli.output import Row, View, progress_bar, show
 from gpuledger.cli.service import open_ledger
 from gpuledger.core import formatting
-from gpuledger.core.findings import counted, some_of
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -87,6 +86,8 @@ def repair(
     config: options.Config = None,
 ) -> None:
     """Record that a node or a card was repaired, which ends its earlier faults."""
+    from gpuledger.core.findings import counted, some_of
+
     books = gpuledger.Ledger(ledger, config=config)
     rows = [one.to_dict() for one in books.repair(nodes, note=note, gpu=gpu, cluster=cluster, at=at)]
 

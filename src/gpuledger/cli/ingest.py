@@ -141,6 +141,8 @@ def _print(console: "Console", results: "list[gpuledger.IngestResult]", zone: st
             read = counted(done.job_records, "job record")
         elif is_kubernetes(done.source):
             read = "Nodes and GPU pods"
+        elif result.has_health:
+            read = "Health verdicts"
         else:
             read = "Token counters" if result.has_token_counters else "No samples or jobs"
         console.print(printable(f"  {read}, in cluster {some_of(result.clusters) or 'default'}"))

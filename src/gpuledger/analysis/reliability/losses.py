@@ -76,7 +76,12 @@ class Losses:
             incident: [row for row in own if row.gpu or _is_on_missing_card(incident, row.hour_ms)]
             for incident, own in zip(incidents, rows, strict=True)
         }
-        self._life_of = self._lives.of({row.holder for own in self._rows.values() for row in own})
+        self._holders = {
+            incident: list(dict.fromkeys(row.holder for row in own))
+            for incident, own in zip(incidents, rows, strict=True)
+        }
+        """Those who held the hardware, and those on its node whose cards are not known."""
+        self._life_of = self._lives.of({holder for own in self._holders.values() for holder in own})
         self.lost_work = self._find_lost_work()
         """The workloads that an incident ended."""
 
@@ -100,9 +105,10 @@ class Losses:
     def _find_lost_work(self) -> dict[Holder, LostWork]:
         found: dict[Holder, LostWork] = {}
         for incident, rows in self._rows.items():
-            for holder in dict.fromkeys(row.holder for row in rows):
+            placed = {row.holder for row in rows}
+            for holder in self._holders[incident]:
                 life = self._life_of.get(holder)
-                if holder in found or not life or (struck_ms := _struck_at(incident, life)) is None:
+                if holder in found or not life or (struck_ms := _struck_at(incident, life, holder in placed)) is None:
                     continue
                 for member, own in {holder: life, **self._fellow_pods(holder, life, struck_ms)}.items():
                     found.setdefault(member, self._lose(incident, own, struck_ms))
@@ -181,16 +187,19 @@ def _is_on_missing_card(incident: Incident, hour_ms: int) -> bool:
     return bool(times.without(times.within(hour, node.cards_seen()), own))
 
 
-def _struck_at(incident: Incident, life: Life) -> int | None:
-    """Returns when the incident made a workload's work worthless, or None if it did not."""
+def _struck_at(incident: Incident, life: Life, is_placed: bool) -> int | None:
+    """Returns when the incident made a workload's work worthless, or None if it did not.
+
+    A workload that is not placed ran on the node, and nothing says whether it had the faulty card.
+    """
     start_ms, end_ms = incident.during
     # Without a card, or without an error from the card, it takes the scheduler's word that the job failed.
-    is_certain = incident.gpu and incident.fault and incident.fault.symptom.code != NO_READINGS
+    is_certain = is_placed and incident.gpu and incident.fault and incident.fault.symptom.code != NO_READINGS
     if not (life.has_failed or (is_certain and life.was_cut_short)) or life.owner.partition("/")[0] in _SERVERS:
         return None
     ends_while_bad = life.end_ms <= end_ms + SEEN_WITHIN_MS
     if life.start_ms > start_ms:
-        return life.end_ms if life.start_ms < end_ms and ends_while_bad else None
+        return life.end_ms if is_placed and life.start_ms < end_ms and ends_while_bad else None
     if _check_of(incident) == CERTIFICATION or life.end_ms > start_ms + _ENDS_WITHIN_MS:
         return None
     if life.has_failed or not life.state:

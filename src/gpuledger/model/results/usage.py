@@ -54,6 +54,8 @@ class IngestResult(Result, frozen=True, kw_only=True):
     clusters: list[str]
     cards: int
     findings: list[Finding]
+    has_health: bool = False
+    """Whether the source had health verdicts or outages."""
     has_token_counters: bool = False
 
 

@@ -64,6 +64,8 @@ class Committed:
     """The end of the last window."""
     has_records: bool = False
     has_counters: bool = False
+    has_health: bool = False
+    """Whether any window had verdicts or outages."""
     cards: set[tuple[int, str]] = field(default_factory=set)
     """Each card, with the id of its cluster."""
     clusters: set[str] = field(default_factory=set)
@@ -137,6 +139,7 @@ class IngestWriter:
         committed.sampled = _hull([interval for interval in (committed.sampled, sampled) if interval])
         committed.has_records |= has_records
         committed.has_counters |= pending.has_counters
+        committed.has_health |= pending.has_health
         committed.cards |= pending.cards
         committed.clusters |= clusters
 
@@ -178,7 +181,7 @@ class _WindowCommit:
         self._left_out: dict[str, list[Interval]] = {}
         self._sampled: dict[int, list[Interval]] = {}
         self._counted: dict[int, list[Interval]] = {}
-        self.has_counters = False
+        self.has_counters = self.has_health = False
         self._replace, self._skips_expired = replace, skips_expired
         self.intervals: list[Interval] = []
         self.cards: set[tuple[int, str]] = set()
@@ -207,6 +210,7 @@ class _WindowCommit:
                 self._add_counters(batch.cluster, cluster_id, file)
                 continue
             facts = file.facts.decompress()
+            self.has_health |= file.kind == FileKind.FACTS and any(kind == Kind.HEALTH for kind, _ in facts)
             if file.kind == FileKind.READINGS:
                 self.cards.update((cluster_id, name) for kind, name in facts if kind == Kind.CARD)
                 # A file of readings lies within one UTC day, and days expire whole.

@@ -46,13 +46,15 @@ def run_ingest(
     findings = source.conclude(plan, committed)
     ingest_id, ledger_findings = writer.finish()
     findings = [*findings, *ledger_findings]
-    if source.needs_gpu_series and not (committed.cards or committed.has_records or committed.has_counters):
+    is_of_use = committed.cards or committed.has_records or committed.has_counters or committed.has_health
+    if source.needs_gpu_series and not is_of_use:
         findings.append(_no_gpu_telemetry(source.display_name))
     return IngestResult(
         ingest=ingests.find(context.store, ingest_id),
         clusters=sorted(committed.clusters),
         cards=len(committed.cards),
         has_token_counters=committed.has_counters,
+        has_health=committed.has_health,
         findings=findings,
     )
 

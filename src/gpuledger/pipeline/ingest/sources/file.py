@@ -67,7 +67,7 @@ class FileSource(AddressedSource):
         interval = None
         if listed := first.facts.get(OUTAGE_TABLES):
             # Outages say nothing of who held what, so they cover no time.
-            self.needs_gpu_series, interval = False, (listed[0].last_ms, listed[0].last_ms)
+            interval = listed[0].last_ms, listed[0].last_ms
         yield Window(chain([first], batches), interval, replace=self._replace, shows_progress=True)
 
     def conclude(self, plan: ReadPlan, committed: Committed) -> list[Finding]:
