@@ -49,6 +49,13 @@ def fetch_and_discard(url: str, dataset: Dataset, selector: str) -> Fetch:
     return Fetch(time.perf_counter() - started, reply_bytes)
 
 
+def fetch_all_and_discard(url: str, dataset: Dataset) -> Fetch:
+    """Fetches all that an ingest reads: the GPU metrics, and those of kube-state-metrics if the fleet has it."""
+    selectors = [GPU_METRICS, KUBE_STATE] if dataset.spec.kube_state else [GPU_METRICS]
+    fetches = [fetch_and_discard(url, dataset, selector) for selector in selectors]
+    return Fetch(sum(one.seconds for one in fetches), sum(one.reply_bytes for one in fetches))
+
+
 def gpu_hours_panel(url: str, dataset: Dataset, holders: str = 'exported_namespace!=""') -> Panel:
     """GPU-hours by namespace as a dashboard asks for them: an hour a step, from every sample."""
     hour_ends = _hour_ends(dataset)

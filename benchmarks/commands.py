@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from benchmarks.cache import CACHE
 from benchmarks.checks import require_truth
 from benchmarks.datasets import Dataset
@@ -56,10 +58,14 @@ def run_on(
     return Cost(float(seconds), int(peak_bytes), float(cpu_seconds))
 
 
-def checked_ingest(url: str, dataset: Dataset) -> IngestRun:
+def cpu_seconds_of(pid: int) -> float:
+    return sum(psutil.Process(pid).cpu_times()[:2])
+
+
+def checked_ingest(url: str, dataset: Dataset, *flags: str) -> IngestRun:
     """Ingests all of a dataset into a fresh ledger, which must then hold the simulator's truth."""
     with fresh_ledger() as ledger:
-        cost = run(ledger, dataset.period(), "ingest", url)
+        cost = run(ledger, dataset.period(), "ingest", url, *flags)
         require_truth(ledger, dataset)
         samples = ledger.ingests()[0].samples
         return IngestRun(cost.seconds, cost.peak_bytes, cost.cpu_seconds, samples)

@@ -10,6 +10,7 @@ from tests.simulator.truth import Truth, truth_of
 # 512 GPUs, the size that the targets are set for.
 FULL_NODES = 64
 UTILIZATION = "DCGM_FI_DEV_GPU_UTIL"
+_NOISY_METRICS = (UTILIZATION, "DCGM_FI_DEV_POWER_USAGE", "DCGM_FI_PROF_GR_ENGINE_ACTIVE", "DCGM_FI_PROF_SM_OCCUPANCY")
 # A month of 30 days.
 _START = datetime(2025, 4, 1, tzinfo=UTC)
 
@@ -51,6 +52,8 @@ def datasets(nodes: int) -> dict[str, Dataset]:
     day = FleetSpec(_START, hours=24, nodes=nodes, scrape_seconds=30, replicas=1)
     every = (
         Dataset("ingest", day),
+        # These values change at every scrape, so they compress least.
+        Dataset("noisy", replace(day, kube_state=False, incidents=False), _NOISY_METRICS),
         Dataset("cpu-pods", replace(day, cpu_pods_per_gpu_pod=10)),
         # As many pods, series and windows as at 30 s, for a quarter of the loading.
         Dataset("memory", replace(day, hours=240, scrape_seconds=120)),

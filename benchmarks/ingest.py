@@ -1,32 +1,50 @@
-"""The whole ingest command, against fetching the same samples and discarding them."""
+"""The whole ingest command, by remote read and by the query API, against fetching the JSON and discarding it."""
 
-from benchmarks.baselines import GPU_METRICS, KUBE_STATE, fetch_and_discard
+from typing import NamedTuple
+
+from benchmarks.baselines import fetch_all_and_discard
 from benchmarks.bench import Bench
 from benchmarks.cache import served
-from benchmarks.commands import checked_ingest
-from benchmarks.table import Row, at_most, ratio, seconds
+from benchmarks.commands import IngestRun, checked_ingest, cpu_seconds_of
+from benchmarks.datasets import Dataset
+from benchmarks.table import Row, at_most, megabytes, ratio, seconds
+
+_TARGET_OF_QUERY_API = 1.5
+
+
+class _Run(NamedTuple):
+    ingest: IngestRun
+    server_cpu_seconds: float
 
 
 def measure(bench: Bench) -> list[Row]:
-    dataset = bench.datasets["ingest"]
+    rows, runs = _compare(bench, bench.datasets["ingest"], "With kube-state-metrics", 0.6)
+    bench.ingests += runs
+    return rows + _compare(bench, bench.datasets["noisy"], "Four noisy metrics", 1.0)[0]
+
+
+def _compare(bench: Bench, dataset: Dataset, title: str, target: float) -> tuple[list[Row], list[IngestRun]]:
     with served(dataset) as server:
-        gpus, kube_state, runs = bench.interleaved(
+
+        def ingest(*flags: str) -> _Run:
+            before = cpu_seconds_of(server.pid)
+            return _Run(checked_ingest(server.url, dataset, *flags), cpu_seconds_of(server.pid) - before)
+
+        fetches, remote, queried = bench.interleaved(
             {
-                "fetch the GPU metrics": lambda: fetch_and_discard(server.url, dataset, GPU_METRICS),
-                "fetch kube-state-metrics": lambda: fetch_and_discard(server.url, dataset, KUBE_STATE),
-                "ingest": lambda: checked_ingest(server.url, dataset),
+                "fetch": lambda: fetch_all_and_discard(server.url, dataset),
+                "ingest by remote read": ingest,
+                "ingest by the query API": lambda: ingest("--no-remote-read"),
             }
         )
-    bench.ingests += runs
-    ingest = [run.seconds for run in runs]
-    gpus_alone = [fetch.seconds for fetch in gpus]
-    both = [first.seconds + second.seconds for first, second in zip(gpus, kube_state, strict=True)]
-    gpu_bytes, kube_state_bytes = gpus[0].reply_bytes, kube_state[0].reply_bytes
-    return [
-        Row(f"Ingest of {runs[0].samples:,} GPU samples", seconds(ingest)),
-        Row("CPU time of all its processes", seconds([run.cpu_seconds for run in runs])),
-        Row(f"Fetch of the same samples, {(gpu_bytes + kube_state_bytes) / 1e6:,.0f} MB", seconds(both)),
-        Row(f"Fetch of the GPU metrics alone, {gpu_bytes / 1e6:,.0f} MB", seconds(gpus_alone)),
-        at_most("Ingest / fetch of the same samples", ratio(ingest, both), 1.5),
-        Row("Ingest / fetch of the GPU metrics alone", f"{ratio(ingest, gpus_alone):.2f}x"),
-    ]
+    fetched, samples = [fetch.seconds for fetch in fetches], remote[0].ingest.samples
+    rows = [Row(f"{title}: fetch of {samples:,} GPU samples, {fetches[0].reply_bytes / 1e6:,.0f} MB", seconds(fetched))]
+    for way, runs, most in (("remote read", remote, target), ("the query API", queried, _TARGET_OF_QUERY_API)):
+        took = [run.ingest.seconds for run in runs]
+        ours, theirs = [run.ingest.cpu_seconds for run in runs], [run.server_cpu_seconds for run in runs]
+        rows += [
+            Row(f"Ingest by {way}", f"{seconds(took)}, {megabytes([run.ingest.peak_bytes for run in runs])}"),
+            Row("CPU time of gpuledger; of Prometheus", f"{seconds(ours)}; {seconds(theirs)}"),
+            at_most("Ingest / fetch", ratio(took, fetched), most),
+        ]
+    return rows, [run.ingest for run in remote]

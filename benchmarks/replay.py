@@ -25,7 +25,7 @@ _TIMEOUT_SECONDS = 900
 
 
 def measure(bench: Bench) -> list[Row]:
-    dataset, statuses = thousands_of_gpus(100, 1), dict[str, int]()
+    dataset, statuses = thousands_of_gpus(100, 1), dict[str, tuple[int, str]]()
     with tempfile.TemporaryDirectory(prefix="replies-", dir=CACHE) as folder:
         with served(dataset) as server, _replaying(Path(folder), statuses, server.url) as url:
             say(f"Saving the replies for {dataset}")
@@ -38,8 +38,8 @@ def measure(bench: Bench) -> list[Row]:
 
 
 @contextmanager
-def _replaying(folder: Path, statuses: dict[str, int], server_url: str | None) -> Iterator[str]:
-    """With a server, it saves that one's replies. Files and statuses go by a hash of the request."""
+def _replaying(folder: Path, statuses: dict[str, tuple[int, str]], server_url: str | None) -> Iterator[str]:
+    """With a server, it saves that one's replies. Each one's file, status and type go by a hash of the request."""
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -55,12 +55,14 @@ def _replaying(folder: Path, statuses: dict[str, int], server_url: str | None) -
                     with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
                         shutil.copyfileobj(reply, file, 2**20)
                     Path(file.name).replace(folder / key)
-                    statuses[key] = reply.status
+                    statuses[key] = reply.status, reply.getheader("Content-Type", "")
             if key not in statuses:
                 (folder / "unknown").touch()
                 self.send_error(404)
                 return
-            self.send_response(statuses[key])
+            status, content_type = statuses[key]
+            self.send_response(status)
+            self.send_header("Content-Type", content_type)
             self.send_header("Content-Length", str((folder / key).stat().st_size))
             self.end_headers()
             with (folder / key).open("rb") as saved:

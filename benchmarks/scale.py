@@ -2,17 +2,17 @@
 
 from statistics import median
 
-import psutil
-
+from benchmarks.baselines import fetch_all_and_discard
 from benchmarks.bench import Bench
 from benchmarks.cache import served
-from benchmarks.commands import Cost, IngestRun, checked_ingest, fresh_ledger, run
+from benchmarks.commands import Cost, IngestRun, checked_ingest, cpu_seconds_of, fresh_ledger, run
 from benchmarks.datasets import Dataset, thousands_of_gpus
 from benchmarks.progress import say
 from benchmarks.table import Row, at_most, megabytes, ratio, seconds
 
 TITLE = "copies of a simulated fleet of 1,000 GPUs at 30 s, with kube-state-metrics, in a real Prometheus"
 _LIMIT_SECONDS, _LIMIT_BYTES = 120, 2 * 10**9
+_OF_THE_FETCH = 0.7
 _LINEAR, _ABOUT_THE_SAME = 11, 1.2
 
 
@@ -36,10 +36,15 @@ def _in_gpus() -> list[Row]:
     for dataset in (thousands_of_gpus(10, 1), thousands_of_gpus(100, 1)):
         with served(dataset) as server:
             say(f"Ingesting {dataset}")
-            before = _cpu_seconds(server.pid)
+            before = cpu_seconds_of(server.pid)
             runs.append(done := checked_ingest(server.url, dataset))
-            cpu = f"{done.cpu_seconds:.0f} s; {_cpu_seconds(server.pid) - before:.0f} s"
-        figures = against_limits(dataset, [done])
+            cpu = f"{done.cpu_seconds:.0f} s; {cpu_seconds_of(server.pid) - before:.0f} s"
+            say(f"Fetching {dataset}")
+            fetch = fetch_all_and_discard(server.url, dataset)
+        figures = [
+            *against_limits(dataset, [done]),
+            at_most("Ingest / fetch", done.seconds / fetch.seconds, _OF_THE_FETCH),
+        ]
         rows += figures if dataset.copies == 100 else [Row(*row[:2]) for row in figures]
         rows.append(Row("CPU time of gpuledger; of Prometheus", cpu))
     return [*rows, at_most("Time for ten times the GPUs", runs[1].seconds / runs[0].seconds, _LINEAR)]
@@ -65,7 +70,3 @@ def _in_time(bench: Bench) -> list[Row]:
         at_most("Time for ten times the period", ratio(*times), _LINEAR),
         at_most("Peak memory for ten times the period", ratio(*peaks), _ABOUT_THE_SAME),
     ]
-
-
-def _cpu_seconds(pid: int) -> float:
-    return sum(psutil.Process(pid).cpu_times()[:2])
