@@ -193,3 +193,33 @@ def test_slow_sections_load_by_themselves_into_a_page_that_keeps_the_rest(browse
         assert page.locator(".pending").count() == 0
         assert page.evaluate("document.activeElement.textContent") == "See the statement"
         assert page.locator(".chart .plot-container").count() == 6
+
+
+def test_escape_closes_a_popover_sorting_stays_at_the_table_and_the_heatmap_leads_to_a_node(browser, site):
+    with signed_in(browser, site.url, site.tokens["finance"], viewport={"width": 1200, "height": 500}) as page:
+        page.get_by_text("Dates", exact=True).click()
+        page.get_by_label("First day").focus()
+        page.keyboard.press("Escape")
+        assert not page.get_by_label("First day").is_visible()
+        assert page.evaluate("document.activeElement.textContent") == "Dates"
+        press(page, "link", "Effective", within="#billing-models")
+        assert 0 <= page.locator("#billing-table").bounding_box()["y"] < 500 < page.evaluate("scrollY")
+        press(page, "link", "Capacity", within=".top")
+        with page.expect_navigation():
+            page.locator("#heatmap .ytick text", has_text="nlp-node").click()
+        assert page.inner_text("h1") == "nlp-node"
+
+
+def test_a_statement_shows_its_amounts_on_a_phone_and_a_dark_page_prints_in_black(browser, site):
+    options = {"viewport": {"width": 375, "height": 700}, "color_scheme": "dark"}
+    right_edges = "cells => cells.map(cell => cell.getBoundingClientRect().right)"
+    with signed_in(browser, site.url, site.tokens["vision"], **options) as page:
+        colours = "[getComputedStyle(document.body).color, getComputedStyle(document.querySelector('.xtick text')).fill]"
+        on_screen = page.evaluate(colours)
+        page.emulate_media(media="print")
+        assert on_screen != page.evaluate(colours) == ["rgb(22, 27, 38)", "rgb(89, 98, 122)"]
+        page.emulate_media(media="screen")
+        page.goto(f"{site.url}/statements?month={CLOSED}")
+        assert 300 < max(page.eval_on_selector_all("#lines td.strong", right_edges)) <= 375
+        page.set_content(page.request.get(f"{site.url}/api/v1/statements/{CLOSED}/download?kind=html").text())
+        assert 300 < max(page.eval_on_selector_all("td.figure", right_edges)) <= 375
