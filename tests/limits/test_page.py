@@ -77,6 +77,10 @@ CONSTANTS = {
     "The wait for a body": ["web.auth.middleware._BODY_SECONDS"],
     "A period": ["web.limits.PERIOD_DAYS"],
     "Rows in an answer": ["web.limits.PAGE_ROWS"],
+    "The text of a search; the names of one kind that it lists": [
+        "web.limits.SEARCH_CHARACTERS",
+        "analysis.usage.search.MOST_NAMES",
+    ],
     "Groups that `by` and `where` cut usage into": ["analysis.usage.team_scope.MOST_GROUPS"],
     "Wrong tokens from one address": ["web.limits.FAILED_SIGN_INS", "FAILED_SIGN_IN_SECONDS"],
     "Queries": ["web.limits.SLOTS", "WAITING"],

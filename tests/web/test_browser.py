@@ -214,7 +214,9 @@ def test_a_statement_shows_its_amounts_on_a_phone_and_a_dark_page_prints_in_blac
     options = {"viewport": {"width": 375, "height": 700}, "color_scheme": "dark"}
     right_edges = "cells => cells.map(cell => cell.getBoundingClientRect().right)"
     with signed_in(browser, site.url, site.tokens["vision"], **options) as page:
-        colours = "[getComputedStyle(document.body).color, getComputedStyle(document.querySelector('.xtick text')).fill]"
+        colours = (
+            "[getComputedStyle(document.body).color, getComputedStyle(document.querySelector('.xtick text')).fill]"
+        )
         on_screen = page.evaluate(colours)
         page.emulate_media(media="print")
         assert on_screen != page.evaluate(colours) == ["rgb(22, 27, 38)", "rgb(89, 98, 122)"]
