@@ -4,12 +4,10 @@ from datetime import UTC, date, datetime
 
 from msgspec.structs import replace
 
+from gpuledger.analysis.usage.timeline import LEAST_STEP_GPU_HOURS
 from gpuledger.core.findings import Finding
 from gpuledger.model.results.service import SOURCE_KINDS, DataHealth, DayCoverage, ScheduleStatus, SourceHealth
 from gpuledger.model.results.usage import Report
-
-# A day with less held time than this is the edge of its neighbour, unless there is no other day.
-_LEAST_GPU_HOURS = 1 / 60
 
 
 def lag_seconds(until: datetime | None) -> float | None:
@@ -17,8 +15,8 @@ def lag_seconds(until: datetime | None) -> float | None:
 
 
 def coverage_by_day(report: Report) -> list[DayCoverage]:
-    """Returns the days of a report by day."""
-    rows = [row for row in report.rows if row["held_gpu_hours"] >= _LEAST_GPU_HOURS] or report.rows
+    """Returns the days of a report by day, but for those that the data reaches for only a moment."""
+    rows = [row for row in report.rows if row["held_gpu_hours"] >= LEAST_STEP_GPU_HOURS] or report.rows
     return [DayCoverage(date.fromisoformat(row["day"]), row["held_gpu_hours"], row["coverage"]) for row in rows]
 
 

@@ -28,6 +28,9 @@ def test_data_health_has_each_clusters_gaps_in_a_past_month(books):
             httpx.get(f"{url}/data-health?{NOVEMBER}", headers={"Authorization": f"Bearer {one}"}).text
             for one in (admin, token)
         )
+        as_admin = {"Authorization": f"Bearer {admin}"}
+        earlier = [httpx.get(f"{url}/data-health?month={one}", headers=as_admin).text for one in ("2026-10", "2026-09")]
+    assert [("3 of 3" in text, "no data in this period" in text) for text in earlier] == [(True, False), (False, True)]
     assert "2 of 3 clusters lack data" in html and text_of(html, "behind") == "stopped is 20d 00h behind that."
     assert text_of(html, "complete") == f"{1 - (696 + 480) / (3 * 720):.1%}"
     assert rows_in(html, "gaps") == [
@@ -45,8 +48,11 @@ def test_data_that_runs_a_moment_into_a_day_gives_no_figure_for_it(books):
     with serving(books.configure(RATE).ingest(recording).ledger) as url:
         by_day = httpx.get(f"{url}/api/v1/report?by=day&{NOVEMBER}").json()["rows"]
         health, plan = (httpx.get(f"{url}/api/v1/{path}?{NOVEMBER}").json() for path in ("data-health", "capacity"))
+        days_drawn = figure_in(page(url, f"/?{NOVEMBER}"), "over-time")["data"][0]["x"]
         tuesday = httpx.get(f"{url}/api/v1/timelines/team?name=nlp&{NOVEMBER}").json()["points"][2]
-    assert 0 < by_day[1]["held_gpu_hours"] < 0.01 and [one["day"] for one in health["days"]] == ["2026-11-02"]
+    assert 0 < by_day[1]["held_gpu_hours"] < 0.01 and [one["day"] for one in health["days"]] == days_drawn == [
+        "2026-11-02"
+    ]
     assert (tuesday["at"][:10], tuesday["utilization_ratio"], tuesday["held_gpus"]) == ("2026-11-03", None, None)
     assert plan["hour_of_week"][0][20] == 1 and plan["hour_of_week"][1] == [None] * 24
     assert {ratio for row in plan["heatmap"]["ratios"] for ratio in row[12:]} == {None}

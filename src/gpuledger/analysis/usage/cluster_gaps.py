@@ -56,14 +56,17 @@ def check_clusters(snapshot: Snapshot, settings: Settings, period: Interval, now
 
 
 def _is_expected(heard: list[Interval], period: Interval, zone: ZoneInfo) -> bool:
-    """Tells whether a source had begun by the period's end, and had not been retired before its start.
+    """Tells whether a source's data is near enough to the period for it to be missed there.
 
-    As in reconciliation, a source counts as retired once a whole calendar month has passed without it.
+    As in reconciliation, a source counts as retired once a whole calendar month has passed without it. In the same
+    way, it is missed in the month before its first data, and no earlier.
     """
-    if not heard or heard[0][0] >= period[1]:
-        return False
-    last_month = times.month_name(times.local_date(heard[-1][1] - 1, zone))
-    return period[0] < times.month_interval(times.first_day(times.month_after(last_month)), zone)[1]
+
+    def month_near(at_ms: int, months: int) -> Interval:
+        month = times.month_after(times.month_name(times.local_date(at_ms, zone)), months)
+        return times.month_interval(times.first_day(month), zone)
+
+    return bool(heard) and month_near(heard[0][0], -1)[0] < period[1] and period[0] < month_near(heard[-1][1] - 1, 1)[1]
 
 
 def _find_gaps(wanted: list[Interval], heard: list[Interval], now_ms: int) -> list[Interval]:

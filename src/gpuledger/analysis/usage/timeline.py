@@ -11,7 +11,7 @@ from gpuledger.billing.pricing import measures
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.core import times
-from gpuledger.core.times import DAY_MS, HOUR_MS, MINUTE_MS, Interval
+from gpuledger.core.times import DAY_MS, HOUR_MS, HOUR_US, MINUTE_MS, Interval
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.measures import FLEET_ENERGY, HEALTH_MEASURES, TIMELINE_MEASURES, UTILIZATION, as_hours, sums_for
 from gpuledger.model.results.service import Holding, NodeCard, Point, Timeline
@@ -24,7 +24,7 @@ _MOST_DAYS_BY_HOUR = 14
 # The last reading lasts for a moment after the data ends, which would swamp a mean over less time than this.
 _LEAST_KNOWN_MS = 10 * MINUTE_MS
 # A step with less GPU time than this is the edge of a neighbouring step, and its readings say nothing of its own.
-_LEAST_READ_US = 60 * 10**6
+LEAST_STEP_GPU_HOURS = 1 / 60
 _READINGS = ("coverage", *(one.name for one in (*HEALTH_MEASURES, *TIMELINE_MEASURES) if hasattr(Point, one.name)))
 _MEANS_OF_GPUS = ("held_gpus", "busy_gpus", "free_gpus", "unavailable_gpus", "unknown_gpus")
 
@@ -63,7 +63,7 @@ def build_timeline(
             return Point(at=times.to_datetime(interval[0]))
         length_ms = sum(times.overlap_ms(interval, piece) for piece in known)
         found = _point(interval[0], max(length_ms, _LEAST_KNOWN_MS), own, unheld, all_cards)
-        if 0 < measures.total(own, "time_us") < min(_LEAST_READ_US, all_us):
+        if 0 < measures.total(own, "time_us") < min(LEAST_STEP_GPU_HOURS * HOUR_US, all_us):
             found = replace(found, **dict.fromkeys(_READINGS))
         return found if length_ms >= _LEAST_KNOWN_MS else replace(found, **dict.fromkeys(_MEANS_OF_GPUS))
 

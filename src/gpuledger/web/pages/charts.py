@@ -9,6 +9,7 @@ from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
+from gpuledger.analysis.usage.timeline import LEAST_STEP_GPU_HOURS
 from gpuledger.core import formatting
 from gpuledger.core.html.chart_theme import AMBER, BLUE, GREEN, INK, PURPLE, RED, Figure, base_layout, faded, plain
 from gpuledger.core.times import HOUR_MS
@@ -137,12 +138,14 @@ def stacked_usage(report: Report, measure: str, colours: Mapping[str, str], zone
     step, key = report.by
     sums: dict[str | None, dict[str, Any]] = {name: {} for name in (*colours, None)}
     rows: Sequence[Mapping[str, Any]] = report.rows
+    held: dict[str, float] = {}
     for row in rows:
         if row[measure] is not None:
             own = sums[row[key] if row[key] in colours else None]
             moment = local_time(row[step], zone) if step == "hour" else row[step]
             own[moment] = own.get(moment, 0) + row[measure]
-    moments = sorted({moment for own in sums.values() for moment in own})
+            held[moment] = held.get(moment, 0) + row["held_gpu_hours"]
+    moments = sorted([moment for moment, hours in held.items() if hours >= LEAST_STEP_GPU_HOURS] or held)
     series = [
         Series(name or "all others", [own.get(moment) for moment in moments], colours[name] if name else FREE)
         for name, own in sums.items()

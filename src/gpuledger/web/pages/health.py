@@ -21,7 +21,10 @@ def data_health(request: Request, views: Scoped, soon: Soon, scope: UsageScope) 
         health=health,
         reconciled=soon(lambda: views.reconciled_part(scope.period, where=scope.where, team=scope.team)),
         failing=[source for source in health.sources if source.last_error],
-        sources=sorted(health.sources, key=lambda one: (not one.last_error, not one.scheduled, one.lag_seconds or 0)),
+        sources=sorted(
+            health.sources,
+            key=lambda one: (not one.last_error, not one.scheduled, one.lag_seconds is None, one.lag_seconds or 0),
+        ),
         coverage_chart=charts.over_time([str(day.day) for day in health.days], [coverage], "%", height=220),
         choices=filter_choices(views, scope.period),
     )

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from gpuledger.core.times import to_ms
 from gpuledger.web import limits
 from gpuledger.web.responses import as_json
+from gpuledger.web.tables.columns import field_of
 from gpuledger.web.tables.files import CSV, as_attachment, name_file, to_csv
 from gpuledger.web.views.base import ALL_ROWS
 
@@ -33,11 +34,9 @@ class WholeList:
         """Returns the document, or as CSV the list that it has in `field`, which may be `outer.inner`."""
         if not self.is_csv:
             return as_json(document)
-        outer, _, field = field.rpartition(".")
-        holder = getattr(document, outer) if outer else document
-        plain = msgspec.to_builtins(getattr(holder, field), builtin_types=(Decimal, datetime, date))
+        plain = msgspec.to_builtins(field_of(document, field), builtin_types=(Decimal, datetime, date))
         records = [dict(_flatten(row)) if isinstance(row, Mapping) else {field: row} for row in plain]
-        header = list(dict.fromkeys(name for record in records for name in record)) or _columns_of(holder, field)
+        header = list(dict.fromkeys(name for record in records for name in record)) or _columns_of(document, field)
         rows = ([record.get(name) for name in header] for record in records)
         return as_attachment(name_file(self._describe(document), "csv"), CSV, to_csv(header, rows))
 
@@ -93,7 +92,9 @@ def _flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 def _columns_of(document: msgspec.Struct, field: str) -> list[str]:
     """Returns the header of an empty list, from the type of its rows."""
     described: Any = msgspec.inspect.type_info(type(document))
-    row = next(one.type.item_type for one in described.fields if one.name == field)
+    for name in field.split("."):
+        described = next(one.type for one in described.fields if one.name == name)
+    row = described.item_type
     names = {one.name: one.encode_name for one in getattr(row, "fields", ()) if one.required}
     fields = [names[name] for name in get_type_hints(row.cls) if name in names] if names else []
     return [*getattr(document, "by", ()), *fields] or [field]
