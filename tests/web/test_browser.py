@@ -95,7 +95,7 @@ def test_finance_finds_the_command_lines_figures_on_every_page(browser, site):
         assert page.locator(".chart .plot-container").count() == 6
 
         press(page, "link", "resnet", within="#workloads")
-        shows_usage(page, command(site, "job", "vision/resnet")["totals"])
+        shows_usage(page, command(site, "job", "vision/resnet", *month)["totals"])
         press(page, "link", "n1", within="#cards")
         node = command(site, "report", *month, "--where", "node=n1")["totals"]
         assert page.inner_text("#held") == f"{node['held_gpu_hours']:.1f}"
