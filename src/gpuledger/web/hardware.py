@@ -12,9 +12,10 @@ from gpuledger.model.results.reliability import ReliabilityReport
 from gpuledger.model.results.statements import Credit
 from gpuledger.web import limits
 from gpuledger.web.dependencies import ChosenPeriod, Scoped, require_csrf
-from gpuledger.web.openapi import describe_responses
+from gpuledger.web.openapi import describe_list, describe_responses
 from gpuledger.web.responses import as_json
 from gpuledger.web.routes import Where
+from gpuledger.web.tables.lists import Listed
 
 router = APIRouter(prefix="/api/v1", generate_unique_id_function=lambda route: route.name)
 _CHANGES = [Depends(require_csrf)]
@@ -42,21 +43,22 @@ class CreditList(Struct):
     credits: list[Credit]
 
 
-@router.get("/faults", responses=describe_responses(HealthReport))
+@router.get("/faults", responses=describe_list(HealthReport))
 def faults(
     views: Scoped,
+    listed: Listed,
     period: ChosenPeriod,
     where: Where = None,
     open_only: Annotated[bool, Query(alias="open", description="Leave out the faults that have ended.")] = False,
 ) -> Response:
     """Each node's health and faults, at the end of the period or else now. Not for tenants."""
-    return as_json(views.faults(period, where=where or (), open_only=open_only))
+    return listed.respond(views.faults(period, where=where or (), open_only=open_only), "nodes")
 
 
-@router.get("/reliability", responses=describe_responses(ReliabilityReport))
-def reliability(views: Scoped, period: ChosenPeriod, where: Where = None) -> Response:
+@router.get("/reliability", responses=describe_list(ReliabilityReport))
+def reliability(views: Scoped, listed: Listed, period: ChosenPeriod, where: Where = None) -> Response:
     """Availability, MTBF and MTTR, the causes of failures, the lemon nodes, and what failures cost. Not for tenants."""
-    return as_json(views.reliability(period, where=where or ()))
+    return listed.respond(views.reliability(period, where=where or ()), "nodes")
 
 
 @router.post("/repairs", dependencies=_CHANGES, responses=describe_responses(RepairList))
@@ -65,10 +67,10 @@ def repair(views: Scoped, asked: RepairRequest) -> Response:
     return as_json(RepairList(views.repair(**asked.model_dump())))
 
 
-@router.get("/faults/credits", responses=describe_responses(ProposedCredits))
-def proposed_credits(views: Scoped, period: ChosenPeriod) -> Response:
+@router.get("/faults/credits", responses=describe_list(ProposedCredits))
+def proposed_credits(views: Scoped, listed: Listed, period: ChosenPeriod) -> Response:
     """The credits that are proposed for lost work and for hours on bad hardware. Not for tenants."""
-    return as_json(views.proposed_credits(period or views.whole_period))
+    return listed.respond(views.proposed_credits(period or views.whole_period), "rows")
 
 
 @router.post("/faults/credits/accept", dependencies=_CHANGES, responses=describe_responses(CreditList))

@@ -122,7 +122,9 @@ def test_every_list_of_the_api_comes_as_csv(site):
             assert all(None not in row and None not in row.values() for row in csv_of(reply)), path
             assert re.match(r"[a-z_]+[,\n]", reply.text), path
         lines = csv_of(client.get(f"/api/v1/statements/{OPEN}?format=csv"))
-    assert len(lists) >= 26 and "-1.50" in {line["amount"] for line in lines}
+    others = {routes[path]["operationId"] for path in routes.keys() - lists.keys()}
+    assert others == {"me", "month_to_date", "download"}
+    assert "-1.50" in {line["amount"] for line in lines}
 
 
 def test_usage_groups_by_any_key_and_its_names_lead_to_their_workloads(url):
