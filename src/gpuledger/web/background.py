@@ -103,6 +103,7 @@ def usual_views(views: Callable[[], Views]) -> Iterator[Callable[[], object]]:
     # Any longer period is made of these months, and finds their rollups in memory.
     yield lambda: views().report(views().last_days(_DAYS_KEPT_WARM))
     yield lambda: views().budget(views().default_period.month)
+    yield lambda: views().data_health()
     yield lambda: views().compare()
     yield lambda: views().waste()
     yield lambda: views().capacity()

@@ -29,7 +29,7 @@ from gpuledger.core.money import minor_digits
 from gpuledger.core.source_names import FIRST_INGEST, has_history, ingest_command
 from gpuledger.core.times import HOUR_MS, Interval, rfc3339
 from gpuledger.ledger.store import Snapshot
-from gpuledger.model.keys import ANNOTATION_PREFIX, TIME_KEYS, Subject, key_named
+from gpuledger.model.keys import ANNOTATION_PREFIX, TIME_KEYS
 from gpuledger.model.measures import REPORT_COLUMNS, FleetMeasures, utilization_of_row
 from gpuledger.model.object_metadata import is_stored, metadata_names
 from gpuledger.model.results.rows import ReportRow, ReportTotals
@@ -52,7 +52,7 @@ class ReportLayout:
     checks_runs: bool = True
     """Whether to look for what is wrong with Slurm's records, which no billing model changes."""
     lists_unheld: bool = False
-    """Whether a report by hardware alone also has a row for the hardware that nobody held."""
+    """Whether hardware that nobody held has a row too. The keys in `by` must then all be of hardware."""
 
 
 def build_report(biller: Biller, period: Interval, layout: ReportLayout) -> Report:
@@ -70,7 +70,7 @@ def build_report(biller: Biller, period: Interval, layout: ReportLayout) -> Repo
     # What one team pays of a pool depends on all the others.
     require_signal(charges.held if charges.divisions else held)
     rows, cost = _price_rows(charges.held, held, layout, settings.currency)
-    if layout.lists_unheld and all(key_named(key).subject is Subject.HARDWARE for key in layout.by):
+    if layout.lists_unheld:
         rows += _unheld_rows(lines, held, layout.by, settings.currency)
     rows = _sort_rows(rows, order)
     totals: dict[str, Any] = dict.fromkeys(

@@ -5,7 +5,7 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from gpuledger.api.arguments import parse_by
-from gpuledger.model.keys import PAGE_CHOICES, PREFIXES, REPORT_KEYS
+from gpuledger.model.keys import PAGE_CHOICES, PREFIXES, REPORT_KEYS, Subject, key_named
 from gpuledger.web.dependencies import Scoped
 from gpuledger.web.pages.layout import Soon, filter_choices, report_for_table, show, show_pending
 from gpuledger.web.pages.scope import UsageScope
@@ -32,7 +32,8 @@ def usage(request: Request, views: Scoped, soon: Soon, scope: UsageScope, by: st
         *(key_column(key, spare=True) if key in ("team", "node") else Column(key) for key in keys if key not in chosen),
         *MEASURES,
     ]
-    ask = partial(views.report, scope.period, by=keys, where=scope.where, team=scope.team, lists_unheld=True)
+    is_hardware = all(key_named(key).subject is Subject.HARDWARE for key in keys)
+    ask = partial(views.report, scope.period, by=keys, where=scope.where, team=scope.team, lists_unheld=is_hardware)
     if not (report := soon(lambda: ask(**report_for_table(request, "usage", columns)))):
         return show_pending(request, views, "Usage", views.interval(scope.period))
     return show(
