@@ -7,6 +7,8 @@ direction or the column of one table's order, lead to the same code, and only th
 import re
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import httpx
 
@@ -21,6 +23,21 @@ _SUBJECT = {"name", "namespace", "in", "line", "id", "ids", "workload", "q", "ch
 def scope_of(parameters):
     is_filter = re.compile(r"team|cluster|gpu_model|where\..*").fullmatch
     return {key: value for key, value in parameters.items() if value and (key in PERIOD or is_filter(key))}
+
+
+class Address(NamedTuple):
+    """A page has hundreds of links, and this takes a fraction of the time that an `httpx.URL` does."""
+
+    path: str
+    params: dict[str, str]
+
+    @classmethod
+    def of(cls, address, params=None):
+        parts = urlsplit(address)
+        return cls(parts.path, dict(parse_qsl(parts.query)) if params is None else params)
+
+    def __str__(self):
+        return f"{self.path}?{urlencode(self.params)}"
 
 
 @dataclass
@@ -44,22 +61,24 @@ class Crawler:
             method, address, values, source, goes_on = waiting.popleft()
             reply = self.client.request(method, address, data=values, follow_redirects=True)
             markup = self._check_reply(reply, f"{method} {address} from {source}")
+            page = Address.of(str(reply.url))
             for way in markup.ways if markup else ():
-                target = reply.url.join(way.address).copy_with(fragment=None)
                 if way.address.startswith("#"):
                     self._expect(way.address[1:] in markup.ids, f"{reply.url} has no {way.address}")
                     continue
-                self._expect(target.host == reply.url.host, f"{reply.url} leads away, to {target}")
-                target = target.copy_with(params=way.values) if way.method == "get" else target
-                self._check_scope(reply.url, way, target)
-                if not goes_on or target.host != reply.url.host or target.path == "/sign-out":
+                if not way.address.startswith("/") or way.address.startswith("//"):
+                    self.problems.append(f"{reply.url} leads away, to {way.address}")
                     continue
-                is_control, kind = _kind_of(reply.url, way, target, every_subject)
+                target = Address.of(way.address, way.values if way.method == "get" else None)
+                self._check_scope(page, way, target)
+                if not goes_on or target.path == "/sign-out":
+                    continue
+                is_control, kind = _kind_of(page, way, target, every_subject)
                 tried = self.controls_tried if is_control else seen
                 if kind not in tried:
                     tried.add(kind)
                     posted = way.values if way.method == "post" else None
-                    waiting.append(("post" if posted else "get", target, posted, reply.url, not is_control))
+                    waiting.append(("post" if posted else "get", str(target), posted, reply.url, not is_control))
 
     def _expect(self, holds, problem):
         if not holds:
@@ -103,7 +122,8 @@ class Crawler:
             lost.add("period")
         if way.text == "Whole life" or "#matches" in way.within:
             lost.discard("period")
-        self._expect(len(lost) <= (".chips" in way.within), f"{page} leads to {target}, without {lost}")
+        if len(lost) > (".chips" in way.within):
+            self.problems.append(f"{page} leads to {target}, without {lost}")
 
 
 def _kind_of(page, way, target, every_subject):

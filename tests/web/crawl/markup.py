@@ -29,11 +29,11 @@ class Markup(HTMLParser):
     def handle_starttag(self, tag, attributes):
         own = dict(attributes)
         marks = {tag, *(f".{name}" for name in (own.get("class") or "").split()), f"#{own.get('id')}"}
-        within = marks.union(*(around for _, around in self._open))
+        within = marks | self._open[-1][1] if self._open else marks
         if "id" in own:
             self.ids.append(own["id"])
         if tag not in _VOID:
-            self._open.append((tag, marks))
+            self._open.append((tag, within))
         if tag == "a":
             self.ways.append(link := Way(own["href"], within))
             self._link = link
