@@ -56,7 +56,12 @@ def test_each_page_shows_the_figures_of_its_command(demo, served):
             "would act",
         ],
         "/admin": [usd(changes.total_after), "moved to teaching", "1 open break"],
-        "/hardware": [usd(row.due) for row in ledger.proposed_credits(DECEMBER).rows],
+        "/hardware": [
+            *(usd(row.due) for row in ledger.proposed_credits(DECEMBER).rows),
+            f"{ledger.reliability(DECEMBER).totals.availability:.2%}"[:4],
+        ],
+        "/usage": ["physics science", "vision ai-lab"],
+        "/statements": ["research > science"],
         "/log": ["the demo", "It was a demonstration for a course"],
     }
     with visiting(served, "admin") as visit:

@@ -14,7 +14,7 @@ from gpuledger.core.findings import Finding
 from gpuledger.core.formatting import listed, money
 from gpuledger.core.period import Period
 from gpuledger.core.progress import Progress
-from gpuledger.core.times import HOUR_MS
+from gpuledger.core.times import HOUR_MS, to_datetime
 from gpuledger.demo_site.certification import certify_simulated
 from gpuledger.demo_site.site import BAD_NODE, SLURM_CLUSTER, DemoSite
 from gpuledger.model.results.usage import Report
@@ -46,7 +46,7 @@ def tell_story(site: DemoSite, ledger: "Ledger", progress: Progress) -> Report:
 
 
 def _certify(site: DemoSite, ledger: "Ledger") -> None:
-    """Stores three certifications: a node passes, later fails while it is in use, and passes after its repair."""
+    """Has a node pass a certification, later fail one while it is in use, and pass again after its repair."""
     sound = {node.name: (node.model.name, 470.0 if "H100" in node.model.name else 235.0) for node in site.slurm.nodes}
     faulty = sound | {BAD_NODE: (sound[BAD_NODE][0], _BAD_LINK_GBS)}
     failed_ms = site.at_ms(site.hurt.start)
@@ -56,6 +56,8 @@ def _certify(site: DemoSite, ledger: "Ledger") -> None:
         (failed_ms + _HOURS_TO_REPAIR * HOUR_MS, {BAD_NODE: sound[BAD_NODE]}),
     ):
         certify_simulated(ledger._store, ledger._settings, site.folder, SLURM_CLUSTER, nodes, at_ms)
+    repaired = to_datetime(failed_ms + (_HOURS_TO_REPAIR - 1) * HOUR_MS)
+    ledger.repair(BAD_NODE, note="Reseated an NVLink bridge", cluster=SLURM_CLUSTER, at=repaired)
 
 
 def _note_refunds(ledger: "Ledger", month: Period) -> Finding:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from functools import cache, partial
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request, Response
@@ -118,6 +119,7 @@ def show(
         "default_period": {"month": views.default_period.month},
         "choices": {},
         "features": views.features(),
+        "departments_of_teams": cache(partial(_find_departments, request, views)),
         "updating": views.is_stale,
     }
     tables = Tables(request.query_params)
@@ -130,9 +132,24 @@ def show(
     return download_table(tables.download, asked.rpartition(".")[2], about, views.currency)
 
 
+def _find_departments(request: Request, views: Views) -> dict[str, str]:
+    """Returns the departments that each team was in during the page's period. Only a page that names a team asks."""
+    if not views.features().departments or views.caller.role == "user":
+        return {}
+    tree, names = views.if_ready(lambda: views.departments(_period_of(request))), dict[str, list[str]]()
+    for row in tree.rows if tree else ():
+        if row.team and row.department:
+            names.setdefault(row.team, []).append(row.department)
+    return {team: ", ".join(own) for team, own in names.items()}
+
+
+def _period_of(request: Request) -> Period | None:
+    return read_period(*map(Links(request).period.get, ("from", "to", "month", "last")))
+
+
 def _describe_scope(request: Request, views: Views) -> list[str | None]:
     """Returns the teams, the period and the filters that the page's figures keep to."""
     links = Links(request)
     applied = {key: name for key, name in links.filters.items() if key in getattr(request.state, "applied_filters", ())}
-    period = views.name_period(views.interval(read_period(*map(links.period.get, ("from", "to", "month", "last")))))
+    period = views.name_period(views.interval(_period_of(request)))
     return [views.name_teams(applied.pop("team", None)), period, *applied.values()]

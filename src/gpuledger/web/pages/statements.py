@@ -27,7 +27,10 @@ def statements(request: Request, views: Scoped, soon: Soon, scope: TeamScope) ->
     if not statement:
         return show_pending(request, views, "Statements", None)
     corrections: dict[str, Decimal] = defaultdict(Decimal)
+    departments: dict[str, set[str]] = defaultdict(set)
     for line in statement.lines:
+        if line.department_path:
+            departments[line.team].add(line.department_path)
         if line.kind != "usage":
             corrections[line.team] += line.amount
     teams = sorted(statement.teams, key=lambda one: -one.total)
@@ -40,6 +43,9 @@ def statements(request: Request, views: Scoped, soon: Soon, scope: TeamScope) ->
         team=team,
         statement=statement,
         difference=describe_difference(statement),
-        teams=[asdict(one) | {"corrections": corrections.get(one.team)} for one in teams],
+        teams=[
+            asdict(one) | {"corrections": corrections.get(one.team), "department": sorted(departments[one.team])}
+            for one in teams
+        ],
         has_corrections=bool(corrections),
     )

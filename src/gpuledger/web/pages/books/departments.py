@@ -29,6 +29,7 @@ def departments(request: Request, views: Scoped, soon: Soon, scope: UsageScope) 
         views,
         "books/departments.html",
         tree=tree,
+        month=(scope.period or views.default_period).month,
         columns=_COLUMNS,
         totals=asdict(tree.totals),
         choices=hardware_choices(views, scope.period),

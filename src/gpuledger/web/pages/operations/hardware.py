@@ -1,6 +1,6 @@
-"""The Hardware page shows each node's verdict, its faults and certifications, and the refunds that they call for."""
+"""The Hardware page shows each node's verdict, its faults, certifications and reliability, and who was hurt."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
 
@@ -44,7 +44,9 @@ _REASONS = Column("reasons", "Why", value=lambda row: " ".join(reason.message fo
 
 
 @router.get("/hardware")
-def hardware(request: Request, views: Scoped, soon: Soon, scope: _Scope) -> Response:
+def hardware(
+    request: Request, views: Scoped, soon: Soon, scope: _Scope, group: Literal["node", "gpu_model", "rack"] = "node"
+) -> Response:
     period, filters = scope.period or views.default_period, Links(request).filters
     start, end = map(times.to_datetime, views.interval(period))
     now, then = views.faults(where=scope.where), views.faults(period, where=scope.where)
@@ -59,6 +61,8 @@ def hardware(request: Request, views: Scoped, soon: Soon, scope: _Scope) -> Resp
         "operations/hardware.html",
         period={"start": start, "end": end},
         now=now,
+        reliability=soon(lambda: views.reliability(period, where=scope.where)),
+        group=group,
         node_columns=_NODE_COLUMNS,
         certification_columns=_CERTIFICATION_COLUMNS,
         nodes=sorted(now.nodes, key=lambda node: _WORST_FIRST.index(node.status)),
