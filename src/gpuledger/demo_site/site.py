@@ -32,7 +32,6 @@ from gpuledger.simulator.slurm.schedule import Run
 SLURM_CLUSTER, BAD_NODE = "simulated-slurm", "gpu001"
 # A longer interval makes fewer samples to simulate, and this one is still within the default `max_gap`.
 _SCRAPE_SECONDS = 240
-_DAYS_IN_A_FILE = 16
 _UNUSED_METRICS = ("DCGM_FI_PROF_GR_ENGINE_ACTIVE", "DCGM_FI_PROF_SM_ACTIVE", "DCGM_FI_PROF_DRAM_ACTIVE")
 _UTC = ZoneInfo("UTC")
 
@@ -81,10 +80,16 @@ class DemoSite:
         (path := folder / "gpuledger.toml").write_text(text, encoding="utf-8")
         return path
 
-    def sources(self) -> Iterator[tuple[Path, float]]:
-        """Yields each file to ingest, with the fraction of the work that precedes it.
+    def write_sacct(self) -> Path:
+        recorded = [run for run in self.slurm.runs if run is not self.unowned]
+        path = self.folder / "simulated.sacct"
+        path.write_text("".join(f"{line}\n" for line in sacct_lines(self.slurm.spec, recorded)), encoding="utf-8")
+        return path
 
-        A file of samples is deleted before the next is written.
+    def write_samples(self) -> Iterator[tuple[Path, float]]:
+        """Yields a file for each month and cluster, with the fraction of the work that precedes it.
+
+        The Slurm cluster's first month comes first, and each file is deleted before the next is written.
         """
         training = FleetSpec(*self._clock, self._seed, 2, _SCRAPE_SECONDS, replicas=1, cluster="simulated-k8s")
         clusters: tuple[SlurmCluster | Fleet | ServingCluster, ...] = (
@@ -92,15 +97,11 @@ class DemoSite:
             simulate(replace(training, incidents=False, node_kinds=("h100", "a100"))),
             simulate_serving(ServingSpec(*self._clock, self._seed, _SCRAPE_SECONDS, 1, "simulated-llm")),
         )
-        recorded = [run for run in self.slurm.runs if run is not self.unowned]
-        path = self.folder / "simulated.sacct"
-        path.write_text("".join(f"{line}\n" for line in sacct_lines(self.slurm.spec, recorded)), encoding="utf-8")
-        yield path, 0
-        windows = list(times.cut_at_multiples(self._start_ms, self._end_ms, _DAYS_IN_A_FILE * DAY_MS))
-        for done, (window, cluster) in enumerate(product(windows, clusters)):
-            path = self.folder / f"{cluster.spec.cluster}-{times.rfc3339(window[0])[:10]}.json"
-            write_api_reply(self._as_scraped(cluster.series(*window)), path)
-            yield path, done / (len(windows) * len(clusters))
+        months = list(times.months_over(self._start_ms, self._end_ms, _UTC))
+        for done, (month, cluster) in enumerate(product(months, clusters)):
+            path = self.folder / f"{cluster.spec.cluster}-{times.rfc3339(month[0])[:7]}.json"
+            write_api_reply(self._as_scraped(cluster.series(*month)), path)
+            yield path, done / (len(months) * len(clusters))
             path.unlink()
 
     def _as_scraped(self, series: Iterable[Series]) -> Iterator[Series]:

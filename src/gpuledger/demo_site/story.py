@@ -29,11 +29,14 @@ _HOURS_TO_REPAIR = 13
 def tell_story(site: DemoSite, ledger: "Ledger", progress: Progress) -> Report:
     """Fills an empty ledger, and returns last month's chargeback with notes on what there is to see."""
     with acting_as("the demo"):
-        for path, done in site.sources():
+        ledger.ingest(site.write_sacct())
+        for path, done in site.write_samples():
             progress("Simulating and ingesting", done)
             ledger.ingest(path)
-        progress("Certifying nodes, and closing a month", 1)
-        _certify(site, ledger)
+            # The nodes are known now. A later verdict would have all the samples after it metered again.
+            if not done:
+                _certify(site, ledger)
+        progress("Closing a month", 1)
         ledger.close(site.first_month)
         job = site.moved.request
         ledger.reassign(job.job, team="teaching", reason="It was a demonstration for a course", cluster=SLURM_CLUSTER)

@@ -111,5 +111,5 @@ def test_a_repair_ends_the_faults_before_it(office):
     preview = form.submit(reason="Reseated")
     assert "it ends 1 open fault" in preview.text and office.ledger.faults(open_only=True).nodes
     assert preview.confirm().headline == preview.confirm().headline == "Done: record the repair of n1"
-    assert office.open("/hardware").headline == "No node has a critical fault"
+    assert office.open("/hardware").headline == "No critical fault is known"
     assert logged(office) == [("ops", "repair")] and office.ledger.verify(deep=True).findings == []

@@ -21,7 +21,7 @@ class Page(HTMLParser):
         own = dict(attributes)
         if tag == "form" and own.get("method") == "post":
             self.action = own["action"]
-        elif tag == "input" and (own["type"] != "checkbox" or "checked" in own):
+        elif tag == "input" and (own.get("type") != "checkbox" or "checked" in own):
             self.values.setdefault(own["name"], []).append(own["value"])
         elif tag in ("select", "datalist"):
             self._select = own.get("name")

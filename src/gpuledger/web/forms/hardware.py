@@ -39,8 +39,9 @@ class AcceptRefunds(Form):
             raise FieldError("id", "One of those refunds has been posted meanwhile, or has gone. Choose again.")
         credits = ledger.accept_credits(values.all("id"), month)
         total = money(-sum((one.amount for one in credits), Decimal()), credits[0].currency)
+        teams = sorted({one.team for one in credits})
         return Effect(
-            headline=f"Refund {total} to {some_of(one.team for one in credits)}",
+            headline=f"Refund {total} to {counted(len(teams), 'team') if teams[1:] else teams[0]}",
             terms=fingerprint([(one.team, one.month, one.amount, one.reference) for one in credits]),
             sentences=[f"{one.team}, {money(-one.amount, one.currency)}: {one.reason}" for one in credits],
             movements=movements_of_credits(ledger, [(one.month, one.team, one.amount) for one in credits]),

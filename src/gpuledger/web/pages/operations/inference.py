@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
 
-from gpuledger.model.results.inference import InferenceReport
+from gpuledger.model.results.inference import OTHER_TEAMS, InferenceReport
 from gpuledger.web.dependencies import Scoped
 from gpuledger.web.pages import charts
 from gpuledger.web.pages.layout import Soon, filter_choices, show, show_pending
@@ -33,6 +33,7 @@ def inference(request: Request, views: Scoped, soon: Soon, scope: _Scope) -> Res
         # A gateway does not say which pod answered, so callers cannot be filtered on hardware.
         knows_callers=not scope.where,
         callers=ask("caller_team,model") if report.rows and not scope.where else None,
+        other_teams=OTHER_TEAMS,
         step=step,
         is_chart_ready=timed is not None,
         chart=timed and _chart_tokens(timed, step, [row["model"] for row in report.rows]),
