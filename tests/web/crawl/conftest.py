@@ -5,7 +5,10 @@ import shutil
 import pytest
 
 import gpuledger
-from tests.scenario import H100, HOUR, START, Books, Recording, job_table
+from gpuledger.demo_site.certification import certify_simulated
+from gpuledger.ledger.cases import save_case
+from gpuledger.model.cases import POD, Case, Step, Subject
+from tests.scenario import A100, H100, HOUR, START, Books, Recording, job_table
 from tests.web.conftest import FIRST, FIRST_BEFORE, OPEN, SETTINGS, Served, serving
 
 MORE_SETTINGS = """
@@ -43,6 +46,27 @@ def more_usage():
     return job_table(*rows, more="user"), serving_and_failing
 
 
+def add_case_and_certification(books):
+    ledger, at_ms = books.ledger, int(FIRST_BEFORE.timestamp() + HOUR) * 1000
+    certify_simulated(ledger._store, ledger._settings, books.folder, "default", {"n2": (A100, 235.0)}, at_ms)
+    subject = Subject(kind=POD, cluster="default", namespace="vision", name="worker", team="vision", gpus=1)
+    case = Case(
+        id="c1",
+        policy="idle pods",
+        when="idle",
+        subject=subject,
+        stage="cancelled",
+        is_over=True,
+        since_ms=at_ms,
+        seen_ms=at_ms,
+        reason="vision/worker has left its GPU idle.",
+        evidence={"idle_minutes": 60},
+        steps=(Step(at_ms, "warn", "Warned vision."), Step(at_ms, "cancel", "It went back to work.")),
+    )
+    with ledger._store.write() as transaction:
+        save_case(transaction, case)
+
+
 @pytest.fixture(scope="package")
 def full_site(prepared, tmp_path_factory):
     books = Books(tmp_path_factory.mktemp("crawl") / "books", SETTINGS + MORE_SETTINGS)
@@ -51,6 +75,7 @@ def full_site(prepared, tmp_path_factory):
     jobs, samples = more_usage()
     ledger = books.ingest(jobs, cluster="lab").ingest(samples).ledger
     assert ledger.accept_credits("all", gpuledger.Period(month=OPEN))
+    add_case_and_certification(books)
     tokens = dict(prepared[1])
     tokens["department"], tokens["user"] = (
         ledger.create_token(**who)[1] for who in ({"department": "seeing"}, {"user": "ana"})
