@@ -147,6 +147,86 @@ def test_the_pods_of_one_training_job_are_lost_together_and_a_server_loses_nothi
     assert jobs(books) == [(pod, "lost_work", 2, "4.00") for pod in expected]
 
 
+def goes_on_until_five(util, power, read_until=5 * HOUR):
+    """Job 1 works on two nodes until 2:00, and then shows these readings until its time limit."""
+    recording = Node()
+    for number, node in enumerate(("n1", "n2")):
+        recording.gpu(number, 0, 2 * HOUR, node=node, hpc_job=1, util=90, power=lambda now: 500 + now % 7)
+        recording.gpu(number, 2 * HOUR, read_until, node=node, hpc_job=1, util=util, power=lambda now: power + now % 7)
+    return recording, Sacct().run(1, 0, 5 * HOUR, 2, nodes="n[1-2]", state="TIMEOUT")
+
+
+@pytest.mark.parametrize(
+    ("readings", "expected"),
+    [
+        ((0, 70), [("1", "lost_work", 10, "20.00")]),
+        ((100, 120), [("1", "lost_work", 10, "20.00")]),
+        ((100, 600), []),
+        ((0, 70, 5 * HOUR // 2), [("1", "bad_hardware", 0.5, "1.00")]),
+    ],
+    ids=["idle", "spinning", "working", "unread"],
+)
+def test_a_job_that_hangs_until_its_time_limit_is_refunded_whole(books, readings, expected):
+    recording, runs = goes_on_until_five(*readings)
+    assert jobs(books.configure(RATE).ingest(recording.xid_event(74, 2 * HOUR), runs)) == expected
+
+
+def test_a_port_that_goes_down_hangs_a_job_of_several_nodes_and_ends_no_job_of_one(books):
+    recording, runs = goes_on_until_five(100, 120)
+    recording.checked("infiniband", 0, 0, 2 * HOUR).fault("infiniband", "link_down", 2 * HOUR, 5 * HOUR)
+    runs.run(2, 0, 2 * HOUR + 600, state="FAILED")
+    assert jobs(books.configure(RATE).ingest(recording, runs)) == [("1", "lost_work", 10, "20.00")]
+
+
+@pytest.mark.parametrize(("start", "hours"), [(0, 4), (2 * HOUR, 3)])
+def test_a_job_that_runs_out_of_time_working_on_its_other_card_is_refunded_only_the_bad_one(books, start, hours):
+    node = Node().works(0, 0, HOUR).idles(0, HOUR, 5 * HOUR).xid(48, HOUR, 5 * HOUR).works(1, start, 5 * HOUR)
+    books.configure(RATE).ingest(node, Sacct().run(1, start, 5 * HOUR, 2, state="TIMEOUT"))
+    assert jobs(books) == [("1", "bad_hardware", hours, f"{2 * hours}.00")]
+
+
+@pytest.mark.parametrize(
+    ("util", "state", "is_refunded"), [(90, "FAILED", True), (90, "CANCELLED", False), (0, "FAILED", False)]
+)
+def test_a_silent_card_is_refunded_only_to_a_job_that_was_working_on_it_and_failed(books, util, state, is_refunded):
+    node = Node().works(0, 0, 2 * HOUR, util=util, job=1).idles(1, 0, 5 * HOUR)
+    runs = Sacct().run(1, 0, 2 * HOUR, state=state).run(2, 3 * HOUR, 4 * HOUR, 2, state="FAILED")
+    assert jobs(books.configure(RATE).ingest(node, runs)) == [("1", "lost_work", 2, "4.00")] * is_refunded
+
+
+@pytest.mark.parametrize(
+    ("metric", "since", "state", "is_lost"),
+    [
+        ("ROW_REMAP_PENDING", 0, "TIMEOUT", False),
+        ("ROW_REMAP_PENDING", 0, "FAILED", True),
+        ("ECC_DBE_VOL_TOTAL", 2 * HOUR, "FAILED", False),
+    ],
+)
+def test_a_state_that_jobs_outlive_or_that_is_of_unknown_age_ends_no_job(books, metric, since, state, is_lost):
+    node = Node().works(0, 0, 2 * HOUR + 1800, job=1)
+    node.gauge(f"DCGM_FI_DEV_{metric}", lambda now: int(now >= 2 * HOUR), since, 3 * HOUR)
+    books.configure(RATE).ingest(node, Sacct().run(1, 0, 2 * HOUR + 1800, state=state))
+    assert jobs(books) == [("1", "lost_work", 2.5, "5.00") if is_lost else ("1", "bad_hardware", 0.5, "1.00")]
+
+
+@pytest.mark.parametrize("code", [13, 31, 43])
+def test_a_job_that_died_of_its_own_bug_just_before_a_fault_gets_nothing(books, code):
+    node = Node().works(0, 0, HOUR, job=1).idles(0, HOUR, 2 * HOUR).xid_event(code, HOUR - 10).xid_event(79, HOUR + 240)
+    assert jobs(books.configure(RATE).ingest(node, Sacct().run(1, 0, HOUR, state="FAILED"))) == []
+
+
+@pytest.mark.parametrize("was_cordoned", [False, True])
+def test_a_pod_that_is_lost_with_its_node_is_refunded_and_a_planned_reboot_is_no_outage(books, was_cordoned):
+    node = Node().works(0, 0, 2 * HOUR, "a/lost").works(1, 0, 2 * HOUR, "b/kept").works(1, 3 * HOUR, 4 * HOUR, "b/kept")
+    node.pod("a/lost", 0, 2 * HOUR + 360).pod("b/kept", 0, 4 * HOUR).idles(0, 3 * HOUR, 5 * HOUR)
+    node.node(
+        "status_condition", lambda now: int(now // HOUR != 2), 0, 5 * HOUR, condition="Ready", status="true"
+    ).node("spec_unschedulable", lambda now: int(was_cordoned and HOUR <= now < 3 * HOUR), 0, 5 * HOUR)
+    assert jobs(books.configure(RATE).ingest(node)) == ([] if was_cordoned else [("lost", "lost_work", 2, "4.00")])
+    totals = books.ledger.reliability().totals
+    assert (totals.outages, totals.failed_jobs, totals.planned_hours) == ((0, 0, 2) if was_cordoned else (1, 1, 0))
+
+
 def test_a_pod_whose_data_merely_ends_was_not_killed(books):
     node = Node().works(0, 0, 2 * HOUR, "a/p").idles(0, 2 * HOUR, 2 * HOUR + 1800, "a/p")
     books.configure(RATE).ingest(node.xid(79, 2 * HOUR, 2 * HOUR + 1800))

@@ -50,9 +50,14 @@ def test_a_card_is_sound_from_the_start_of_the_workload_that_works_on_it(books, 
 
 @pytest.mark.parametrize(
     ("until", "power", "ending"),
-    [(110, lambda now: 400 + now % 7, None), (180, 400, None), (180, lambda now: 400 + now % 7, "worked")],
+    [
+        (110, lambda now: 400 + now % 7, None),
+        (180, 400, None),
+        (180, lambda now: 60 + now % 7, None),
+        (180, lambda now: 400 + now % 7, "worked"),
+    ],
 )
-def test_work_that_goes_on_through_a_fault_counts_only_after_an_hour_and_if_its_readings_move(
+def test_work_that_goes_on_through_a_fault_counts_only_after_an_hour_and_if_it_draws_varying_power(
     books, until, power, ending
 ):
     node = Node().gpu(0, 0, until * 60, "a/p", util=100, power=power).xid(74, HOUR, until * 60)
@@ -180,10 +185,12 @@ def test_a_node_is_ok_only_while_its_checks_are_fresh_and_readable(books):
 
 
 @pytest.mark.parametrize(("later", "ending"), [(None, (None, None)), (0, (3, "cleared")), (9, (3, "replaced"))])
-def test_a_card_that_falls_silent_beside_others_is_lost(books, later, ending):
+def test_a_card_that_falls_silent_beside_others_is_only_a_warning(books, later, ending):
     node = Node().idles(0, 0, HOUR + 1).idles(1, 0, 4 * HOUR)
     books.ingest(node if later is None else node.idles(later, 3 * HOUR, 4 * HOUR))
     assert faults(books) == [("gpu_lost", 1, *ending)] and books.ledger.faults().nodes[0].gpus == 2
+    assert books.ledger.faults().nodes[0].faults[0].severity == "warning"
+    assert books.ledger.reliability().totals.outages == 0
 
 
 def test_a_silent_exporter_loses_no_card(books):

@@ -87,6 +87,19 @@ def test_slurms_events_are_outages_unless_they_were_planned(books):
     assert report.totals.refund_cost == sum(row.cost for row in books.ledger.proposed_credits().rows)
 
 
+def test_an_outage_that_runs_on_past_what_was_watched_gives_no_availability_there(books):
+    books.configure(FLEET).ingest(outages(("n1", 1, None, "Parts")), Sacct().run(1, 30 * DAY, 31 * DAY, nodes="n2"))
+    december = books.ledger.reliability(gpuledger.Period(month="2026-12")).totals
+    assert (december.outages, december.availability, december.mtbf_hours) == (1, None, None)
+
+
+def test_a_node_that_goes_down_during_maintenance_is_out_only_from_its_end(books):
+    windows = [(node, 2, 5, "maintenance", "upgrade") for node in ("n1", "n2")]
+    slurm_events(books.configure(FLEET), *windows, ("n1", 3, 4, "down", "firmware"), ("n2", 3, 7, "down", "firmware"))
+    totals = books.ingest(Sacct().run(1, 0, HOUR)).ledger.reliability(TEN_HOURS).totals
+    assert (totals.outages, totals.down_hours, totals.planned_hours) == (1, 2, 6)
+
+
 def test_a_kubernetes_node_is_down_while_not_ready_and_the_cordon_after_it_but_not_as_it_joins(books):
     def is_ready(now):
         return int(now >= 360 and not HOUR <= now < 2 * HOUR)

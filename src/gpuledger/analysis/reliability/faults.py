@@ -17,6 +17,7 @@ from gpuledger.model.evidence import SPAN_GAP_MS
 from gpuledger.model.fault_areas import areas_of_fault, covers
 from gpuledger.model.health import Action, Check, Status
 from gpuledger.model.results.faults import Ending, FaultSource
+from gpuledger.model.settings.schema import Settings
 
 CERTIFICATION = "certification"
 # A job that starts just before a repair is recorded may show only a while later that the card worked.
@@ -51,14 +52,14 @@ class RepairRecord(NamedTuple):
     note: str
 
 
-def find_faults(snapshot: Snapshot, nodes: Sequence[NodeEvidence], max_gap_ms: int, at_ms: int) -> list[FoundFault]:
+def find_faults(snapshot: Snapshot, nodes: Sequence[NodeEvidence], settings: Settings, at_ms: int) -> list[FoundFault]:
     """Returns the faults of some nodes, oldest first. The nodes' evidence must have been read up to `at_ms`."""
     histories = [
         _History(node, symptom, sightings, at_ms)
         for node in nodes
         for symptom, sightings in find_sightings(node).items()
     ]
-    worked = find_first_work(snapshot, [place for one in histories for place in one.places()], max_gap_ms)
+    worked = find_first_work(snapshot, [place for one in histories for place in one.places()], settings)
     faults = [fault for history in histories for fault in history.faults(worked)]
     faults += (fault for node in nodes for fault in _failed_certifications(node))
     return sorted(faults, key=lambda one: (one.start_ms, one.node.cluster, one.node.name, one.symptom))

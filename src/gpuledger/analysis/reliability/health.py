@@ -27,11 +27,10 @@ _MAY_HIDE_A_FATAL_XID = (45, RECOVERY_ACTION_XID, *NVLINK_5_XIDS)
 
 def read_health(snapshot: Snapshot, settings: Settings, at_ms: int, since_ms: int = BEGINNING_MS) -> HealthReport:
     """Returns each GPU node's health as it was known at an instant, without what was over before `since_ms`."""
-    max_gap_ms = settings.telemetry.max_gap_ms
-    nodes = read_evidence(snapshot, max_gap_ms, at_ms)
+    nodes = read_evidence(snapshot, settings.telemetry.max_gap_ms, at_ms)
     nodes = [node for node in nodes if node.cards or node.health or node.spans("verdict") or node.spans("repair")]
     by_node = defaultdict(list)
-    for fault in find_faults(snapshot, nodes, max_gap_ms, at_ms):
+    for fault in find_faults(snapshot, nodes, settings, at_ms):
         if fault.end_ms >= since_ms:
             by_node[fault.node.cluster, fault.node.name].append(fault)
     return HealthReport(

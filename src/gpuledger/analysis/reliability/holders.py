@@ -9,12 +9,14 @@ import pyarrow.compute as pc
 
 from gpuledger.billing.pricing.attributes import Attributes
 from gpuledger.core import times
-from gpuledger.core.times import HOUR_MS, Interval
+from gpuledger.core.times import HOUR_MS, MINUTE_MS, Interval
 from gpuledger.ledger.catalog.files import FileEntry, FileKind
 from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.query.usage import UsageFiles
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.runs.run_records import held_intervals, holding_during, uids
+from gpuledger.model.hardware import idle_watts_of
+from gpuledger.model.settings.sections.waste import Waste
 from gpuledger.model.usage import WorkloadRow
 
 NODE_FAIL = "NODE_FAIL"
@@ -43,6 +45,11 @@ class Life(NamedTuple):
     """For a run, its host list."""
 
     @property
+    def kind(self) -> str:
+        """The kind of its owner, such as `PyTorchJob`."""
+        return self.owner.partition("/")[0]
+
+    @property
     def has_failed(self) -> bool:
         return self.state in ("FAILED", NODE_FAIL)
 
@@ -61,6 +68,17 @@ class Place(NamedTuple):
     end_ms: int
 
 
+class Stint(NamedTuple):
+    """A workload, on all of its GPUs, during some time."""
+
+    cluster_id: int
+    namespace: str
+    name: str
+    uid: str
+    start_ms: int
+    end_ms: int
+
+
 class CardHour(NamedTuple):
     """One holder's hour on one card, or on a GPU of the node that no exporter showed."""
 
@@ -71,9 +89,27 @@ class CardHour(NamedTuple):
     minutes: int
     working_minutes: int
     still_minutes: int
+    gpu_model: str
+    activity: float | None
+    watts: float | None
+
+    def live_minutes(self, waste: Waste) -> int:
+        """Returns the minutes in which the card worked, and its readings were not frozen.
+
+        A card that reads as saturated and draws idle power only waits in a collective, as in the check `hung_job`.
+        """
+        is_saturated = (self.activity or 0) > waste.saturated_above
+        if is_saturated and self.watts and self.watts <= (idle_watts_of(self.gpu_model, waste.idle_watts) or 0):
+            return 0
+        return self.working_minutes & ~self.still_minutes
+
+    def mask_of(self, start_ms: int, end_ms: int) -> int:
+        """Returns the minutes of this hour from the one that has `start_ms` to the one before that with `end_ms`."""
+        first, stop = (min(max((at_ms - self.hour_ms) // MINUTE_MS, 0), 60) for at_ms in (start_ms, end_ms))
+        return (1 << stop) - (1 << min(first, stop))
 
 
-def files_at(entries: Sequence[FileEntry], place: Place) -> list[FileEntry]:
+def files_at(entries: Sequence[FileEntry], place: Place | Stint) -> list[FileEntry]:
     """Returns the usage files that may have rows of a place."""
     own = (entry for entry in entries if entry.cluster_id == place.cluster_id)
     return [entry for entry in own if entry.start_ms < place.end_ms and place.start_ms < entry.end_ms]
@@ -81,28 +117,41 @@ def files_at(entries: Sequence[FileEntry], place: Place) -> list[FileEntry]:
 
 def read_card_hours(snapshot: Snapshot, places: Sequence[Place], condition: str) -> list[list[CardHour]]:
     """Returns the usage rows of each place that meet a SQL condition. All places are read in one query."""
-    found: list[list[CardHour]] = [[] for _ in places]
-    if not places:
+    on_card = "(asked.gpu = '' OR usage.gpu = asked.gpu OR (usage.gpu IS NULL AND asked.node != ''))"
+    return _read_hours(snapshot, places, f"coalesce(usage.node, '') = asked.node AND {on_card} AND {condition}")
+
+
+def read_stints(snapshot: Snapshot, stints: Sequence[Stint]) -> list[list[CardHour]]:
+    """Returns the held usage rows of each stint."""
+    is_own = "coalesce(usage.namespace, '') = asked.namespace AND coalesce(usage.uid, '') = asked.uid"
+    return _read_hours(snapshot, stints, f"workload = asked.name AND {is_own} AND status = 'held'")
+
+
+def _read_hours(snapshot: Snapshot, asked: Sequence[Place | Stint], condition: str) -> list[list[CardHour]]:
+    found: list[list[CardHour]] = [[] for _ in asked]
+    if not asked:
         return found
-    during = min(one.start_ms for one in places) - HOUR_MS, max(one.end_ms for one in places)
+    during = min(one.start_ms for one in asked) - HOUR_MS, max(one.end_ms for one in asked)
     stored = snapshot.catalog.files(FileKind.USAGE, during)
-    entries = list(dict.fromkeys(entry for place in places for entry in files_at(stored, place)))
-    table = pa.table([*zip(*places, strict=True), range(len(places))], names=[*Place._fields, "number"])
+    entries = list(dict.fromkeys(entry for one in asked for entry in files_at(stored, one)))
+    table = pa.table([*zip(*asked, strict=True), range(len(asked))], names=[*asked[0]._fields, "number"])
     rows = UsageFiles(snapshot, entries, during).rows(
         f"""
-        SELECT number, usage.gpu, hour_ms, status, coalesce(namespace, '') AS namespace,
-               coalesce(workload, '') AS workload, coalesce(uid, '') AS uid, coalesce(bit_or(minutes), 0) AS minutes,
-               coalesce(bit_or(working_minutes), 0) AS working, coalesce(bit_or(still_minutes), 0) AS still
-        FROM usage JOIN places ON usage.cluster_id = places.cluster_id AND coalesce(usage.node, '') = places.node
-             AND hour_ms + {HOUR_MS:d} > start_ms AND hour_ms < end_ms
-        WHERE (places.gpu = '' OR usage.gpu = places.gpu OR (usage.gpu IS NULL AND places.node != '')) AND {condition}
+        SELECT number, usage.gpu, hour_ms, status, coalesce(usage.namespace, '') AS namespace,
+               coalesce(workload, '') AS workload, coalesce(usage.uid, '') AS uid,
+               coalesce(bit_or(minutes), 0) AS minutes, coalesce(bit_or(working_minutes), 0) AS working,
+               coalesce(bit_or(still_minutes), 0) AS still, coalesce(min(gpu_model), '') AS gpu_model,
+               sum(activity_us) / nullif(sum(activity_measured_us), 0) AS activity,
+               sum(energy_joules) * 1e6 / nullif(sum(power_measured_us), 0) AS watts
+        FROM usage JOIN asked ON usage.cluster_id = asked.cluster_id
+             AND hour_ms + {HOUR_MS:d} > start_ms AND hour_ms < end_ms AND {condition}
         GROUP BY ALL ORDER BY ALL
         """,
-        {"places": table},
+        {"asked": table},
     )
-    for number, gpu, hour_ms, status, namespace, name, uid, *masks in (row.values() for row in rows):
-        holder = Holder(places[number].cluster_id, namespace, name, uid)
-        found[number].append(CardHour(gpu, hour_ms, status, holder, *masks))
+    for number, gpu, hour_ms, status, namespace, name, uid, *measures in (row.values() for row in rows):
+        holder = Holder(asked[number].cluster_id, namespace, name, uid)
+        found[number].append(CardHour(gpu, hour_ms, status, holder, *measures))
     return found
 
 

@@ -3,15 +3,20 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gpuledger.analysis.reliability.evidence import NodeEvidence
 from gpuledger.analysis.reliability.faults import FoundFault
 from gpuledger.analysis.reliability.members import Member
 from gpuledger.core import times
-from gpuledger.core.times import FOREVER_MS, MINUTE_MS, Interval
-from gpuledger.metering.spans import by_fact, observed_timeline
+from gpuledger.core.times import FOREVER_MS, HOUR_MS, MINUTE_MS, Interval
+from gpuledger.metering.spans import Timeline, by_fact, observed_timeline
+from gpuledger.model.evidence import Pairs
 from gpuledger.model.health import Check
 
+NOT_READY = "NotReady"
 # A node is not Ready for some minutes while it joins the cluster, and while it is taken away.
 _JOINS_WITHIN_MS = 15 * MINUTE_MS
+# A cordoned node that stays away for longer than this was not merely rebooted.
+_REBOOTS_WITHIN_MS = HOUR_MS
 _PLANNED_STATES = ("maintenance", "powered down")
 # These are planned by themselves, and part of the repair where they follow an outage.
 _FOLLOW_UP_STATES = ("rebooting", "certification")
@@ -74,19 +79,42 @@ def _from_faults(member: Member, faults: Sequence[FoundFault]) -> Iterator[_Spel
 
 def _from_schedulers(member: Member, max_gap_ms: int) -> Iterator[_Spell]:
     node = member.node
-    for event in node.spans("out_of_service"):
+    events = node.spans("out_of_service")
+    maintenance = times.union((one.first_ms, one.last_ms) for one in events if one.get("state") == "maintenance")
+    for event in events:
         if (state := event.get("state")) not in _PLANNED_STATES:
             source = _FOLLOW_UP if state in _FOLLOW_UP_STATES else _SCHEDULER
-            yield _Spell(event.first_ms, event.last_ms, source, event.get("reason") or state)
-    facts = by_fact([*node.spans("cordoned"), *node.spans("down")], max_gap_ms)
-    for fact, spans in facts.items():
-        timeline = observed_timeline(spans, max_gap_ms)
-        for start_ms, end_ms, detail in timeline:
-            if dict(detail).get("value") == "0":
-                continue
-            is_at_edge = start_ms == timeline[0][0] or end_ms == timeline[-1][1]
-            is_planned = fact == "cordoned" or (is_at_edge and end_ms - start_ms <= _JOINS_WITHIN_MS)
-            yield _Spell(start_ms, end_ms, _FOLLOW_UP if is_planned else _SCHEDULER, "NotReady")
+            # A node that is taken down for maintenance has failed only if it is still down afterwards.
+            start_ms = next((end for start, end in maintenance if start <= event.first_ms < end), event.first_ms)
+            if start_ms < event.last_ms:
+                yield _Spell(start_ms, event.last_ms, source, event.get("reason") or state)
+    lost = times_lost(node, max_gap_ms)
+    yield from (_Spell(*during, _SCHEDULER, NOT_READY) for during in lost)
+    away = [during for fact in ("cordoned", "down") for during in _times_true(_observed(node, fact, max_gap_ms))]
+    yield from (_Spell(*during, _FOLLOW_UP, NOT_READY) for during in times.without(away, lost))
+
+
+def times_lost(node: NodeEvidence, max_gap_ms: int) -> list[Interval]:
+    """Returns when a Kubernetes node was not Ready, other than as it joined or left, or was cordoned and rebooted."""
+    timeline = _observed(node, "down", max_gap_ms)
+    if not (not_ready := _times_true(timeline)):
+        return []
+    cordons = _times_true(_observed(node, "cordoned", max_gap_ms))
+    return [
+        (start_ms, end_ms)
+        for start_ms, end_ms in not_ready
+        if (timeline[0][0] < start_ms and end_ms < timeline[-1][1]) or end_ms - start_ms > _JOINS_WITHIN_MS
+        if end_ms - start_ms > _REBOOTS_WITHIN_MS
+        or not any(since_ms < start_ms <= until_ms for since_ms, until_ms in cordons)
+    ]
+
+
+def _observed(node: NodeEvidence, fact: str, max_gap_ms: int) -> Timeline[Pairs]:
+    return observed_timeline(by_fact(node.spans(fact), max_gap_ms).get(fact, []), max_gap_ms)
+
+
+def _times_true(timeline: Timeline[Pairs]) -> list[Interval]:
+    return times.union((start, end) for start, end, detail in timeline if dict(detail).get("value") != "0")
 
 
 def _join(spells: list[_Spell]) -> Iterator[list[_Spell]]:

@@ -12,9 +12,10 @@ from gpuledger.analysis.reliability.faults import FoundFault, find_faults
 from gpuledger.analysis.reliability.health import hidden_xid_findings
 from gpuledger.analysis.reliability.holders import Holder
 from gpuledger.analysis.reliability.lemons import TrackRecord, find_lemons
-from gpuledger.analysis.reliability.losses import Incident, Losses
+from gpuledger.analysis.reliability.losses import Losses
 from gpuledger.analysis.reliability.members import Member, find_members
 from gpuledger.analysis.reliability.outages import Downtime, Outage, find_downtime
+from gpuledger.analysis.reliability.victims import Incident
 from gpuledger.billing.pricing import costs, measures
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.priced_usage import PricedUsage
@@ -60,7 +61,7 @@ def build_report(biller: Biller, period: Interval | None, all_data: Interval, wh
     settings, now_ms = biller.pricing.settings, biller.pricing.now_ms
     nodes = read_evidence(biller.snapshot, settings.telemetry.max_gap_ms, now_ms)
     period = period or _with_tables(all_data, nodes, biller)
-    faults = find_faults(biller.snapshot, nodes, settings.telemetry.max_gap_ms, now_ms)
+    faults = find_faults(biller.snapshot, nodes, settings, now_ms)
     return _Report(biller, period, nodes, faults).build(where)
 
 
@@ -89,7 +90,7 @@ class _Report:
             member: find_downtime(member, of_node.get(key, []), self._known, self._settings.telemetry.max_gap_ms)
             for key, member in self._members.items()
         }
-        self._harms = self._find_harms(Losses(biller, faults, period))
+        self._harms = self._find_harms(Losses(biller, nodes, faults, period))
 
     def build(self, where: Filter) -> ReliabilityReport:
         chosen = [member for member in self._downtime if where.admits(member.keys)]
@@ -134,7 +135,7 @@ class _Report:
                 harms[key] = _Harm(incident, *self._blame(incident, lost.life.nodes if lost else ""), team or "")
             harms[key].usages.append(loss.usage)
             # A job counts in the period in which it ended.
-            if lost and loss.during[1] == lost.life.end_ms:
+            if lost and self._period[0] < lost.life.end_ms <= self._period[1]:
                 harms[key].failed_jobs.add(loss.holder)
         return list(harms.values())
 
@@ -166,6 +167,8 @@ class _Report:
     ) -> Reliability:
         up_ms, down_ms = sum(self._downtime[one].up_ms for one in members), _down_ms(outages)
         gpu_ms = _sum_known(one.outage.gpu_ms for one in outages)
+        # An outage that runs on into time which nothing watched would make that time look all down.
+        is_known = any(times.within(one.watched, [self._known]) for one in members)
         return Reliability(
             **{key: members[0].keys[key] for key in keys},
             nodes=len(members),
@@ -173,8 +176,8 @@ class _Report:
             down_hours=_hours(down_ms),
             planned_hours=_hours(sum(self._downtime[one].planned_ms for one in members)),
             outages=len(outages),
-            availability=up_ms / (up_ms + down_ms) if up_ms + down_ms else None,
-            mtbf_hours=_hours(up_ms // len(outages)) if outages else None,
+            availability=up_ms / (up_ms + down_ms) if is_known and up_ms + down_ms else None,
+            mtbf_hours=_hours(up_ms // len(outages)) if is_known and outages else None,
             mttr_hours=_hours(down_ms // len(outages)) if outages else None,
             down_gpu_hours=None if gpu_ms is None else _hours(gpu_ms),
             down_cost=self._money(one.cost for one in outages),

@@ -14,7 +14,7 @@ from gpuledger.model.health import Action, Check, Status
 from gpuledger.model.results.faults import Ending, FaultSource
 from gpuledger.model.xids import FATAL_XIDS, classify_xid, describe_xid
 
-# A card is lost if it gives no readings for this long, while others in its node do.
+# A card may be lost if it gives no readings for this long, while others in its node do.
 _LOST_AFTER_MS = 10 * MINUTE_MS
 NO_READINGS = "no_readings"
 _GAUGE_OF_CODE = {gauge.code: gauge for gauge in FAULT_GAUGES.values()}
@@ -154,7 +154,11 @@ def _restarts(card: CardEvidence, showing: list[Interval]) -> Iterator[tuple[int
 
 
 def _add_silences(node: NodeEvidence, found: dict[Symptom, Sightings]) -> None:
-    """Adds the cards that fell silent while others of their model went on, where nothing better explains it."""
+    """Adds the cards that fell silent while others of their model went on, where nothing better explains it.
+
+    That is only a warning. A sound card falls silent too when it is repartitioned, passed through to a virtual machine,
+    left out by the exporter or taken out.
+    """
     if len({tuple(card.seen) for card in node.cards.values()}) < 2:
         return
     by_agent = [(one.first_ms, one.last_ms + 1) for one in node.spans("checked") if one.get("check") == Check.GPU_LOST]
@@ -169,8 +173,8 @@ def _add_silences(node: NodeEvidence, found: dict[Symptom, Sightings]) -> None:
             is_explained = any(abs(at_ms - start_ms) <= _LOST_AFTER_MS for at_ms in xids)
             if is_explained or sum(end - start for start, end in missed) < _LOST_AFTER_MS:
                 continue
-            symptom = Symptom(uuid, Check.GPU_LOST, NO_READINGS, Status.CRITICAL)
-            own = found.setdefault(symptom, Sightings("exporter", Action.REBOOT))
+            symptom = Symptom(uuid, Check.GPU_LOST, NO_READINGS, Status.WARNING)
+            own = found.setdefault(symptom, Sightings("exporter", Action.INSPECT))
             # The silence begins just after the last reading, or when the node comes back without the card.
             lost_ms = missed[0][0] - (missed[0][0] == start_ms)
             own.seen.append((lost_ms, lost_ms))

@@ -14,6 +14,8 @@ from gpuledger.analysis.reliability.holders import CardHour, Holder, Lives, Plac
 from gpuledger.core.times import DAY_MS, MINUTE_MS
 from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.store import Snapshot
+from gpuledger.model.settings.schema import Settings
+from gpuledger.model.settings.sections.waste import Waste
 
 # Work that begins after the fault must last this long, and work that never stopped must go on for this long.
 _NEW_WORK_MINUTES, _UNBROKEN_WORK_MINUTES = 5, 60
@@ -29,40 +31,44 @@ _ANSWERS: LRUCache[tuple[Place, int], int | None] = LRUCache(50_000)
 _ANSWERS_LOCK = threading.Lock()
 
 
-def find_first_work(snapshot: Snapshot, places: Sequence[Place], max_gap_ms: int) -> dict[Place, int]:
+def find_first_work(snapshot: Snapshot, places: Sequence[Place], settings: Settings) -> dict[Place, int]:
     """Returns from when each place is known to have been sound, for those that were seen to work.
 
     A place's time starts at its fault. If a new workload shows the work, the hardware was sound from that one's start.
     """
     first_looks = {place: place._replace(end_ms=min(place.end_ms, place.start_ms + _FIRST_LOOK_MS)) for place in places}
-    found = _look(snapshot, list(set(first_looks.values())), max_gap_ms)
+    found = _look(snapshot, list(set(first_looks.values())), settings)
     answers = {place: found[look] for place, look in first_looks.items() if look in found}
     rest = [place for place, look in first_looks.items() if look != place and place not in answers]
-    return answers | _look(snapshot, rest, max_gap_ms)
+    return answers | _look(snapshot, rest, settings)
 
 
-def _look(snapshot: Snapshot, places: list[Place], max_gap_ms: int) -> dict[Place, int]:
+def _look(snapshot: Snapshot, places: list[Place], settings: Settings) -> dict[Place, int]:
     stored = snapshot.catalog.files(FileKind.USAGE) if places else []
     # A place that lasts until now has the same answer for as long as its files are the same.
-    keys = {}
+    keys, basis = {}, repr(settings.waste)
     for place in places:
         if entries := files_at(stored, place):
             end_ms = min(place.end_ms, max(entry.end_ms for entry in entries))
-            keys[place] = place._replace(end_ms=end_ms), hash(tuple(entry.path for entry in entries))
+            keys[place] = place._replace(end_ms=end_ms), hash((basis, *(entry.path for entry in entries)))
     with _ANSWERS_LOCK:
         answers = {place: _ANSWERS[key] for place, key in keys.items() if key in _ANSWERS}
     if unknown := [place for place in keys if place not in answers]:
-        answers |= _read_answers(snapshot, unknown, max_gap_ms)
+        answers |= _read_answers(snapshot, unknown, settings)
         with _ANSWERS_LOCK:
             _ANSWERS.update({keys[place]: answers[place] for place in unknown})
     return {place: at_ms for place, at_ms in answers.items() if at_ms is not None}
 
 
-def _read_answers(snapshot: Snapshot, places: list[Place], max_gap_ms: int) -> dict[Place, int | None]:
+def _read_answers(snapshot: Snapshot, places: list[Place], settings: Settings) -> dict[Place, int | None]:
     rows = read_card_hours(snapshot, places, _WORKING)
-    proofs = {place: min(_proofs(place, own), default=None) for place, own in zip(places, rows, strict=True)}
+    proofs = {
+        place: min(_proofs(place, own, settings.waste), default=None) for place, own in zip(places, rows, strict=True)
+    }
     during = min(place.start_ms for place in places), max(place.end_ms for place in places)
-    lives = Lives(snapshot, during, max_gap_ms).of({proof[1] for proof in proofs.values() if proof and proof[1].name})
+    lives = Lives(snapshot, during, settings.telemetry.max_gap_ms).of(
+        {proof[1] for proof in proofs.values() if proof and proof[1].name}
+    )
     answers: dict[Place, int | None] = dict.fromkeys(places)
     for place, proof in proofs.items():
         if proof:
@@ -72,7 +78,7 @@ def _read_answers(snapshot: Snapshot, places: list[Place], max_gap_ms: int) -> d
     return answers
 
 
-def _proofs(place: Place, rows: list[CardHour]) -> Iterator[tuple[int, Holder]]:
+def _proofs(place: Place, rows: list[CardHour], waste: Waste) -> Iterator[tuple[int, Holder]]:
     """Yields the start of each stretch of work that shows a card to be sound, with the workload that did it."""
     if not rows:
         return
@@ -81,7 +87,7 @@ def _proofs(place: Place, rows: list[CardHour]) -> Iterator[tuple[int, Holder]]:
     for row in rows:
         shift = (row.hour_ms - zero_ms) // MINUTE_MS
         working[row.gpu, row.holder] |= row.working_minutes << shift
-        changing[row.gpu] |= (row.working_minutes & ~row.still_minutes) << shift
+        changing[row.gpu] |= row.live_minutes(waste) << shift
     after, until = (place.start_ms - zero_ms) // MINUTE_MS + _LAG_MINUTES, (place.end_ms - zero_ms) // MINUTE_MS
     for (gpu, holder), mask in working.items():
         for stretch in re.finditer("1+", f"{mask:b}"[::-1]):

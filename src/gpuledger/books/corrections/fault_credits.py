@@ -9,7 +9,8 @@ from decimal import Decimal
 from gpuledger.analysis.reliability.evidence import read_evidence
 from gpuledger.analysis.reliability.faults import find_faults
 from gpuledger.analysis.reliability.health import hidden_xid_findings
-from gpuledger.analysis.reliability.losses import Incident, Loss, Losses
+from gpuledger.analysis.reliability.losses import Loss, Losses
+from gpuledger.analysis.reliability.victims import Incident
 from gpuledger.analysis.usage import findings as usage_findings
 from gpuledger.billing.pricing import costs, measures
 from gpuledger.billing.pricing.priced_usage import PricedUsage
@@ -96,12 +97,12 @@ def accept_credits(transaction: Transaction, pricing: Pricing, period: Interval,
 def _propose(biller: Biller, period: Interval) -> tuple[list[_Proposal], list[Finding]]:
     snapshot, settings, now_ms = biller.snapshot, biller.pricing.settings, biller.pricing.now_ms
     nodes = read_evidence(snapshot, settings.telemetry.max_gap_ms, now_ms)
-    faults = find_faults(snapshot, nodes, settings.telemetry.max_gap_ms, now_ms)
+    faults = find_faults(snapshot, nodes, settings, now_ms)
     months = list(times.months_over(*period, settings.zone))
     proposals, affected = [], []
     for month in months:
         by_proposal = defaultdict(list)
-        for loss in Losses(biller, faults, month):
+        for loss in Losses(biller, nodes, faults, month):
             by_proposal[_proposal_id(loss, month)].append(loss)
             affected.append(loss.usage)
         own = [_make_proposal(proposal_id, losses) for proposal_id, losses in by_proposal.items()]
