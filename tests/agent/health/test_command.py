@@ -249,3 +249,41 @@ def test_a_prolog_imports_no_heavy_library(node):
     imported = set(re.findall(r"\| +(\w+)", done.stderr))
     assert (done.returncode, "pynvml" in imported) == (0, True)
     assert imported & {"typer", "numpy", "pyarrow", "duckdb", "rich", "httpx", "fastapi", "yaml"} == set()
+
+
+def test_a_fault_ends_when_its_own_card_or_command_is_seen_to_be_sound(node, health):
+    commands = '[[command]]\nname = "gone"\nrun = ["/none"]\n[[command]]\nname = "disk"\nrun = ["sh", "-c", "exit {}"]'
+    node.health_config.write_text(commands.format(2))
+    node.cards[0].uncorrected = 1
+    assert having("critical", health()) == ["ecc", "site"]
+    node.health_config.write_text(commands.format(0))
+    node.cards[0].uncorrected, node.cards[1].error = 0, 4
+    assert health()["node"] == "unknown"
+
+
+def test_the_slow_exits_of_two_jobs_do_not_add_up(node, health):
+    in_job = "/system.slice/slurmstepd.scope/job_{}/step_0/user".format
+    node.cards[0].run(node.proc.add(20, cgroup=in_job(5)))
+    health("--only", "processes")
+    history = json.loads((node.state / "history.json").read_text())
+    history["faults"]["processes"][0]["first_ms"] -= 60 * 60_000
+    (node.state / "history.json").write_text(json.dumps(history))
+    node.proc.end(20)
+    node.cards[0].run(node.proc.add(21, cgroup=in_job(6)))
+    assert health("--only", "processes")["node"] == "warning"
+
+
+def test_a_card_that_has_left_the_bus_is_missed_with_no_driver_too(check, tmp_path, monkeypatch):
+    monkeypatch.setattr("gpuledger.agent.health.cards.DriverReader._count_cards", lambda _: "It is not loaded.")
+    assert check("gpu_count", gpus=2).status == "unknown"
+    (card := tmp_path / "sys/bus/pci/devices/0000:91:00.0").mkdir(parents=True)
+    (card / "vendor").write_text("0x10de\n")
+    (card / "class").write_text("0x030200\n")
+    assert [check("gpu_count", gpus=count).status for count in (1, 2)] == ["unknown", "critical"]
+
+
+@pytest.mark.parametrize("line", ['infiniband_ports = ["mlx5_0:1"]', 'infiniband_ports = ["a,b"]', "pcie_width = 160"])
+def test_settings_that_no_node_could_meet_are_refused(node, command, line):
+    node.health_config.write_text(line)
+    done = command()
+    assert (done.returncode, line.split()[0] in done.stderr) == (3, True)

@@ -10,7 +10,10 @@ from gpuledger.agent.health.history import record_repair
 
 
 @pytest.fixture
-def port(tmp_path):
+def port(tmp_path, monkeypatch):
+    # This machine may itself have just booted.
+    monkeypatch.setattr("gpuledger.agent.health.node.START_MS", 0)
+
     def write(adapter, state="4: ACTIVE", rate=400, layer="InfiniBand", board="MT_1", **counters):
         folder = tmp_path / "sys/class/infiniband" / adapter / "ports/1"
         (folder / "counters").mkdir(parents=True, exist_ok=True)
@@ -26,7 +29,7 @@ def found(verdict):
     return [(fault.part, fault.cause, fault.status) for fault in verdict.faults]
 
 
-def test_no_infiniband_does_not_apply_unless_it_is_expected(check, tmp_path):
+def test_no_infiniband_does_not_apply_unless_it_is_expected(check, port, tmp_path):
     assert check("infiniband").status == "unknown"
     (tmp_path / "sys/class").mkdir(parents=True)
     assert check("infiniband").status == "not_applicable"
@@ -41,6 +44,31 @@ def test_a_port_that_is_down_is_critical_only_if_it_should_be_up(check, port):
     assert found(check("infiniband")) == [("mlx5_1/1", "port_down", "critical"), ("mlx5_2/1", "port_down", "warning")]
     assert check("infiniband", infiniband_ports=("mlx5_0",)).status == "ok"
     assert found(check("infiniband", infiniband_ports=("mlx5_3/1",))) == [("mlx5_3/1", "port_down", "critical")]
+
+
+def test_links_have_time_to_come_up_after_a_boot(check, port, monkeypatch):
+    port("mlx5_0", "2: INIT")
+    monkeypatch.setattr("gpuledger.agent.health.node.START_MS", 10**15)
+    verdict = check("infiniband", infiniband_ports=("mlx5_0", "mlx5_1"))
+    assert found(verdict) == [("mlx5_1", "missing_port", "warning"), ("mlx5_0/1", "port_down", "warning")]
+
+
+def test_spare_ethernet_ports_and_virtual_functions_may_be_down(check, port, tmp_path):
+    port("mlx5_0")
+    port("mlx5_1", "1: DOWN", layer="Ethernet", link_downed=1)
+    port("mlx5_2", "1: DOWN", port_rcv_data=5)
+    (tmp_path / "sys/class/infiniband/mlx5_2/device/physfn").mkdir(parents=True)
+    assert check("infiniband").status == "ok"
+
+
+def test_a_port_that_has_carried_traffic_is_remembered(check, port, tmp_path):
+    for name in ("mlx5_0", "mlx5_1"):
+        port(name, port_rcv_data=5)
+    assert check("infiniband", state=tmp_path / "state").status == "ok"
+    port("mlx5_0", "1: DOWN", port_rcv_data=0)
+    shutil.rmtree(tmp_path / "sys/class/infiniband/mlx5_1")
+    verdict = check("infiniband", state=tmp_path / "state")
+    assert found(verdict) == [("mlx5_0/1", "port_down", "critical"), ("mlx5_1/1", "missing_port", "warning")]
 
 
 def test_rates(check, port):

@@ -45,6 +45,11 @@ def judge(check, tmp_path):
         "2025-02-23T16:24:18.123456+01:00 gpu01 kernel: ",
         "2025-02-23T16:24:18+0100 gpu01 kernel: ",
         "[    1.500000] gpu01 kernel: ",
+        "[    1.500000] [  T812] ",
+        "Feb 23 16:24:18 kernel: ",
+        "févr. 23 16:24:18 gpu01 kernel: ",
+        "Sun 2025-02-23 16:24:18 CET gpu01 kernel: ",
+        "kernel: ",
     ],
 )
 def test_every_form_of_a_log(judge, prefix):
@@ -90,6 +95,7 @@ def test_times(judge):
         ("145, RLW_CTRL Nonfatal XC0 i0 Link 00 (0x1 0x0)", "warning", "none"),
         ("145, pid=1, name=a Fatal XC0, RLW_CTRL Nonfatal XC0 i0 Link 00 (0x1 0x0)", "warning", "none"),
         ("154, GPU recovery action changed from 0x0 (None) to 0x2 (Node Reboot Required)", "critical", "reboot"),
+        ("154, GPU recovery action changed from 0x0 (None) to 0x1 (PF FLR)", "critical", "reset_gpu"),
         ("154, GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)", "ok", None),
     ],
 )
@@ -141,6 +147,8 @@ def test_a_card_that_falls_off_the_bus_with_no_xid(judge, lines):
         f"<12>[2.0] {XID_79}",
         f"Feb 23 16:24:18 n ada: {XID_79}",
         f"Feb 23 16:24:18 n ada: kernel: {XID_79}",
+        f"Feb 23 16:24:18 ada: kernel: {XID_79}",
+        f"user  :warn  : [2.0] {XID_79}",
         "[2.0] x[7]: segfault in nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 1",
     ],
     ids=lambda line: line[:45],
@@ -149,7 +157,9 @@ def test_a_users_text_forges_no_fault(judge, line):
     assert [judge("[1.0] eth0: link up", line, code=code).status for code in ("xid", "sxid")] == ["ok", "ok"]
 
 
-@pytest.mark.parametrize("line", ["[2.0] Linux version 6[7]: segfault at 0", f"12,2,2,-;{BOOT}", f"   {BOOT}"])
+@pytest.mark.parametrize(
+    "line", ["[2.0] Linux version 6[7]: segfault at 0", f"12,2,2,-;{BOOT}", f"   {BOOT}", "[2.0] (x\n-- Reboot --"]
+)
 def test_a_users_text_forges_no_boot(judge, line):
     assert judge(f"[1.0] {XID_79}", line).status == "critical"
 
@@ -247,3 +257,31 @@ def test_fabric_managers_own_log_counts_since_the_boot(judge, check, tmp_path, m
     (tmp_path / "fm").write_text(line.format("Feb 27 2025 15:10:02", 20034) + line.format(now, 24007))
     assert judge(f"[0.0] {BOOT}", code="sxid").status == "ok"
     assert [fault.cause for fault in check("sxid", state=tmp_path / "state").faults] == ["sxid_24007"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["[1.0] eth0: link up", f"gpu01: [2.0] {XID_79}"],
+        [f"Feb 23 16:24:18 gpu01 kernel: {XID_79}", f"Feb 23 16:25:00 gpu02 kernel: {BOOT}"],
+        [f"Feb 23 16:25:00 gpu01 kernel: {XID_79}", f"Feb 23 16:24:18 gpu01 kernel: {BOOT}"],
+        ["Feb 23 16:24:18 gpu01 sshd[7]: Accepted publickey"],
+    ],
+    ids=["another tool's prefix", "two hosts", "newest first", "only programs"],
+)
+def test_a_log_that_may_hide_a_fault_is_unknown(judge, lines):
+    assert judge(*lines).status == "unknown"
+
+
+@pytest.mark.parametrize(
+    "boot",
+    [
+        "-- Reboot --",
+        f"-- Boot {'a' * 32} --",
+        f"Feb 23 16:30:00 localhost kernel: {BOOT}",
+        "\0" * 99 + f"Feb 23 16:30:00 n.example.org kernel: {BOOT}",
+    ],
+    ids=lambda boot: boot[-25:],
+)
+def test_the_ways_in_which_a_log_shows_a_boot(judge, boot):
+    assert judge(f"Feb 23 16:24:18 n kernel: {XID_79}", boot, "Feb 23 16:31:00 n kernel: eth0: up").status == "ok"

@@ -9,12 +9,12 @@ from gpuledger.model.xids import NVLINK_5_XIDS, RECOVERY_ACTION_XID, XidClass, c
 _STATUSES = {XidClass.FATAL: Status.CRITICAL, XidClass.SUSPECT: Status.WARNING}
 # The name of a process comes before the driver's own words, so both patterns take the last match in the line.
 _NVLINK_SEVERITY = re.compile(r".*\b(Fatal|Nonfatal)\s+XC")
-_RECOVERY_ACTION = re.compile(r".* to 0x\w+ \(([^()]*)\)\s*$")
+_RECOVERY_ACTION = re.compile(r".* to 0x([0-9a-fA-F]+) \([^()]*\)\s*$")
+# These are the numbers of nvmlDeviceGpuRecoveryAction_t. The words for them differ from one driver to the next.
 _RECOVERIES = {
-    "None": (XidClass.HARMLESS, Action.NONE),
-    "Drain and Reset": (XidClass.FATAL, Action.RESET_GPU),
-    "GPU Reset Required": (XidClass.FATAL, Action.RESET_GPU),
-    "Node Reboot Required": (XidClass.FATAL, Action.REBOOT),
+    0: (XidClass.HARMLESS, Action.NONE),
+    **dict.fromkeys((1, 4, 6), (XidClass.FATAL, Action.RESET_GPU)),
+    **dict.fromkeys((2, 7), (XidClass.FATAL, Action.REBOOT)),
 }
 
 
@@ -30,7 +30,7 @@ def xid_fault(code: int, part: str | None, details: str = "") -> Fault | None:
     if code in NVLINK_5_XIDS and (severity := _NVLINK_SEVERITY.match(details)) and severity[1] == "Fatal":
         kind, action = XidClass.FATAL, Action.RESET_GPU
     elif code == RECOVERY_ACTION_XID and (recovery := _RECOVERY_ACTION.match(details)):
-        kind, action = _RECOVERIES.get(recovery[1], (kind, action))
+        kind, action = _RECOVERIES.get(int(recovery[1], 16), (kind, action))
     if kind not in _STATUSES:
         return None
     return Fault(f"xid_{code}", _STATUSES[kind], action, describe_xid(code), part=part, is_event=True)

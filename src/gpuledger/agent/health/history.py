@@ -79,7 +79,7 @@ class History:
         standing = {
             key: fault
             for key, fault in earlier.items()
-            if fault.is_event or (outcome.unread and fault.status == Status.CRITICAL)
+            if fault.is_event or (fault.status == Status.CRITICAL and _was_unread(fault, outcome))
         }
         for fault in _named(outcome.faults, uuids):
             if not fault.last_ms:
@@ -89,7 +89,7 @@ class History:
             elif is_over(fault.first_ms, self.repair_ms or 0):
                 fault = replace(fault, first_ms=fault.last_ms)
             key = _key(fault)
-            if before := standing.get(key) or earlier.get(key):
+            if (before := standing.get(key) or earlier.get(key)) and before.job == fault.job:
                 # An event keeps the evidence of its first sighting, and any other fault has that of its latest.
                 last_ms = max(before.last_ms, fault.last_ms)
                 fault = replace(before if fault.is_event else fault, first_ms=before.first_ms, last_ms=last_ms)
@@ -111,6 +111,10 @@ class History:
 def _key(fault: Fault) -> tuple[str, str | None, Status | None]:
     """Returns what makes two sightings the same fault. One code can be logged both as fatal and as not."""
     return fault.cause, fault.part or fault.gpu_uuid, fault.status if fault.is_event else None
+
+
+def _was_unread(fault: Fault, outcome: Outcome) -> bool:
+    return bool(outcome.unread) and (fault.part or fault.gpu_uuid or fault.cause) not in outcome.seen
 
 
 def _named(faults: list[Fault], uuids: dict[str, str]) -> list[Fault]:

@@ -22,5 +22,6 @@ def read_lines(file: BufferedReader) -> Iterator[str]:
     at_start = True
     while piece := text.readline(LONGEST_LINE_CHARACTERS):
         if at_start and piece.strip():
-            yield _COLOUR.sub("", piece).replace("\N{NO-BREAK SPACE}", " ").rstrip()
+            # A crash leaves nulls where syslog's last lines should be, and the next boot's first line follows them.
+            yield _COLOUR.sub("", piece.lstrip("\0")).replace("\N{NO-BREAK SPACE}", " ").rstrip()
         at_start = piece.endswith(line_end)

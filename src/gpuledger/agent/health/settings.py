@@ -11,6 +11,10 @@ from gpuledger.model.health import Check
 DEFAULT_FILE = Path("/etc/gpuledger/health.toml")
 _LARGEST_FILE_BYTES = 2**20
 _Count = Annotated[int, Meta(ge=1, le=10_000)]
+# NCCL's "mlx5_0:1,mlx5_1:1" would name no port, and so would drain every node.
+_Port = Annotated[
+    str, Meta(pattern=r"^[\w.-]+(/\d+)?\Z", description='one adapter or port, as in "mlx5_0" or "mlx5_0/1"')
+]
 
 
 class SiteCommand(Struct, frozen=True, kw_only=True):
@@ -23,8 +27,8 @@ class HealthSettings(Struct, frozen=True, kw_only=True):
 
     gpus: _Count | None = None
     nvlinks: _Count | None = None
-    pcie_width: _Count | None = None
-    infiniband_ports: tuple[str, ...] = ()
+    pcie_width: Annotated[int, Meta(ge=1, le=16)] | None = None
+    infiniband_ports: tuple[_Port, ...] = ()
     infiniband_rate_gbps: _Count | None = None
     most_retired_pages: _Count = 10
     skip: tuple[Check, ...] = ()

@@ -24,6 +24,8 @@ class Fault(Struct, frozen=True):
     """An event, such as an XID, stands until a boot or a repair. Any other fault ends when a check sees it gone."""
     critical_after_ms: int | None = None
     """A warning with this set becomes critical once every check has seen it for so long."""
+    job: int | None = None
+    """The job whose doing this is. Another job's is another fault, whose time starts anew."""
 
     @property
     def headline(self) -> str:
@@ -39,6 +41,8 @@ class Outcome(Struct, frozen=True):
     """A sentence for each thing that could not be read."""
     passed: str | None = None
     """What to say if there is no fault and everything was read."""
+    seen: set[str] = set()
+    """The cards, ports or commands that were read, whose earlier faults end even if others could not be read."""
 
 
 class CheckVerdict(Struct, frozen=True):

@@ -6,13 +6,10 @@ from typing import Any, NamedTuple
 
 import pynvml as nvml  # type: ignore[import-untyped]
 
-from gpuledger.agent.health.node import Node
+from gpuledger.agent.health.node import START_MS, Node
 from gpuledger.agent.health.verdicts import Fault, Outcome
 from gpuledger.agent.nvml_versions import read_fabric_info
 from gpuledger.model.health import Action, Check, Status
-
-# Fabric Manager needs some minutes after a boot, and a node must not be drained for that.
-_START_MS = 10 * 60_000
 
 
 class Registration(NamedTuple):
@@ -33,7 +30,7 @@ def check(node: Node) -> Outcome:
 def find_faults(uptime_ms: int, registration: Registration) -> Iterator[Fault]:
     evidence = f"The fabric's state is {registration.state}, and its status {registration.status}."
     if registration.state != nvml.NVML_GPU_FABRIC_STATE_COMPLETED:
-        status = Status.WARNING if uptime_ms < _START_MS else Status.CRITICAL
+        status = Status.WARNING if uptime_ms < START_MS else Status.CRITICAL
         summary = "The GPU has not joined the fabric"
         yield Fault("not_joined", status, Action.INSPECT, summary, f"{evidence} Is Fabric Manager running?")
     elif registration.status != nvml.NVML_SUCCESS:

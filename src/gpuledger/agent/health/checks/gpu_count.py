@@ -13,9 +13,14 @@ _DISPLAY_CONTROLLER = b"0x03"
 
 
 def check(node: Node) -> Outcome:
-    if node.driver.unread:
-        return Outcome(unread=[node.driver.unread])
     listed, expected = len(node.driver.cards), node.settings.gpus
+    if node.driver.unread:
+        # A card that has left the bus can keep the driver from starting. A node with none may just share the settings.
+        if expected and 0 < (on_bus := _count_on_bus(node.places.sysfs)) < expected:
+            summary = f"The PCI bus has {on_bus} of {expected} GPUs"
+            fault = Fault("missing_gpu", Status.CRITICAL, Action.REBOOT, summary, f"gpus = {expected}")
+            return Outcome([fault], [node.driver.unread])
+        return Outcome(unread=[node.driver.unread])
     if expected is None:
         # A container or a job may be shown only some of the cards, so this alone does not make the node unfit.
         if listed < (on_bus := _count_on_bus(node.places.sysfs)):

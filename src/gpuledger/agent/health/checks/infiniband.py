@@ -21,6 +21,8 @@ from gpuledger.model.health import Action, Status
 
 # The standard gives this counter 8 bits, and it stays at its highest value.
 _LINK_DOWNED_CEILING = 255
+# The history notes under this name that a port has carried traffic, which a reset of its counters would hide.
+_USED = " used"
 
 
 class _Limit(NamedTuple):
@@ -50,6 +52,8 @@ class Port(NamedTuple):
     physical_state: str
     rate_gbps: float | None
     counters: dict[str, int]
+    is_virtual: bool
+    """Whether it is a virtual function of an adapter in this host. Those come and go with the pods that use them."""
 
     @property
     def is_active(self) -> bool:
@@ -58,19 +62,27 @@ class Port(NamedTuple):
 
 def check(node: Node) -> Outcome:
     ports, unread = read_ports(node.places.sysfs)
-    faults = []
     if wanted := node.settings.infiniband_ports:
         ports = [port for port in ports if port.name in wanted or port.name.partition("/")[0] in wanted]
         found = {name for port in ports for name in (port.name, port.name.partition("/")[0])}
-        missing = [] if unread else [name for name in wanted if name not in found]
+        missing, status = [name for name in wanted if name not in found], _status_of_outage(node)
         evidence = "It is in infiniband_ports, and not in sysfs."
-        faults += [
-            Fault("missing_port", Status.CRITICAL, Action.INSPECT, "No such port", evidence, one) for one in missing
-        ]
+    else:
+        ports = [port for port in ports if not port.is_virtual]
+        used = {name.removesuffix(_USED) for name in node.counters if name.endswith(_USED)}
+        # A port can also be renamed, or moved into a pod's network namespace.
+        missing, status = sorted(used - {port.name for port in ports}), Status.WARNING
+        evidence = "It has carried traffic since the boot, and is no longer in sysfs."
+    faults = [
+        Fault("missing_port", status, Action.INSPECT, "No such port", evidence, one) for one in missing if not unread
+    ]
     for port in ports:
-        faults += [*_judge_state(port, bool(wanted)), *_judge_rate(port, ports, node), *_judge_counters(port, node)]
+        if port.counters.get("port_rcv_data"):
+            node.counters[port.name + _USED] = CounterHistory(1, node.now_ms, [])
+        faults += [*_judge_state(port, node), *_judge_rate(port, ports, node), *_judge_counters(port, node)]
     active = sum(port.is_active for port in ports)
-    return Outcome(faults, unread, f"Active: {counted(active, 'port')}." if active else None)
+    passed = f"Active: {counted(active, 'port')}." if active else None
+    return Outcome(faults, unread, passed, {port.name for port in ports})
 
 
 def read_ports(sysfs: Path) -> tuple[list[Port], list[str]]:
@@ -111,15 +123,22 @@ def _read_port(folder: Path) -> Port:
         optional(folder / "phys_state"),
         float(rate[0]) if rate else None,
         {name: int(value) for name, value in counters.items() if value.isdecimal()},
+        (adapter / "device/physfn").exists(),
     )
 
 
-def _judge_state(port: Port, is_named: bool) -> Iterator[Fault]:
+def _status_of_outage(node: Node) -> Status:
+    return Status.WARNING if node.is_starting else Status.CRITICAL
+
+
+def _judge_state(port: Port, node: Node) -> Iterator[Fault]:
     if port.is_active:
         return
     evidence = f"Its state is {port.state}, and its physical state {port.physical_state}."
-    if is_named or port.counters.get("port_rcv_data") or port.counters.get("link_downed"):
-        yield Fault("port_down", Status.CRITICAL, Action.INSPECT, "The port is down", evidence, port.name)
+    # An Ethernet port that nobody uses also goes down once, when the boot has no more need of it.
+    was_up = port.link_layer != "Ethernet" and port.counters.get("link_downed")
+    if node.settings.infiniband_ports or port.name + _USED in node.counters or was_up:
+        yield Fault("port_down", _status_of_outage(node), Action.INSPECT, "The port is down", evidence, port.name)
     elif port.link_layer != "Ethernet":
         evidence += " If it is not cabled, list the others in infiniband_ports."
         yield Fault("port_down", Status.WARNING, Action.INSPECT, "The port has never been up", evidence, port.name)

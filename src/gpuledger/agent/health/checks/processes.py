@@ -41,7 +41,7 @@ class _Search:
         self.unread: list[str] = []
 
     def find_faults(self, pids: list[int]) -> Iterator[Fault]:
-        leftovers, is_certain = [], False
+        leftovers, certain_jobs = [], []
         for pid in pids:
             try:
                 process = self._proc.process(pid)
@@ -50,7 +50,7 @@ class _Search:
                 job = in_cgroup or (int(named) if named.isdecimal() else None)
                 if job is not None and self._has_ended(job, process):
                     leftovers.append(f"{pid} of job {job}")
-                    is_certain = is_certain or in_cgroup is not None
+                    certain_jobs += [job] if in_cgroup else []
                 self.found += 1
             except (FileNotFoundError, ProcessLookupError):
                 self.missing += 1
@@ -58,11 +58,9 @@ class _Search:
                 self.unread.append("Other users' processes cannot be read. Run as root.")
         if leftovers:
             # A user can put any job in a process's environment, and must not be able to drain a node with that.
-            critical_after_ms = _CRITICAL_AFTER_MS if is_certain else None
             summary, evidence = "A process has outlived its job", f"Process {', '.join(leftovers)}."
-            yield Fault(
-                "leftover", Status.WARNING, Action.END_PROCESSES, summary, evidence, critical_after_ms=critical_after_ms
-            )
+            fault = Fault("leftover", Status.WARNING, Action.END_PROCESSES, summary, evidence)
+            yield replace(fault, critical_after_ms=_CRITICAL_AFTER_MS, job=min(certain_jobs)) if certain_jobs else fault
 
     def _has_ended(self, job: int, process: Process) -> bool:
         if job == self._ending_job:

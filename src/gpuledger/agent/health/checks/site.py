@@ -17,7 +17,7 @@ EVIDENCE_BYTES = 500
 
 
 def check(node: Node) -> Outcome:
-    faults, unread = [], []
+    faults, unread, seen = [], [], set()
     with ExitStack() as stack:
         running = []
         for command in node.settings.command:
@@ -30,6 +30,8 @@ def check(node: Node) -> Outcome:
         for name, process, output in running:
             status = _wait(process, node.deadline)
             said = os.pread(output.fileno(), EVIDENCE_BYTES, 0).decode(errors="replace").strip().partition("\n")[0]
+            if status in (0, *_STATUSES):
+                seen.add(name)
             if status is None:
                 unread.append(f"The command {name} takes too long.")
             elif status in _STATUSES:
@@ -37,7 +39,7 @@ def check(node: Node) -> Outcome:
             elif status:
                 unread.append(f"The command {name} ended with status {status}. {said}".strip())
     count = len(node.settings.command)
-    return Outcome(faults, unread, f"Passed: {counted(count, 'command')}." if count else None)
+    return Outcome(faults, unread, f"Passed: {counted(count, 'command')}." if count else None, seen)
 
 
 def _start(arguments: tuple[str, ...], output: IO[bytes]) -> "subprocess.Popen[bytes]":
