@@ -131,6 +131,7 @@ def test_gcms_shortest_command_and_a_wrong_sink():
 
 
 OUTPUT = "monitoring.extraVolumeMounts[0].name=out monitoring.extraVolumeMounts[0].mountPath=/out"
+VARIABLE = "monitoring.extraEnv[0].name=OTEL_EXPORTER_OTLP_ENDPOINT monitoring.extraEnv[0].value"
 
 
 @pytest.mark.parametrize(
@@ -146,11 +147,23 @@ OUTPUT = "monitoring.extraVolumeMounts[0].name=out monitoring.extraVolumeMounts[
         (f"monitoring.sink=file monitoring.sinkOpts[0]=file_path=/out/a {OUTPUT}", ""),
         (f"monitoring.sink=otel monitoring.extraArgs={{-o,otel_endpoint={ENDPOINT}}}", ""),
         ("healthChecks.sink=otel", ""),
+        ("monitoring.sink=otel monitoring.sinkOpts[0]=otel_endpoint=collector:4318", "must start with http"),
+        (f"monitoring.sink=otel {VARIABLE}=collector:4318", "must start with http"),
+        (f"monitoring.sink=otel {VARIABLE}=$(COLLECTOR)", ""),
+        (f"monitoring.sinkOpts[0]=otel_endpoint={ENDPOINT}", "needs its sink"),
+        ("healthChecks.enabled=true healthChecks.gpuCount=8 healthChecks.config=gpus=8", "the same setting"),
     ],
 )
 def test_a_sink_that_cannot_start_fails_when_rendering(values, said):
     done = helm_alone("template", CHART, *sets(GCMS[0], *values.split()), check=False)
     assert bool(done.returncode) == bool(said) and said in done.stderr
+
+
+def test_health_checks_alone_also_use_the_sink_and_cluster_under_monitoring():
+    values = sets("healthChecks.enabled=true", "monitoring.sink=prometheus", "monitoring.cluster=berlin")
+    rendered = helm_alone("template", CHART, "--show-only=templates/agent.yaml", *values).stdout
+    (container,) = yaml.safe_load(rendered)["spec"]["template"]["spec"]["containers"]
+    assert {"--health-only", "--sink=prometheus", "--cluster=berlin"} <= set(container["args"])
 
 
 def test_a_sites_own_choice_of_nodes_replaces_the_known_labels():

@@ -195,6 +195,11 @@ def test_host_names_are_added_unless_the_settings_have_some(tmp_path, settings, 
     [
         ("replicas=2", "sharedLedger"),
         ("replica=1", "replica"),
+        ("controller=null,rbac=null", "--reset-then-reuse-values"),
+        (
+            ",".join(f"metrics.serviceMonitor.{x}" for x in ("enabled=true", "interval=59s", "scrapeTimeout=1m")),
+            "longer",
+        ),
         ("ingress.enabled=true", "ingress.host"),
         ("persistence.size=lots", "size"),
         ("controller.enabled=true", "controller.namespaces"),

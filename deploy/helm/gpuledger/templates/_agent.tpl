@@ -1,13 +1,11 @@
 {{/* One agent on each node serves both `monitoring` and `healthChecks`. This gives their joint values, as JSON. */}}
 {{- define "gpuledger.agentValues" -}}
 {{- $sinks := list }}{{ $options := list }}{{ $env := list }}{{ $clusters := list }}
-{{- range list .Values.monitoring .Values.healthChecks }}
-{{- if .enabled }}
+{{- range list .Values.monitoring (and .Values.healthChecks.enabled .Values.healthChecks) | compact }}
 {{- $sinks = concat $sinks (splitList "," (nospace .sink) | compact) }}
 {{- $options = concat $options .sinkOpts }}
 {{- $env = concat $env .extraEnv }}
 {{- $clusters = append $clusters (toString .cluster) }}
-{{- end }}
 {{- end }}
 {{- $clusters = compact $clusters | uniq }}
 {{- if gt (len $clusters) 1 }}
@@ -23,11 +21,29 @@
 {{- $sinks := concat .sinks (regexSplit "[\\s=,]+" (regexFindAll "(?m)^--sink[=\\n].*" $words -1 | join ",") -1) }}
 {{- $variables := list }}
 {{- range .env }}{{ if or .value .valueFrom }}{{ $variables = append $variables .name }}{{ end }}{{ end }}
-{{- $hasEndpoint := regexMatch "OTEL_EXPORTER_OTLP_(METRICS_|LOGS_)?ENDPOINT" (join " " $variables) }}
+{{- $variable := "OTEL_EXPORTER_OTLP_(METRICS_|LOGS_)?ENDPOINT" }}
+{{- $hasOption := regexMatch "(?m)(^|=|^-o)otel_endpoint=." $words }}
 {{- /* GCM's settings file may hold the options, and the chart cannot read it. */}}
 {{- if not (regexMatch "(?m)^--config\\b" $words) }}
-{{- if and (has "otel" $sinks) (not $hasEndpoint) (not (regexMatch "(?m)(^|=|^-o)otel_endpoint=." $words)) }}
+{{- if and (has "otel" $sinks) (not $hasOption) (not (regexMatch $variable (join " " $variables))) }}
 {{- fail "The sink otel needs an address. Add otel_endpoint=URL to sinkOpts, or OTEL_EXPORTER_OTLP_ENDPOINT to extraEnv." }}
+{{- end }}
+{{- range $option, $sink := dict "otel_endpoint" "otel" "file_path" "file" }}
+{{- if and (regexMatch (printf "(?m)(^|=|^-o)%s=" $option) $words) (not (has $sink $sinks)) }}
+{{- fail (printf "The option %s needs its sink. Add %s to monitoring.sink or healthChecks.sink." $option $sink) }}
+{{- end }}
+{{- end }}
+{{- $addresses := regexFindAll "(?m)(^|=|^-o)otel_endpoint=.+" $words -1 }}
+{{- range .env }}
+{{- if and (has "otel" $sinks) (not $hasOption) .value (regexMatch $variable .name) }}
+{{- $addresses = append $addresses (printf "=%v" .value) }}
+{{- end }}
+{{- end }}
+{{- range $addresses }}
+{{- /* Kubernetes replaces $(NAME) with a variable, which may hold the whole address. */}}
+{{- if not (regexMatch `(?i)=['"]?(https?://|\$\()` .) }}
+{{- fail "The address of the sink otel must start with http:// or https://, as in http://otel-collector:4318." }}
+{{- end }}
 {{- end }}
 {{- if has "file" $sinks }}
 {{- $path := regexFind "(?m)(^|=|^-o)file_path=.+" $words | splitList "file_path=" | last | trimAll "'\"" }}
@@ -63,5 +79,8 @@ nodeAffinity:
 {{- end -}}
 
 {{- define "gpuledger.healthSettings" -}}
+{{- if and .Values.healthChecks.gpuCount (regexMatch "(?m)^[ \\t]*gpus[ \\t]*=" .Values.healthChecks.config) }}
+{{- fail "healthChecks.gpuCount and gpus in healthChecks.config are the same setting. Give only one of them." }}
+{{- end }}
 {{- with .Values.healthChecks.gpuCount }}{{ printf "gpus = %d\n" (int .) }}{{ end }}{{ .Values.healthChecks.config }}
 {{- end -}}

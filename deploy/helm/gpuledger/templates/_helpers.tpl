@@ -84,6 +84,15 @@ labels:
 {{- if and .Values.service.enabled (or (eq $wanted "true") (and (eq $wanted "auto") $hasOperator)) }}true{{ end -}}
 {{- end -}}
 
+{{/* A duration such as 1m30s, in milliseconds. */}}
+{{- define "gpuledger.milliseconds" -}}
+{{- $units := dict "ms" 1 "s" 1000 "m" 60000 "h" 3600000 }}{{ $sum := 0 }}
+{{- range regexFindAll "[0-9]+[a-z]+" . -1 }}
+{{- $sum = add $sum (mul (atoi (regexFind "[0-9]+" .)) (get $units (regexFind "[a-z]+" .))) }}
+{{- end }}
+{{- $sum }}
+{{- end -}}
+
 {{/* The service answers only to names that it knows. Unless the settings list some, they get the chart's. */}}
 {{- define "gpuledger.settings" -}}
 {{- $name := include "gpuledger.name" . -}}

@@ -1,5 +1,9 @@
 {{- $monitor := .Values.metrics.serviceMonitor }}
 {{- if include "gpuledger.hasServiceMonitor" . }}
+{{- $timeout := int (include "gpuledger.milliseconds" $monitor.scrapeTimeout) }}
+{{- if and $monitor.interval (gt $timeout (int (include "gpuledger.milliseconds" $monitor.interval))) }}
+{{- fail "metrics.serviceMonitor.scrapeTimeout is longer than its interval, so the operator would ignore the monitor." }}
+{{- end }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
