@@ -24,6 +24,23 @@ def run_first_pod(folder, nodes):
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.parametrize(
+    ("toleration", "effect", "expected"),
+    [
+        ({"key": "other", "operator": "Exists"}, "NoSchedule", False),
+        ({"key": "other", "operator": "Exists"}, "PreferNoSchedule", True),
+        ({"operator": "Exists"}, "NoExecute", True),
+        ({"key": "team", "value": "vision"}, "NoSchedule", True),
+        ({"key": "team", "value": "nlp"}, "NoSchedule", False),
+        ({"key": "team", "operator": "Exists", "effect": "NoSchedule"}, "NoExecute", False),
+    ],
+)
+def test_a_taint_is_tolerated_as_the_scheduler_would_have_it(toleration, effect, expected):
+    settings = Launching(kind="kubernetes", pod={"tolerations": [toleration]})
+    assert manifests.is_tolerated({"key": "team", "value": "vision", "effect": effect}, settings, False) == expected
+    assert manifests.is_tolerated({"key": "nvidia.com/gpu", "effect": effect}, settings, False)
+
+
 def test_a_lone_pod_is_its_own_leader_without_dns(tmp_path):
     assert run_first_pod(tmp_path, ["n1"]) == "localhost:29500\n"
     assert not (tmp_path / "asked").exists()
@@ -49,3 +66,15 @@ def test_a_failure_before_the_other_pods_start_counts_unless_the_test_needed_the
 
     assert (seen.state, seen.exit_code) == (state, 3 if state == "exited" else None)
     assert launch.known_as.read_text() == "burn-in/job", "A start that was cut short still tells the ledger its Job."
+
+
+@pytest.mark.parametrize(("status", "said"), [({}, ""), ({"ready": 0}, "kubectl -n burn-in describe job job")])
+def test_a_job_whose_pods_are_refused_says_where_to_look(tmp_path, monkeypatch, status, said):
+    launch, settings = Launch("job", tmp_path, ["n1"]), Launching(kind="kubernetes")
+    job = manifests.objects(launch, Workload(["true"], "node", 8, {}, "image", 60), settings, False)[-1]
+    job["metadata"]["namespace"] = "burn-in"
+    monkeypatch.setattr(kubernetes, "run_client", lambda *_: json.dumps({"items": [job | {"status": status}]}).encode())
+
+    [seen] = Kubernetes(settings, (), False).observe([launch])
+
+    assert (seen.state, seen.cause.rpartition("See: ")[2]) == ("queued", said)

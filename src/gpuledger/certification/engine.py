@@ -174,7 +174,7 @@ class Engine:
     def _advance(self, seen: list[tuple[JobTracker, Observation]], layout: Layout, shared_seconds: float) -> None:
         unavailable = self._check_health(seen).unavailable
         for tracker, observation in seen:
-            began, before = time.monotonic(), tracker.job.attempts[-1].started_ms
+            began, before = time.monotonic(), (tracker.job.attempts[-1].started_ms, tracker.job.record.queue_reason)
             blocked = [node for node in tracker.job.record.nodes if node in unavailable]
             if observation.state == "absent":
                 if not self._run.stop_reason:
@@ -187,7 +187,10 @@ class Engine:
             tracker.note_pass(
                 "success" if tracker.job.has_ended else "requeue", shared_seconds + time.monotonic() - began
             )
-            self._has_unsaved_changes |= before != tracker.job.attempts[-1].started_ms
+            self._has_unsaved_changes |= before != (
+                tracker.job.attempts[-1].started_ms,
+                tracker.job.record.queue_reason,
+            )
 
     def _check_health(self, seen: list[tuple[JobTracker, Observation]]) -> HealthReport:
         """Checks the nodes of running jobs at each interval, and those of a job that has just ended once more."""

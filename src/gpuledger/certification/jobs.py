@@ -79,6 +79,7 @@ class JobTracker:
         if seen.started_ms and not attempt.started_ms:
             attempt.started_ms = min(seen.started_ms, now_ms)
             self.job.update(started=self.job.record.started or to_datetime(attempt.started_ms))
+        self.job.update(queue_reason=seen.cause if seen.state == "queued" and seen.cause else None)
         if seen.state == "lost":
             self._close_attempt(seen.ended_ms or now_ms, now_ms)
             self.job.losses += 1

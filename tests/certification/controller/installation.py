@@ -46,9 +46,10 @@ class Installation:
         secret = json.loads(self.cluster.kubectl("get", "secret", name, "-n", self.home, "-o=json").stdout)
         return base64.b64decode(secret.get("data", {}).get(key, "")).decode()
 
-    def start_controller(self) -> tuple[subprocess.Popen, Path]:
-        """Returns the process and its log."""
+    def start_controller(self, *flags: str, without: str = "") -> tuple[subprocess.Popen, Path]:
+        """Returns the process and its log. `without` is a namespace to take off its list."""
         command, environment = self._controller
+        command = [*(word for word in command if word != f"--namespace={without}"), *flags]
         token = (self.folder / "node/controller-token/token").read_text()
         environment = environment | {
             "KUBECONFIG": str(self.cluster.kubeconfig_for(token, self.folder / f"{secrets.token_hex(4)}.kubeconfig")),

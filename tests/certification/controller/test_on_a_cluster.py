@@ -62,6 +62,8 @@ def test_a_bad_node_is_named_although_the_leader_is_killed_and_the_queries_count
     assert [(one["name"], one["reason"]) for one in status["failedNodes"]] == [(bad, "BelowThreshold")]
     assert list(true_conditions(site.wait_for("later", "Passed"))) == ["Succeeded"]
     assert sorted(bench.calls) == [*(f"second {node}" for node in site.nodes), "train"]
+    assert f"{bad}: " in true_conditions(status)["Failed"]
+    assert not any(one["metadata"].get("finalizers") for one in site.cluster.get("certifications", site.namespace))
     record, _ = site.ledger.certifications()
     assert record.id == status["run"] and "run_resumed" in [finding.code for finding in record.findings]
     assert verdicts(record) == {first: "passed", bad: "failed", third: "passed"}
@@ -132,6 +134,10 @@ def test_a_schedule_takes_the_free_nodes_in_turn(site, bench):
     pod = {"nodeName": busy, "containers": [container]}
     site.cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod})
     target = {"labels": {"clique": site.namespace}, "maxNodes": 1}
+    site.cluster.add_node(
+        tainted := f"{first}-tainted", 8, {"nvidia.com/gpu.product": "NVIDIA-H100", **target["labels"]}
+    )
+    site.cluster.kubectl("taint", "node", tainted, "team=vision:NoSchedule")
     site.apply("often", bench.burn("turn"), schedule="* * * * * *", target=target)
     site.apply("crowded", TRUE, schedule="* * * * * *", target={"nodes": [busy]})
     site.apply("yearly", TRUE, schedule="0 0 1 1 *", timeZone="Asia/Tokyo")
@@ -141,6 +147,8 @@ def test_a_schedule_takes_the_free_nodes_in_turn(site, bench):
     statuses = {one["metadata"]["name"]: one["status"] for one in site.cluster.get("certifications", site.namespace)}
     site.kubectl("delete", "certifications", "--all")
     site.kubectl("delete", "pod", "tenant", "--force", namespace=metadata["namespace"])
+    site.cluster.kubectl("delete", "node", tainted)
+    assert "the taint team" in statuses["often"]["excludedNodes"][tainted]
     assert bench.calls[:3] == [f"turn {node}" for node in (first, third, first)]
     assert statuses["often"]["excludedNodes"][busy] == "a pod holds a GPU on it"
     assert "too few of its nodes were free" in statuses["crowded"]["lastSkip"] and "run" not in statuses["crowded"]
@@ -168,6 +176,32 @@ def test_an_invalid_certification_is_refused_or_fails_with_the_reason(site):
         "nobody", TRUE | {"values": {"a": 2}, "command": ["{a}"]}, target={"gpuModel": "B200"}, check=False
     )
     assert "cannot be changed" in changed.stderr
+
+
+def restart(site, *flags, **options):
+    site.leader.terminate()
+    site.leader.wait(60)
+    site.leader, log = site.start_controller(*flags, **options)
+    until_logged(log, "Leading as")
+
+
+def test_a_new_ledger_repeats_no_test_and_a_run_ends_when_its_namespace_leaves_the_list(site, bench):
+    first, second, _ = site.nodes
+    site.apply("done", bench.burn("once"), target={"nodes": [first]})
+    site.apply("begun", TRUE, target={"nodes": [second]}, launcher={"pod": {"nodeSelector": {"no": "node"}}})
+    before = site.wait_for("done", "Passed")
+    assert "node affinity/selector" in true_conditions(site.wait_for("begun", "Queued"))["InProgress"]
+
+    restart(site, f"--ledger={bench.folder / 'new-ledger'}")
+
+    assert "no longer has its run" in true_conditions(site.wait_for("begun", "CannotRun"))["Failed"]
+    assert site.wait_for("done", "Passed") == before and bench.calls == [f"once {first}"]
+
+    # The first ledger still has that run. An upgrade of the chart would take the roles away too.
+    site.kubectl("delete", "rolebindings", "--all")
+    restart(site, without=site.namespace)
+    assert any("delete jobs,services,secrets" in one for one in site.wait_for("begun", "Inconclusive")["warnings"])
+    site.kubectl("delete", "certifications", "--all")
 
 
 def test_a_leader_stops_before_its_lease_can_be_taken_and_resigning_frees_it(site, monkeypatch):

@@ -58,6 +58,10 @@ def test_a_schedule_keeps_its_hour_when_the_clocks_change():
     assert (rfc3339(before_ms), rfc3339(after_ms)) == ("2027-03-21T03:00:00Z", "2027-03-28T02:00:00Z")
 
 
+def test_a_schedule_may_be_one_of_crons_nicknames():
+    assert rfc3339(spec.next_time_ms(certification(schedule="@weekly"), 0)) == "1970-01-04T00:00:00Z"
+
+
 @pytest.mark.parametrize(
     ("written", "said"),
     [

@@ -8,10 +8,12 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from gpuledger.certification.launchers import launcher_for
 from gpuledger.certification.launchers.kubernetes import Kubernetes
-from gpuledger.certification.launchers.protocol import Launch, Observation
+from gpuledger.certification.launchers.manifests import LAUNCH_LABEL
+from gpuledger.certification.launchers.protocol import Launch, Launcher, LauncherError, Observation, StillRunning
 from gpuledger.certification.plan import Plan
 from gpuledger.certification.runs import Certifier
 from gpuledger.core.errors import GpuLedgerError, InputError
@@ -36,6 +38,28 @@ class _InDeletedNamespace(Kubernetes):
         """There is nothing left to stop."""
 
 
+class _InFormerNamespace(Kubernetes):
+    """The chart takes away our rights in a namespace that leaves its list. A run there must end all the same."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan.launcher, plan.health.conditions, plan.target.cordoned)
+
+    def stop(self, launches: Sequence[Launch]) -> None:
+        try:
+            super().stop(launches)
+        except LauncherError:
+            command = f"kubectl -n {self._settings.namespace} delete jobs,services,secrets -l {LAUNCH_LABEL}"
+            raise StillRunning(f"The controller may no longer stop the run's jobs. Stop them with: {command}") from None
+
+
+NamespaceState = Literal["allowed", "former", "deleted"]
+_LAUNCHERS: dict[NamespaceState, Callable[[Plan], Launcher]] = {
+    "allowed": launcher_for,
+    "former": _InFormerNamespace,
+    "deleted": _InDeletedNamespace,
+}
+
+
 class Drivers:
     def __init__(self, make_certifier: Callable[[], Certifier], is_leader: Callable[[], bool]) -> None:
         self._make_certifier, self._is_leader = make_certifier, is_leader
@@ -56,9 +80,9 @@ class Drivers:
 
         self._start("drive", run_id, drive_or_cancel)
 
-    def cancel(self, run_id: str, is_namespace_deleted: bool) -> None:
+    def cancel(self, run_id: str, namespace: NamespaceState) -> None:
         """Makes sure that a thread stops the run's jobs, and ends the run."""
-        make_launcher = _InDeletedNamespace if is_namespace_deleted else launcher_for
+        make_launcher = _LAUNCHERS[namespace]
         self._start("cancel", run_id, lambda certifier: replace(certifier, make_launcher=make_launcher).cancel(run_id))
 
     def _start(self, action: str, run_id: str, work: Callable[[Certifier], object]) -> None:

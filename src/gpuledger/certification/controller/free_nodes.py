@@ -1,6 +1,6 @@
 """Chooses the nodes for one run of a schedule: free ones, and first those whose last verdict is the oldest."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import structs
 
@@ -10,11 +10,11 @@ from gpuledger.core.times import to_ms
 
 
 def choose_free_nodes(
-    nodes: Sequence[str], occupied: Collection[str], runs: Sequence[RunSummary], most: int | None
+    nodes: Sequence[str], taken: Mapping[str, str], runs: Sequence[RunSummary], most: int | None
 ) -> tuple[list[str], dict[str, str]]:
-    """Returns the nodes to test, and the reason for each of the others."""
+    """Returns the nodes to test, and the reason for each of the others. `taken` has the reasons known so far."""
     under_test = {node.name for run in runs if run.status == "running" for node in run.nodes}
-    left_out = {node: "a pod holds a GPU on it" for node in nodes if node in occupied}
+    left_out = {node: taken[node] for node in nodes if node in taken}
     left_out |= {node: "another certification has it" for node in nodes if node in under_test}
     judged_ms: dict[str, int] = {}
     for node in (node for run in runs for node in run.nodes):

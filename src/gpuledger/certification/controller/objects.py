@@ -42,6 +42,11 @@ class Objects:
             pod.spec.node_name for pod in pods if pod.status.phase not in FINISHED_PHASES and is_gpu_pod(pod, settings)
         }
 
+    def read_taints(self) -> dict[str, list[Manifest]]:
+        """Returns the taints of each node."""
+        nodes = (self._server.send("GET", "/api/v1/nodes") or {})["items"]
+        return {node["metadata"]["name"]: node.get("spec", {}).get("taints", []) for node in nodes}
+
     def set_finalizer(self, certification: Manifest, is_wanted: bool) -> None:
         """Adds or removes our finalizer, and brings the given manifest up to date."""
         metadata = certification["metadata"]

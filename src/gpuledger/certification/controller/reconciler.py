@@ -14,6 +14,7 @@ from gpuledger.certification.controller.free_nodes import on_nodes
 from gpuledger.certification.controller.objects import Manifest, Objects
 from gpuledger.certification.controller.starting import MustWait, Starter
 from gpuledger.certification.controller.status import Standing
+from gpuledger.certification.launchers.manifests import LAUNCH_LABEL
 from gpuledger.certification.plan import Plan
 from gpuledger.certification.runs import Certifier
 from gpuledger.core.errors import GpuLedgerError, InputError
@@ -75,6 +76,16 @@ class Reconciler:
 
     def _advance(self, certification: Manifest, binding: Binding) -> None:
         """Starts a Certification if it is due, keeps its run going, and shows where it stands."""
+        if binding.decided_ms is None and "schedule" not in certification["spec"]:
+            # A new or restored ledger must not make old objects test their nodes again, which may be in service by now.
+            shown = certification.get("status", {})
+            if shown.get("phase") in ("Succeeded", "Failed"):
+                self._objects.set_finalizer(certification, False)
+                return
+            if "run" in shown:
+                command = f"kubectl -n {binding.namespace} get jobs -l {LAUNCH_LABEL}"
+                message = f"The ledger no longer has its run {shown['run']}. Delete any jobs that it left: {command}"
+                binding = self._starter.refuse(binding, Reason("CannotRun", message), self._now_ms())
         try:
             plan = self._read_plan(certification)
             due_ms = self._find_due_ms(certification, binding)
@@ -129,8 +140,11 @@ class Reconciler:
     def _reject(self, certification: Manifest, binding: Binding, reason: Reason) -> None:
         """Fails a Certification that is not valid. One whose run has ended keeps its result, unless it would repeat."""
         if run_id := self._find_unfinished(binding.run):
-            self._drivers.cancel(run_id, is_namespace_deleted=False)
-        elif binding.refusal != reason and (not binding.run or "schedule" in certification["spec"]):
+            self._cancel(run_id, binding.namespace)
+            message = f"{reason.message} {self._drivers.errors.get(run_id, 'Its jobs are being stopped.')}"
+            self._show(certification, binding, Standing("InProgress", "Cancelling", message))
+            return
+        if binding.refusal != reason and (not binding.run or "schedule" in certification["spec"]):
             binding = self._starter.refuse(binding, reason, self._now_ms())
         self._show(certification, binding)
 
@@ -144,12 +158,18 @@ class Reconciler:
     def _release(self, binding: Binding) -> bool:
         """Cancels a deleted object's run. Once that has ended, it removes the series and returns True."""
         if run_id := self._find_unfinished(binding.run):
-            self._drivers.cancel(run_id, self._objects.is_namespace_deleted(binding.namespace))
+            self._cancel(run_id, binding.namespace)
             return False
         if binding.decided_ms is not None:
             with self._store.write() as transaction:
                 bindings.forget(transaction, binding)
         return True
+
+    def _cancel(self, run_id: str, namespace: str) -> None:
+        if self._objects.is_namespace_deleted(namespace):
+            self._drivers.cancel(run_id, "deleted")
+        else:
+            self._drivers.cancel(run_id, "allowed" if namespace in self._site.namespaces else "former")
 
     def _show(
         self, certification: Manifest, binding: Binding, standing: Standing | None = None, due_ms: int | None = None
@@ -157,6 +177,8 @@ class Reconciler:
         """Writes the Workflows before the Certification, so that whoever waits for its end finds them complete."""
         record, now_ms = self._read_record(binding.run), self._now_ms()
         if record and "deletionTimestamp" not in certification["metadata"]:
+            # With no job to stop, the object and its namespace can be deleted even after the controller is gone.
+            self._objects.set_finalizer(certification, record.status == "running")
             for own in record.workflows:
                 key = binding.namespace, own.name
                 wanted = {"certification": binding.name, "use": own.category, "scale": own.scale}

@@ -32,6 +32,16 @@ TABLES = {
 }
 CATEGORY_KEYS = _spellings(Category.__struct_fields__)
 _IN_A_SPEC = {key: spelling for keys in TABLES.values() for spelling, key in keys.items()}
+# A CronJob takes these too.
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
 
 
 def plan_of(certification: Manifest, cluster: str, context: str | None) -> Plan:
@@ -57,7 +67,7 @@ def next_time_ms(certification: Manifest, after_ms: int) -> int:
         hint = did_you_mean(zone, available_timezones())
         raise InputError(f"timeZone {zone!r} is not known.{hint} Give a name such as Europe/Berlin.") from None
     try:
-        return to_ms(next(CronSim(schedule, after)))
+        return to_ms(next(CronSim(_NICKNAMES.get(schedule, schedule), after)))
     except (CronSimError, StopIteration) as error:
         cause = str(error) or "It never comes"
         raise InputError(f"schedule {schedule!r} cannot be used: {cause}. Write it as for cron: '0 2 * * 6'.") from None

@@ -11,6 +11,7 @@ from gpuledger.certification.controller.bindings import Binding, RunSummary
 from gpuledger.certification.controller.free_nodes import choose_free_nodes, on_nodes
 from gpuledger.certification.controller.objects import CERTIFICATION_LABEL, Manifest, Objects
 from gpuledger.certification.controller.spec import in_words_of_a_spec
+from gpuledger.certification.launchers.manifests import is_tolerated
 from gpuledger.certification.plan import Plan
 from gpuledger.certification.runs import Certifier
 from gpuledger.core.errors import InputError
@@ -64,8 +65,15 @@ class Starter:
     ) -> tuple[list[str], dict[str, str]]:
         """Returns a schedule's nodes, which are none if too few are free, and why the others are left out."""
         whole = certifier.select_nodes(structs.replace(plan, target=structs.replace(plan.target, max_nodes=None)))
-        occupied = self._objects.find_occupied_nodes(certifier.settings)
-        nodes, left_out = choose_free_nodes([node.name for node in whole.nodes], occupied, runs, plan.target.max_nodes)
+        # A test would queue for a tainted node until its deadline, and the node would come first again in each run.
+        taken = {
+            node: f"it has the taint {taint['key']}, which launcher.pod.tolerations lacks"
+            for node, taints in self._objects.read_taints().items()
+            for taint in taints
+            if not is_tolerated(taint, plan.launcher, plan.target.cordoned)
+        }
+        taken |= dict.fromkeys(self._objects.find_occupied_nodes(certifier.settings), "a pod holds a GPU on it")
+        nodes, left_out = choose_free_nodes([node.name for node in whole.nodes], taken, runs, plan.target.max_nodes)
         if nodes and len(nodes) != plan.target.max_nodes:
             try:
                 certifier.select_nodes(on_nodes(plan, nodes))

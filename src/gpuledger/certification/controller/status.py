@@ -42,18 +42,41 @@ def standing_of(binding: Binding, record: Certification | None) -> Standing:
         return Standing("Pending", "Scheduled", "It has not run yet.")
     nodes = counted(len(record.nodes), "node")
     if record.status == "running":
-        ended = sum(workflow.ended is not None for workflow in record.workflows)
-        return Standing(
-            "InProgress", "Running", f"Testing {nodes}. Workflows ended: {ended} of {len(record.workflows)}."
-        )
+        return _standing_under_way(record)
     if record.status == "passed":
-        return Standing("Succeeded", "Passed", f"{nodes} passed.")
+        return Standing("Succeeded", "Passed", f"{nodes} passed.{_note_left_out(record)}")
     if failed := [node for node in record.nodes if node.verdict == "failed"]:
         names = some_of((node.name for node in failed), 10)
-        return Standing("Failed", "NodesFailed", f"Of {nodes}, {names} failed. {_join(failed[0].reasons)}")
+        why = " ".join(f"{node.name}: {_join(node.reasons).rstrip('.')}." for node in failed[:3])
+        return Standing("Failed", "NodesFailed", f"Of {nodes}, {names} failed. {why}")
     reasons = [reason for node in record.nodes for reason in node.reasons]
     message = _join(reasons[:1]) or " ".join(one.message for one in record.findings if one.severity != "info")
+    if queued := [job for workflow in record.workflows for job in workflow.jobs if job.queue_reason]:
+        message += f" {_describe_queue(queued, 'Never started')}"
     return Standing("Failed", "TestsFailed" if record.status == "failed" else "Inconclusive", message)
+
+
+def _standing_under_way(record: Certification) -> Standing:
+    """Returns where an unfinished run stands. It is `Queued` while none of its jobs can start."""
+    ended = sum(workflow.ended is not None for workflow in record.workflows)
+    progress = f"Workflows ended: {ended} of {len(record.workflows)}."
+    launched = [job for workflow in record.workflows for job in workflow.jobs if job.status == "running"]
+    queued = [job for job in launched if job.queue_reason]
+    if queued:
+        progress += f" {_describe_queue(queued, 'In the queue')}"
+    if queued and len(queued) == len(launched):
+        return Standing("InProgress", "Queued", progress)
+    return Standing("InProgress", "Running", f"Testing {counted(len(record.nodes), 'node')}. {progress}")
+
+
+def _describe_queue(jobs: Sequence[JobRecord], heading: str) -> str:
+    nodes = some_of(dict.fromkeys(node for job in jobs for node in job.nodes))
+    return f"{heading}: {counted(len(jobs), 'job')}, for {nodes}. {jobs[0].queue_reason}"
+
+
+def _note_left_out(record: Certification) -> str:
+    """A node that has lost a GPU is left out, so a pass must not read as one of the whole target."""
+    return f" Not tested: {some_of(record.excluded_nodes)}." if record.excluded_nodes else ""
 
 
 def certification_status(
@@ -87,6 +110,8 @@ def workflow_status(workflow: Manifest, run_id: str, record: WorkflowRecord, now
     message = f"{passed:,} of {counted(len(jobs), 'job')} passed."
     if record.failed_nodes:
         message += f" {some_of(record.failed_nodes, 10)} failed."
+    elif record.status != "passed" and jobs and "message" in jobs[0]:
+        message += f" {jobs[0]['message']}"
     status = _conditions(workflow, Standing(_PHASES[record.status], record.status.title(), message), now_ms)
     status |= {
         "run": run_id,
@@ -115,6 +140,8 @@ def _job_status(job: JobRecord) -> Manifest:
         **_times(job.started, job.ended),
         **_why(job.reasons),
     }
+    if job.status == "running" and job.queue_reason:
+        status |= {"phase": "Pending", "reason": "Queued", "message": job.queue_reason[:_LONGEST_MESSAGE]}
     if job.measurements and (bandwidth := job.measurements.bandwidth):
         status["busBandwidthGBps"] = _rounded(bandwidth.peak_busbw_gbs)
     if job.measurements and (goodput := job.measurements.goodput):

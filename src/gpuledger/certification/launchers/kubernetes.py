@@ -188,7 +188,23 @@ def _observe_launch(launch: Launch, jobs: list[Object], pods: list[Object]) -> O
         return Observation("exited", started_ms, ended_ms, 0)
     if jobs[0].get("status", {}).get("failed") and not any(_has_ended(pod) for pod in pods):
         return Observation("lost", started_ms, cause="One of its pods was deleted.")
-    return Observation("running", started_ms) if started_ms else Observation("queued")
+    return Observation("running", started_ms) if started_ms else Observation("queued", cause=_why_queued(jobs[0], pods))
+
+
+def _why_queued(job: Object, pods: list[Object]) -> str:
+    """Returns what keeps a Job's pods from running, which is empty if they are just about to."""
+    for pod in pods:
+        for condition in pod.get("status", {}).get("conditions", ()):
+            if (condition["type"], condition["status"]) == ("PodScheduled", "False"):
+                # The scheduler's later sentences are about preemption, which a test does not ask for.
+                return f"A pod is not scheduled: {condition.get('message', '').partition('. ')[0].rstrip('.')}."
+        if why := _state(pod).get("waiting", {}).get("reason"):
+            return f"The pod {pod['metadata']['name']} waits: {why}."
+    # A Job has no status until Kubernetes has first tried to make its pods.
+    if job.get("status") and len(pods) < job["spec"]["parallelism"]:
+        describe = f"kubectl -n {job['metadata']['namespace']} describe job {job['metadata']['name']}"
+        return f"Its pods have not been made, as when a quota or Pod Security refuses them. See: {describe}"
+    return ""
 
 
 def _interference(pods: list[Object]) -> str | None:

@@ -76,6 +76,24 @@ def objects(launch: Launch, workload: Workload, settings: Launching, on_cordoned
     return [*items, {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}]
 
 
+def is_tolerated(taint: dict[str, Any], settings: Launching, on_cordoned: bool) -> bool:
+    """Returns whether the tests' pods can be placed on a node that has this taint."""
+    pod = _merge({"tolerations": _own_tolerations(settings, on_cordoned)}, settings.pod)
+    given = pod["tolerations"] if isinstance(pod["tolerations"], list) else []
+    return taint["effect"] == "PreferNoSchedule" or any(
+        (one.get("key") or taint["key"]) == taint["key"]
+        and (one.get("effect") or taint["effect"]) == taint["effect"]
+        and (one.get("operator") == "Exists" or one.get("value", "") == taint.get("value", ""))
+        for one in given
+        if isinstance(one, dict)
+    )
+
+
+def _own_tolerations(settings: Launching, on_cordoned: bool) -> list[dict[str, str]]:
+    keys = [settings.gpu_resource, *(["node.kubernetes.io/unschedulable"] if on_cordoned else [])]
+    return [{"key": key, "operator": "Exists"} for key in keys]
+
+
 def _needs_sshd(launch: Launch, workload: Workload) -> bool:
     return workload.ranks == "gpu" and len(launch.nodes) > 1
 
@@ -103,9 +121,6 @@ def _pod(launch: Launch, workload: Workload, settings: Launching, on_cordoned: b
     # A field can be matched against only one value a term.
     terms = [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]} for node in launch.nodes]
     apart = {"labelSelector": {"matchLabels": {LAUNCH_LABEL: launch.token}}, "topologyKey": "kubernetes.io/hostname"}
-    tolerated = [settings.gpu_resource]
-    if on_cordoned:
-        tolerated.append("node.kubernetes.io/unschedulable")
     pod = {
         "restartPolicy": "Never",
         "subdomain": launch.token,
@@ -114,7 +129,7 @@ def _pod(launch: Launch, workload: Workload, settings: Launching, on_cordoned: b
             "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}},
             "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]},
         },
-        "tolerations": [{"key": key, "operator": "Exists"} for key in tolerated],
+        "tolerations": _own_tolerations(settings, on_cordoned),
         "volumes": volumes,
         "containers": [_merge(container, settings.container)],
     }

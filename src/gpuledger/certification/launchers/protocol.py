@@ -71,6 +71,7 @@ class Observation(NamedTuple):
     ended_ms: int | None = None
     exit_code: int | None = None
     cause: str = ""
+    """Why the launch is lost, or why it is still queued."""
 
 
 class Launcher(Protocol):

@@ -67,6 +67,8 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     submitted: datetime | None = None
     started: datetime | None = None
     """When the job left the queue."""
+    queue_reason: str | None = None
+    """What keeps the job in the queue, or kept it there until it ended, if the launcher can tell."""
     ended: datetime | None = None
     workloads: list[str] = field(default_factory=list)
     """What the scheduler calls each attempt: a Slurm job's id, or a Kubernetes Job's `namespace/name`."""
