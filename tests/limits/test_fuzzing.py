@@ -25,7 +25,7 @@ def test_valid_input_is_read_and_mutated_input_is_read_or_refused(name):
 
 
 def test_the_fuzzer_notices_a_wrong_number(monkeypatch):
-    monkeypatch.setattr("gpuledger.sources.tables.jobs.number_in", lambda *_: 1.0)
+    monkeypatch.setattr("gpuledger.sources.tables.job_values.number_in", lambda *_: 1.0)
     assert any("AssertionError" in failure for failure, _ in fuzzing.failures("table", rounds=60))
 
 

@@ -176,6 +176,7 @@ def _periods_listed(rows: pa.Table) -> tuple[Ints, Ints]:
 
 def changed_table_jobs(stored: pa.Table, new: pa.Table) -> list[str]:
     """Returns the jobs whose stored rows a table would change, other than by a job's starting or finishing."""
+    new = new.filter(~_is_stored_as_it_is(stored, new))
     old_jobs, new_jobs = _rows_by_job(stored, new), _rows_by_job(new, stored)
     changed = []
     for job, new_rows in new_jobs.items():
@@ -183,6 +184,22 @@ def changed_table_jobs(stored: pa.Table, new: pa.Table) -> list[str]:
         if old and (len(old) != len(rows) or any(map(_contradicts, old, rows))):
             changed.append(job)
     return changed
+
+
+def _is_stored_as_it_is(stored: pa.Table, new: pa.Table) -> Mask:
+    """Marks the rows that are their job's only one on both sides, and equal. Most rows of a newer export are such."""
+    if not len(stored):
+        return np.zeros(len(new), bool)
+    job = codes(pa.chunked_array([*stored["job"].chunks, *new["job"].chunks]))[0]
+    old_job, new_job = job[: len(stored)], job[len(stored) :]
+    old_rows, new_rows = (np.bincount(own, minlength=len(job))[new_job] for own in (old_job, new_job))
+    is_same: Mask = (old_rows == 1) & (new_rows == 1)
+    position = np.zeros(len(job), np.int64)
+    position[old_job] = np.arange(len(stored))
+    for name in new.drop_columns(_PROVENANCE_COLUMNS).column_names:
+        old = stored[name].take(position[new_job])
+        is_same &= pc.coalesce(pc.equal(old, new[name]), pc.and_(old.is_null(), new[name].is_null())).to_numpy()
+    return is_same
 
 
 class _Row(NamedTuple):

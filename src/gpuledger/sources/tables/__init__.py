@@ -16,7 +16,7 @@ from gpuledger.sources.run_options import Notes, RecordOptions
 from gpuledger.sources.tables import delimited, outages, workbook
 from gpuledger.sources.tables.cells import Grid
 from gpuledger.sources.tables.header import HEADER_WITHIN_ROWS, REQUIRED_COLUMNS, STANDARD_COLUMNS, Header, HeaderFinder
-from gpuledger.sources.tables.jobs import covered_by, read_jobs, run_table
+from gpuledger.sources.tables.jobs import covered_by, read_jobs
 from gpuledger.sources.tables.rows import job_columns
 
 __all__ = ["STANDARD_COLUMNS", "read", "recognises"]
@@ -44,12 +44,11 @@ def read(stream: IO[bytes], options: RecordOptions, notes: Notes) -> Iterator[Ba
         return
     columns = job_columns(grid, finder, notes)
     del grid
-    jobs = read_jobs(columns, options, notes)
-    if not jobs and not notes.bad_rows:
+    runs = read_jobs(columns, options, notes)
+    del columns
+    if not len(runs) and not notes.bad_rows:
         raise SourceError(f"{notes.where} has a header and no jobs. Save it again, with its rows.")
-    yield Batch(
-        options.cluster or DEFAULT_CLUSTER, runs=run_table(jobs, options), covered=covered_by(jobs, options.zone)
-    )
+    yield Batch(options.cluster or DEFAULT_CLUSTER, runs=runs, covered=covered_by(runs, options.zone))
 
 
 def _open_table(data: bytes, options: RecordOptions, notes: Notes) -> tuple[HeaderFinder, Grid]:

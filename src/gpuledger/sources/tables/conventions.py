@@ -1,12 +1,16 @@
 """What only the whole file can say: the order of day and month, the decimal mark, and whether ids are numbers."""
 
 import re
+from operator import itemgetter
+
+import numpy as np
 
 from gpuledger.core.errors import SourceError
 from gpuledger.core.findings import Finding
 from gpuledger.sources.run_options import Notes
 from gpuledger.sources.tables.cells import decimal_marks, quoted, reads_either_way, text_of
 from gpuledger.sources.tables.dates import DateOrder, has_dots, orders_of
+from gpuledger.sources.tables.distinct import encode
 from gpuledger.sources.tables.header import TIME_COLUMNS
 from gpuledger.sources.tables.rows import Columns
 
@@ -16,15 +20,12 @@ _ORDER_FLAG = "Pass --date-order dmy or --date-order mdy"
 def date_order(columns: Columns, notes: Notes) -> DateOrder:
     examples: dict[tuple[DateOrder, ...], str] = {}
     undotted = None
-    names = [name for name in TIME_COLUMNS if any(map(orders_of, columns.cells.get(name, ())))]
-    for index, cells in enumerate(zip(*(columns.cells[name] for name in names), strict=True)):
-        for name, cell in zip(names, cells, strict=True):
-            orders = orders_of(cell)
-            doubtful = len(orders) == 2 and undotted is None and not has_dots(cell)
-            if doubtful or (orders and orders not in examples):
-                example = f"{columns.location(index)}: {name} {quoted(text_of(cell))}"
-                examples.setdefault(orders, example)
-                undotted = example if doubtful else undotted
+    for index, name in _find_first_dates(columns):
+        cell = columns.cells[name][index]
+        example = f"{columns.location(index)}: {name} {quoted(text_of(cell))}"
+        examples.setdefault(orders_of(cell), example)
+        if len(orders_of(cell)) == 2 and undotted is None and not has_dots(cell):
+            undotted = example
     day_first, month_first = examples.get(("dmy",)), examples.get(("mdy",))
     if day_first and month_first:
         raise SourceError(
@@ -43,6 +44,18 @@ def date_order(columns: Columns, notes: Notes) -> DateOrder:
         remedy = "If the month comes first, ingest again with --date-order mdy --replace."
         notes.findings.append(Finding("table_day_first", "info", notes.where, message, remedy))
     return "dmy"
+
+
+def _find_first_dates(columns: Columns) -> list[tuple[int, str]]:
+    """Returns the row's index and the column of the cells whose order matters, from the top, with few repeats."""
+    found = []
+    for name in TIME_COLUMNS:
+        # A date ends before the first colon, so most cells are like an earlier one up to there.
+        cells = columns.cells.get(name, ())
+        dates, codes = encode([cell.partition(":")[0] if isinstance(cell, str) else "" for cell in cells])
+        if matter := [code for code, date in enumerate(dates) if orders_of(date)]:
+            found += [(index, name) for index in np.unique(codes, return_index=True)[1][matter].tolist()]
+    return sorted(found, key=itemgetter(0))
 
 
 def id_formatting(columns: Columns) -> re.Pattern[str] | None:

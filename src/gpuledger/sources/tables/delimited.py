@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 from gpuledger.core.documents.text import decode_head, encoding_of, refuse_damaged_text
@@ -81,16 +81,17 @@ def rows_in(text: str, delimiter: str, where: str) -> Iterator[Row]:
     lines = _LINE.findall(text)
     if max(map(len, lines), default=0) > MAX_LINE_CHARACTERS:
         raise SourceError(f"{where} has a line of over {MAX_LINE_CHARACTERS >> 20} MiB. Check its line ends.")
-    clean: Callable[[str], str] = str.strip if text.isascii() and '="' not in text else tidy
     del text
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     done = 0
     try:
         for fields in reader:
+            is_plain = lines[done].isascii() and '="' not in lines[done]
             if reader.line_num > done + 1:
                 # A stray quote would swallow the jobs below it. Only strict parsing tells it from a cell of two lines.
                 next(csv.reader(lines[done : reader.line_num], reader.dialect, strict=True))
-            cells = list(map(clean, fields))
+                is_plain = False
+            cells = list(map(str.strip if is_plain else tidy, fields))
             if any(cells):
                 yield done + 1, cells
             done = reader.line_num

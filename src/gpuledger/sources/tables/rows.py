@@ -4,6 +4,8 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from operator import itemgetter
 
 from gpuledger.core.errors import SourceError
 from gpuledger.core.findings import Finding, counted
@@ -14,6 +16,7 @@ from gpuledger.sources.tables.header import HEADER_WITHIN_ROWS, REQUIRED_COLUMNS
 MAX_ROWS = 1_100_000
 
 _ROWS_NAMED = 5
+_ROWS_GATHERED_AT_ONCE = 1000
 _LONGEST_LABEL = 500
 _TOTAL = re.compile(
     r"(.* )?((sub-?)?totals?|totaal|totale|totalt|sum|summe|summa|somme|gesamt\w*|zwischensumme|average|mean|\u03a3)"
@@ -82,31 +85,34 @@ class _RowClassifier:
         self._columns = Columns(header, delimiter, {column: [] for column in header.candidates})
         self._finder = finder
         self._notes = notes
+        self._is_count = lru_cache(maxsize=4096)(is_number)
+        self._job_rows: list[Sequence[Cell]] = []
         self._left_out: list[Row] = []
         # Each of these rows is a footer if no job follows it, and a broken row if one does.
         self._remarks: list[Row] = []
         self._use_header(header)
 
     def _use_header(self, header: Header) -> None:
+        self._gather()
         self._titles = header.titles
         self._positions = header.positions
-        self._required = [self._positions[column] for column in REQUIRED_COLUMNS]
-        self._least_width = max(self._required) + 1
+        required = [self._positions[column] for column in REQUIRED_COLUMNS]
+        self._required_cells, self._least_width = itemgetter(*required), max(required) + 1
         self._titled = sorted((at for at, title in enumerate(header.titles) if title), key=header.titles.__getitem__)
 
     def add_title(self, row: Row) -> None:
         """Rejects a row above the header if it looks like a job, as in a sheet that was sorted."""
         cells = row[1]
         if len(cells) >= self._least_width:
-            job, _, gpus, start, _ = (cells[position] for position in self._required)
+            job, _, gpus, start, _ = self._required_cells(cells)
             if job != "" and is_number(gpus) and has_digit(start):
                 self._reject(row, "it looks like a job, but is above the header")
 
     def add(self, row: Row) -> None:
         width, given = len(self._titles), len(row[1])
         cells = row[1] if given >= width else [*row[1], *[""] * (width - given)]
-        job, team, gpus, start, end = [cells[position] for position in self._required]
-        ordinary = job != "" and team != "" and start != "" and is_number(gpus)
+        job, team, gpus, start, end = self._required_cells(cells)
+        ordinary = job != "" and team != "" and start != "" and self._is_count(gpus)
         if not ordinary and self._handle_non_job(row, job, team, gpus, (start, end)):
             return
         for remark in self._remarks:
@@ -118,9 +124,19 @@ class _RowClassifier:
             self._reject(row, f"it has {given} cells where the header has {width}; quote a cell that holds a delimiter")
         else:
             self._columns.numbers.append(row[0])
-            self._columns.fingerprints.append(hash(tuple([cells[position] for position in self._titled])))
-            for column, position in self._positions.items():
-                self._columns.cells[column].append(cells[position])
+            self._job_rows.append(cells)
+            if len(self._job_rows) == _ROWS_GATHERED_AT_ONCE:
+                self._gather()
+
+    def _gather(self) -> None:
+        """Moves the cells of the latest jobs' rows to their columns."""
+        if not self._job_rows:
+            return
+        by_position = list(zip(*self._job_rows, strict=False))
+        self._columns.fingerprints += map(hash, zip(*(by_position[at] for at in self._titled), strict=True))
+        for column, position in self._positions.items():
+            self._columns.cells[column] += by_position[position]
+        self._job_rows.clear()
 
     def _handle_non_job(self, row: Row, job: Cell, team: Cell, gpus: Cell, times: tuple[Cell, Cell]) -> bool:
         """Deals with a row that is no job, and says whether it did."""
@@ -161,6 +177,7 @@ class _RowClassifier:
         self._notes.reject(_location(row[0], self._columns.delimiter), cause)
 
     def finish(self) -> Columns:
+        self._gather()
         if rows := sorted(self._left_out + self._remarks, key=lambda row: row[0]):
             named = [
                 f"{_location(at, self._columns.delimiter)} ({quoted(_words(cells))})"
