@@ -8,7 +8,7 @@ rest. The main code of each rule is:
 - rule 3, false readings are unmeasured: `readings.false_readings.TrustedReadings` (`sources` drops impossible values)
 - rule 4, which cards are in the fleet: `nodes.fleet.build_fleet` and `nodes.membership.apply_listing`
 - rule 5, hours are those of the time zone: `meter.meter`
-- rule 6, the result depends on the data alone: `runs.current_records.merge_records` and `changes.Changes`
+- rule 6, the result depends on the data alone: `runs.current_records.merge_records`, `changes` and `setting_changes`
 - rule 7, the scheduler's record wins: `labels.observations` and `holdings.build_history`
 - rule 8, how long a pod or a run holds: `pods.records.records_of` and `runs.run_records.held_intervals`
 - rule 9, with no record the labels name the holder: `labels.holder_named` and `exporter_pods.ExporterPods`

@@ -44,7 +44,7 @@ class Changes:
     def add_history(self, before: History, after: History, max_gap_ms: int) -> None:
         """Adds the time that is affected by a change in the history of one pod's or job's name."""
         if before.holdings != after.holdings:
-            for holding, intervals in _differences(before.holdings, after.holdings):
+            for holding, intervals in differences(before.holdings, after.holdings):
                 self.add(holding.node if holding.requests else None, intervals)
         # For a while after a pod's end, its cards' readings are kept from their next holder.
         if before.on_record or after.on_record:
@@ -52,11 +52,11 @@ class Changes:
             for _, end, holding in (*before.holdings, *after.holdings):
                 if not (end in ends[0] and end in ends[1]):
                     self.add(holding.node if holding.requests else None, [(end, end + max_gap_ms)])
-        for holding, intervals in _differences(before.tenancies, after.tenancies):
+        for holding, intervals in differences(before.tenancies, after.tenancies):
             self.add(holding.node, intervals)
-        for card, intervals in _differences(before.cards_of_name, after.cards_of_name):
+        for card, intervals in differences(before.cards_of_name, after.cards_of_name):
             self.add(card.node, intervals)
-        for _, intervals in _differences(before.unrecorded, after.unrecorded):
+        for _, intervals in differences(before.unrecorded, after.unrecorded):
             self.add(None, intervals)
         for pod in {*before.unbroken, *after.unbroken}:
             if changed := _either_but_not_both(before.unbroken.get(pod, []), after.unbroken.get(pod, [])):
@@ -127,9 +127,9 @@ class Changes:
             states = [fleet.states.get(node, []) for fleet in (before, after)]
             timelines = _distinct_cards(before.cards.get(node, {}), after.cards.get(node, {}))
             cards = [_in_fleet(side, max_gap_ms) for side in timelines]
-            self.add(node, (interval for _, intervals in _differences(*cards) for interval in intervals))
-            differences = _differences(*map(_lasting_facts, states, timelines))
-            if changed := [interval for _, intervals in differences for interval in intervals]:
+            self.add(node, (interval for _, intervals in differences(*cards) for interval in intervals))
+            lasting = differences(*map(_lasting_facts, states, timelines))
+            if changed := [interval for _, intervals in lasting for interval in intervals]:
                 in_use = [(start, end) for side in cards for start, end, _ in side]
                 in_use += [(start, end) for side in states for start, end, state in side if state.unavailable]
                 in_use += [piece[:2] for piece in after.listings.by_node.get(node, ())]
@@ -145,7 +145,7 @@ class Changes:
         newly_known = _either_but_not_both(list(before.recorded), list(after.recorded))
         for node in {*before.by_node, *after.by_node}:
             old, new = before.by_node.get(node, []), after.by_node.get(node, [])
-            self.add(node, (interval for _, intervals in _differences(old, new) for interval in intervals))
+            self.add(node, (interval for _, intervals in differences(old, new) for interval in intervals))
             self.add(node, within(newly_known, [piece[:2] for piece in new]))
 
 
@@ -183,7 +183,7 @@ def _lasting_facts(states: Timeline[NodeState], cards: Timeline[Card]) -> Timeli
     ]
 
 
-def _differences(before: Timeline[T], after: Timeline[T]) -> Iterator[tuple[T, list[Interval]]]:
+def differences(before: Timeline[T], after: Timeline[T]) -> Iterator[tuple[T, list[Interval]]]:
     """Yields each value of two timelines, with the time in which only one of them has that value."""
     sides: dict[T, tuple[list[Interval], list[Interval]]] = {}
     for side, timeline in enumerate((before, after)):

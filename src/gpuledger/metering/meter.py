@@ -1,6 +1,7 @@
 """Turns evidence into hourly usage, by calling the other modules of this package in turn.
 
-The rows of an hour and a node depend on the evidence and the settings alone (rule 6).
+The rows of an hour and a node depend on the evidence and the settings alone (rule 6). `setting_changes` must know of
+each way in which they depend on the settings.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -78,8 +79,8 @@ def meter(evidence: Evidence, interval: Interval, nodes: set[str] | None, settin
     events: dict[str, NodeEvents] = {}
     watched: dict[str, list[Interval]] = {}
     for node in fleet.states if nodes is None else nodes & fleet.states.keys():
-        present, declared = _time_with_cards(fleet, node, evidence.inventory, interval, max_gap_ms)
-        listed = _listed_gpus(evidence, node, interval)
+        present, declared = time_with_cards(fleet, node, evidence.inventory, interval, max_gap_ms)
+        listed = listed_gpus(fleet, node, evidence.inventory, interval)
         if present or listed or node in in_use:
             events[node] = _node_events(evidence, node, interval, declared)
             for start, end, gpus in listed:
@@ -143,7 +144,7 @@ def _add_lost_pods(evidence: Evidence, events: dict[str, NodeEvents]) -> None:
                     events[node].add("lost", start, end, workload)
 
 
-def _time_with_cards(
+def time_with_cards(
     fleet: Fleet, node: str, inventory: Inventory, interval: Interval, max_gap_ms: int
 ) -> tuple[list[Interval], list[tuple[int, int, Card]]]:
     """Returns when the node has cards to place holdings on, and the declared cards that stand in while it is down."""
@@ -159,9 +160,8 @@ def _time_with_cards(
     return within([*real, *(piece[:2] for piece in stand_ins)], [interval]) if real or stand_ins else [], stand_ins
 
 
-def _listed_gpus(evidence: Evidence, node: str, interval: Interval) -> Timeline[ListedGpus]:
+def listed_gpus(fleet: Fleet, node: str, inventory: Inventory, interval: Interval) -> Timeline[ListedGpus]:
     """Returns the GPUs that Kubernetes lists for a node with no cards, unless the inventory decides its size."""
-    fleet, inventory = evidence.fleet, evidence.inventory
     if node not in fleet.listings.by_node or inventory.on(node):
         return []
     return fleet.listings.gpus_of(node, fleet.states[node], interval, inventory.slice_counts)

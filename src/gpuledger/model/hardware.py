@@ -32,13 +32,14 @@ def label_key(name: str) -> str:
 @lru_cache(maxsize=4096)
 def slices_in_card(gpu_model: str, configured: SliceCounts = ()) -> int:
     """Returns how many of the smallest MIG slices make up one card of a model."""
-    if count := _configured_count(gpu_model, configured):
+    if count := configured_slices(gpu_model, configured):
         return count
     counts = (count for pattern, count in MIG_SLICES.items() if re.search(pattern, gpu_model.upper()))
     return next(counts, USUAL_MIG_SLICES)
 
 
-def _configured_count(gpu_model: str, configured: SliceCounts) -> int | None:
+def configured_slices(gpu_model: str, configured: SliceCounts) -> int | None:
+    """Returns the count of slices that the settings give for a model, if they give one."""
     return next(
         (
             count
@@ -63,7 +64,7 @@ def slice_share(profile: str, gpu_model: str, configured: SliceCounts = ()) -> f
     model = gpu_model.upper()
     if profile == "cpx":
         usual = 6 if "MI300A" in model else 4 if "MI308" in model else 8
-        return 1 / (_configured_count(gpu_model, configured) or usual)
+        return 1 / (configured_slices(gpu_model, configured) or usual)
     if profile in _AMD_PARTITIONS:
         return 1 / _AMD_PARTITIONS[profile]
     slices = slices_in_card("A30" if not model and profile in _A30_PROFILES else gpu_model, configured)

@@ -174,6 +174,9 @@ class Catalog:
             if entry.kind == FileKind.USAGE:
                 self.remove_rollup(entry)
 
+    def set_fingerprint(self, usage: FileEntry, fingerprint: str) -> None:
+        self._sql("UPDATE files SET fingerprint = ? WHERE path = ?", [fingerprint, usage.path])
+
     def remove_rollup(self, usage: FileEntry) -> None:
         statement = "DELETE FROM files WHERE kind = ? AND end_ms = ? AND fingerprint LIKE ?"
         self._sql(statement, [FileKind.ROLLUPS, usage.end_ms, f"{usage.path} %"])

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import chain, groupby
 
 from gpuledger.core.progress import Progress, quietly
@@ -10,7 +9,6 @@ from gpuledger.core.times import (
     BEGINNING_MS,
     DAY_MS,
     FOREVER_MS,
-    HOUR_MS,
     Interval,
     cut_at_multiples,
     hour_end_ms,
@@ -27,11 +25,13 @@ from gpuledger.ledger.catalog.revision import RENAMED
 from gpuledger.ledger.store import Snapshot, Store, Transaction
 from gpuledger.metering import RULES_VERSION
 from gpuledger.metering.changes import Changes
+from gpuledger.metering.setting_changes import Reach, Renaming
 from gpuledger.model.settings.schema import Settings
 from gpuledger.pipeline.derive.cache import MeteringCache
 from gpuledger.pipeline.derive.expired_usage import bill_late_runs, restore_lost_statuses
-from gpuledger.pipeline.derive.index import possible_usage_time, read_facts, time_with_runs, update_index
+from gpuledger.pipeline.derive.index import possible_usage_time, read_facts, time_with_runs, update_index, whole_days
 from gpuledger.pipeline.derive.jobs import nodes_in, read_all_runs, upsert_jobs
+from gpuledger.pipeline.derive.other_settings import carry_over, stale_files
 from gpuledger.pipeline.derive.shards import samples_during
 from gpuledger.pipeline.derive.tasks import ClusterMeter, MeteringTask, fingerprint, meter_hours
 from gpuledger.pipeline.derive.tokens import recount_all
@@ -40,6 +40,8 @@ from gpuledger.pipeline.workers import Workers
 
 # This entry of the state holds the version of the rules, and the `max_gap`, that every cluster's index was made under.
 _INDEX_BASIS = "index", "basis"
+# Writing a usage row again takes as long as metering this many samples.
+_SAMPLES_A_ROW = 8
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,21 @@ class _DayPlan:
 
 def remeter(transaction: Transaction, cluster: ClusterMeter, changes: Changes, progress: Progress = quietly) -> None:
     """Meters the changed nodes and hours again, and replaces the usage files that hold them."""
-    days, workers = list(_plan_days(transaction, cluster, changes)), cluster.workers
+    reach = carry_over(transaction, cluster, whole_days(chain(*changes.by_node.values())))
+    reach.changes.update(changes)
+    _update_usage(transaction, cluster, reach, progress)
+
+
+def _update_usage(transaction: Transaction, cluster: ClusterMeter, reach: Reach, progress: Progress) -> None:
+    days, workers = list(_plan_days(transaction, cluster, reach)), cluster.workers
     if not days:
         return
     hours = union(interval for day in days for interval in (*day.changed_hours.everywhere, *day.changed_hours.on_nodes))
     during = days[0].file_tasks[0].interval[0], days[-1].file_tasks[-1].interval[1]
     readings = transaction.catalog.files(FileKind.READINGS, during, cluster.cluster_id)
-    workers.expect(sum(samples_during(one, part) for one in readings for part in within(hours, [one.interval])))
+    samples = sum(samples_during(one, part) for one in readings for part in within(hours, [one.interval]))
+    renamed_rows = sum(entry.entries for day in days if day.changed_hours.renamings for entry in day.stored)
+    workers.expect(samples + _SAMPLES_A_ROW * renamed_rows)
 
     def tasks() -> Iterator[MeteringTask]:
         for done, day in enumerate(days):
@@ -72,10 +82,11 @@ def remeter(transaction: Transaction, cluster: ClusterMeter, changes: Changes, p
                     progress("Metering", (done + task.interval[0] % DAY_MS / DAY_MS) / len(days))
                     yield task
 
-    file_tasks = _attach_rows(
-        [file_task for day in days for file_task in day.file_tasks], workers.map(meter_hours, tasks())
-    )
-    for entries in workers.map(write_usage, file_tasks):
+    planned = [file_task for day in days for file_task in day.file_tasks]
+    file_tasks = _attach_rows(planned, workers.map(meter_hours, tasks()))
+    for done, entries in enumerate(workers.map(write_usage, file_tasks)):
+        if not hours:
+            progress("Renaming models", done / len(planned))
         for entry in entries:
             transaction.add(entry)
     transaction.catalog.remove_files(entry for day in days for entry in day.stored)
@@ -93,7 +104,7 @@ def refresh(store: Store, during: Interval, settings: Settings, progress: Progre
 
 def is_fresh(snapshot: Snapshot, during: Interval, settings: Settings) -> bool:
     """Returns whether the index and the interval's usage were made under today's rules and these settings."""
-    return not is_index_stale(snapshot, settings) and not _stale_files(snapshot, during, settings)
+    return not is_index_stale(snapshot, settings) and not stale_files(snapshot, during, settings)
 
 
 def meter_alike(snapshot: Snapshot, during: Interval, one: Settings, other: Settings) -> bool:
@@ -147,26 +158,14 @@ def _basis_of(settings: Settings) -> tuple[int, int]:
 def refresh_in(transaction: Transaction, during: Interval, settings: Settings, progress: Progress) -> None:
     """Does the work of `refresh` within the caller's transaction."""
     refresh_index(transaction, settings, progress)
-    by_cluster: dict[int, Changes] = {}
-    for entry in _stale_files(transaction, during, settings):
-        changes, next_hour = by_cluster.setdefault(entry.cluster_id, Changes()), (entry.end_ms, entry.end_ms + HOUR_MS)
-        changes.add(None, [entry.interval])
-        # Under the new settings a reading may last longer, into a day that has no usage file to be found stale.
-        if not transaction.catalog.files(FileKind.USAGE, next_hour, entry.cluster_id):
-            changes.add(None, [next_hour])
+    by_cluster: dict[int, list[Interval]] = {}
+    for entry in stale_files(transaction, during, settings):
+        by_cluster.setdefault(entry.cluster_id, []).append(entry.interval)
     with Workers() as workers:
-        for cluster_id, changes in by_cluster.items():
+        for cluster_id, stale in by_cluster.items():
             metering_cache = MeteringCache(settings.telemetry.max_gap_ms)
-            remeter(
-                transaction, ClusterMeter(transaction, cluster_id, settings, metering_cache, workers), changes, progress
-            )
-
-
-def _stale_files(snapshot: Snapshot, during: Interval, settings: Settings) -> list[FileEntry]:
-    names = snapshot.catalog.clusters()
-    current = cache(lambda day, cluster_id: fingerprint(day * DAY_MS, names[cluster_id], settings))
-    entries = expiry.unexpired(snapshot, snapshot.catalog.files(FileKind.USAGE, during))
-    return [entry for entry in entries if entry.fingerprint != current(entry.start_ms // DAY_MS, entry.cluster_id)]
+            cluster = ClusterMeter(transaction, cluster_id, settings, metering_cache, workers)
+            _update_usage(transaction, cluster, carry_over(transaction, cluster, whole_days(stale)), progress)
 
 
 def rebuild(
@@ -202,13 +201,15 @@ def rebuild(
         transaction.state.remove(RENAMED, str(cluster_id))
 
 
-def _plan_days(transaction: Transaction, cluster: ClusterMeter, changes: Changes) -> Iterator[_DayPlan]:
+def _plan_days(transaction: Transaction, cluster: ClusterMeter, reach: Reach) -> Iterator[_DayPlan]:
     """Yields a plan for each day that has changed and can have usage. Expired days are left out."""
+    if not reach.changes.by_node and not reach.renamings:
+        return
     stored = transaction.catalog.files(FileKind.USAGE, cluster_id=cluster.cluster_id)
     possible = union([*possible_usage_time(transaction, cluster.cluster_id), *(entry.interval for entry in stored)])
     possible = without(possible, expiry.expired(transaction, cluster.cluster_id))
     changed: dict[int, dict[str | None, list[Interval]]] = {}
-    for node, intervals in changes.by_node.items():
+    for node, intervals in reach.changes.by_node.items():
         for interval in within(intervals, possible):
             for start_ms, end_ms in cut_at_multiples(*interval, DAY_MS):
                 changed.setdefault(start_ms - start_ms % DAY_MS, {}).setdefault(node, []).append((start_ms, end_ms))
@@ -219,14 +220,17 @@ def _plan_days(transaction: Transaction, cluster: ClusterMeter, changes: Changes
     down = ((start, end) for start, end, state in states if state.unavailable)
     listed = (piece[:2] for timeline in cluster.fleet.listings.by_node.values() for piece in timeline)
     may_get_rows = union([*down, *listed, *time_with_runs(transaction, cluster.cluster_id)])
-    for day_ms in sorted(changed):
-        yield _plan_day(cluster, (day_ms, day_ms + DAY_MS), changed[day_ms], by_day.get(day_ms, []), may_get_rows)
+    for day_ms in sorted({*changed, *(one.during[0] - one.during[0] % DAY_MS for one in reach.renamings)}):
+        day = day_ms, day_ms + DAY_MS
+        renamings = [one for one in reach.renamings if day[0] <= one.during[0] < day[1]]
+        yield _plan_day(cluster, day, changed.get(day_ms, {}), renamings, by_day.get(day_ms, []), may_get_rows)
 
 
 def _plan_day(
     cluster: ClusterMeter,
     day: Interval,
     changed: dict[str | None, list[Interval]],
+    renamings: list[Renaming],
     stored: list[FileEntry],
     may_get_rows: list[Interval],
 ) -> _DayPlan:
@@ -245,7 +249,8 @@ def _plan_day(
     everywhere = [day] if is_stale else whole_hours(changed.get(None, []))
     intervals_of_files = file_intervals(day, cluster.cards_during(day), settings)
     # Stored files may be cut elsewhere, from when the fleet had another size.
-    touched, before = whole_hours(chain(everywhere, *changed.values())), list[Interval]()
+    renamed = (renaming.during for renaming in renamings)
+    touched, before = whole_hours(chain(everywhere, renamed, *changed.values())), list[Interval]()
     while touched != before:
         wholes = (one for one in (*intervals_of_files, *(entry.interval for entry in stored)) if within([one], touched))
         touched, before = union(wholes), touched
@@ -254,7 +259,7 @@ def _plan_day(
     everywhere = union([*everywhere, *damaged])
     nodes = {node for node, intervals in changed.items() if node is not None and without(intervals, everywhere)}
     on_nodes = without(whole_hours(interval for node in nodes for interval in changed[node]), everywhere)
-    changed_hours, file_tasks = ChangedHours(everywhere, on_nodes, nodes), []
+    changed_hours, file_tasks = ChangedHours(everywhere, on_nodes, nodes, renamings), []
     for file_interval in (file_interval for file_interval in intervals_of_files if within([file_interval], touched)):
         kept = [entry for entry in stored if without(within([entry.interval], [file_interval]), everywhere)]
         is_kept = bool(within([file_interval], may_get_rows))

@@ -57,14 +57,14 @@ def fingerprint(instant_ms: int, cluster: str, settings: Settings) -> str:
             start_ms,
             [(e.nodes, e.gpu_model, e.gpus_per_node, e.shards_per_gpu, e.mps_per_gpu) for e in inventory.entries],
         )
-        for (start_ms, _), inventory in _inventories((day_ms, day_ms + DAY_MS), cluster, settings)
+        for (start_ms, _), inventory in inventories((day_ms, day_ms + DAY_MS), cluster, settings)
     ]
     marks = basis_of_masks(settings.waste)
     models = settings.model_aliases, settings.slices_per_card
     return hashlib.sha256(repr((basis, declared, models, marks)).encode()).hexdigest()[:16]
 
 
-def _inventories(interval: Interval, cluster: str, settings: Settings) -> Iterator[tuple[Interval, Inventory]]:
+def inventories(interval: Interval, cluster: str, settings: Settings) -> Iterator[tuple[Interval, Inventory]]:
     """Yields the inventory for a part of a UTC day. The part is cut at local midnight if the inventory changes then."""
     days = [local_date(instant_ms, settings.zone) for instant_ms in (interval[0], interval[1] - 1)]
     first, last = (Inventory(settings, cluster, day) for day in days)
@@ -133,7 +133,7 @@ class ClusterMeter:
         return self.snapshot.catalog.clusters()[self.cluster_id]
 
     @cached_property
-    def _job_files(self) -> JobFiles:
+    def job_files(self) -> JobFiles:
         return JobFiles(self.snapshot, self.cluster_id)
 
     @cached_property
@@ -146,7 +146,7 @@ class ClusterMeter:
 
     def tasks(self, interval: Interval, nodes: set[str] | None) -> Iterator[MeteringTask]:
         """Yields the tasks for whole hours of one UTC day, in the order of time. `nodes` is None for all nodes."""
-        for with_one_inventory, inventory in _inventories(interval, self.name, self.settings):
+        for with_one_inventory, inventory in inventories(interval, self.name, self.settings):
             for part, load in self._parts(with_one_inventory):
                 whole = self._task(part, inventory)
                 if load > _SAMPLES_AT_ONCE:
@@ -186,7 +186,7 @@ class ClusterMeter:
             fleet=self.fleet,
             readings=self.snapshot.catalog.files(FileKind.READINGS, needed, self.cluster_id),
             pods=index.packed_during(Kind.POD, part),
-            runs=self._job_files.select(lambda runs: needed_to_meter(runs, part), with_lag),
+            runs=self.job_files.select(lambda runs: needed_to_meter(runs, part), with_lag),
             named_jobs=self._recorded([subject.name for subject in index.packed_during(Kind.JOB, needed)]),
         )
 
@@ -240,7 +240,7 @@ class ClusterMeter:
         known = {
             job
             for job_file, own in by_job_file.items()
-            for runs in map(started, self._job_files.called([job_file]))
+            for runs in map(started, self.job_files.called([job_file]))
             for column in (runs["job"], runs["raw_id"])
             for job in column.filter(pc.is_in(column, pa.array(own))).to_pylist()
         }

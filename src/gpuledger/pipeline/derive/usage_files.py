@@ -13,12 +13,14 @@ from gpuledger.core.times import DAY_MS, Interval, hour_starts, within
 from gpuledger.ledger.catalog.files import FileEntry
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.storage.folder import Files
+from gpuledger.metering.setting_changes import Renaming
 from gpuledger.model.evidence import NAMELESS_HOST
 from gpuledger.model.settings.schema import Settings
 from gpuledger.pipeline.derive.rollups import put_usage
 
 _CARD_HOURS_A_FILE = 200_000
 _HOURS_A_FILE = (12, 6, 3, 2)
+_ROWS_AT_ONCE = 20_000
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class ChangedHours:
     everywhere: list[Interval]
     on_nodes: list[Interval]
     nodes: set[str]
+    renamings: list[Renaming]
+    """These apply to the rows that are not metered again."""
 
 
 @dataclass(frozen=True)
@@ -77,13 +81,38 @@ def write_usage(file_task: UsageFileTask) -> list[FileEntry]:
     for entry in file_task.stored:
         kept = _during(parquet.usage_from_bytes(file_task.files.content(entry)), file_task.interval)
         on_nodes = pc.and_(_in_hours(kept, changed_hours.on_nodes, day_ms), _on(kept, changed_hours.nodes))
-        tables.append(kept.filter(pc.invert(pc.or_(_in_hours(kept, changed_hours.everywhere, day_ms), on_nodes))))
+        kept = kept.filter(pc.invert(pc.or_(_in_hours(kept, changed_hours.everywhere, day_ms), on_nodes)))
+        for renaming in changed_hours.renamings:
+            kept = _rename_models(kept, renaming, day_ms)
+        tables.append(kept)
     rows = pa.concat_tables(tables or [parquet.no_usage()])
     if not len(rows) and not file_task.is_kept_empty:
         return []
     return put_usage(
         file_task.files.put, rows, file_task.cluster_id, file_task.interval, file_task.fingerprint, file_task.settings
     )
+
+
+def has_rows_to_rename(files: Files, entry: FileEntry, renaming: Renaming) -> bool:
+    """Returns whether a usage file has one of a renaming's nodes and models. A damaged file is taken to have one."""
+    if files.damage(entry):
+        return True
+    batches = parquet.usage_batches(files.content(entry), ["node", "gpu", "gpu_model", "time_us"], _ROWS_AT_ONCE)
+    return any(_find_in(renaming, rows).null_count < len(rows) for rows in batches)
+
+
+def _rename_models(usage: pa.Table, renaming: Renaming, day_ms: int) -> pa.Table:
+    which = _find_in(renaming, usage)
+    new_names = pa.array([name or None for name in renaming.names.values()], pa.string()).take(which)
+    is_renamed = pc.and_(which.is_valid(), _in_hours(usage, [renaming.during], day_ms))
+    models = pc.if_else(is_renamed, new_names, usage["gpu_model"])
+    return usage.set_column(usage.schema.get_field_index("gpu_model"), "gpu_model", models)
+
+
+def _find_in(renaming: Renaming, usage: pa.Table) -> pa.ChunkedArray:
+    """Returns the position of each row's node and model among a renaming's names, or null if they are not there."""
+    parts = (column.fill_null("") for column in (_hosts(usage), usage["gpu_model"].cast(pa.string())))
+    return pc.index_in(pc.binary_join_element_wise(*parts, "\0"), pa.array(map("\0".join, renaming.names), pa.string()))
 
 
 def _during(usage: pa.Table, interval: Interval) -> pa.Table:
@@ -100,5 +129,10 @@ def _in_hours(usage: pa.Table, intervals: list[Interval], day_ms: int) -> pa.Arr
 
 
 def _on(usage: pa.Table, nodes: set[str]) -> pa.Array:
-    host = pc.coalesce(usage["node"], pc.binary_join_element_wise(NAMELESS_HOST, usage["gpu"], ""))
-    return pc.is_in(host, pa.array(list(nodes), pa.string()))
+    return pc.is_in(_hosts(usage), pa.array(list(nodes), pa.string()))
+
+
+def _hosts(usage: pa.Table) -> pa.ChunkedArray:
+    """Returns the name that metering has for each row's node."""
+    node, card = (usage[name].cast(pa.string()) for name in ("node", "gpu"))
+    return pc.coalesce(node, pc.binary_join_element_wise(NAMELESS_HOST, card, ""))
