@@ -34,9 +34,9 @@ class Faults(LedgerBase):
 
     def node_history(self, node: str | None = None, *, cluster: str | None = None) -> list[NodeEvent]:
         """Returns the verdicts, repairs and XID errors of one node or of all, newest first."""
-        max_gap_ms = self._settings.telemetry.max_gap_ms
+        settings = self._settings
         with self._metered() as snapshot:
-            return node_history(snapshot, node, cluster, max_gap_ms)
+            return node_history(snapshot, node, cluster, settings)
 
     def repair(
         self,
@@ -56,7 +56,7 @@ class Faults(LedgerBase):
         if not times.EARLIEST_MS <= at_ms <= now_ms:
             raise InputError(f"--at {at} is not between 2015 and now. Record a repair once it is done.")
         with self._metered() as snapshot:
-            known = read_evidence(snapshot, settings.telemetry.max_gap_ms, times.FOREVER_MS)
+            known = read_evidence(snapshot, settings, times.FOREVER_MS)
         found = _find_nodes([one for one in known if cluster in (None, one.cluster)], nodes)
         card = _find_card(found, gpu) if gpu else ""
         repaired = [RepairedNode(one.cluster, one.name, bool(one.scheduler)) for one in found]

@@ -13,7 +13,7 @@ from gpuledger.model.readings import Batch
 from gpuledger.pipeline.ingest.commit import IngestWriter, Window
 from gpuledger.setup.load import read_settings
 from tests.analysis.reliability.hardware import Node, at, certify
-from tests.books.months import RATE
+from tests.books.months import RATE, amounts
 from tests.scenario import DAY, HOUR, Recording, Sacct, period, spelled, unix
 
 FLEET = """
@@ -138,6 +138,24 @@ def test_a_table_that_names_no_cluster_goes_with_the_cluster_of_its_nodes_and_ch
     assert [(row.cluster, *figures(row)) for row in ledger.reliability(TEN_HOURS).nodes] == [("hpc", 9, 1, 1)]
     assert ledger.reliability().totals.outages == 2
     assert (ledger.report().start, ledger.report().totals["held_gpu_hours"]) == (at(0), 10)
+
+
+def test_the_outage_of_a_node_that_only_the_inventory_knows_goes_with_that_nodes_cluster(books):
+    books.configure(FLEET).ingest(Sacct("hpc").run(1, 0, 10 * HOUR), outages(("n2", 1, 2, "Dead on arrival")))
+    report = books.ledger.reliability(TEN_HOURS)
+    assert ({row.cluster for row in report.nodes}, figures(report.totals)) == ({"hpc"}, (39, 1, 1))
+
+
+def test_a_table_of_outages_does_not_take_the_inventory_from_a_cluster_of_job_tables(books):
+    books.configure(
+        FLEET + 'billing.idle = "platform"\npool = [{ month = "2026-11", amount = 17280, cluster = "hpc" }]'
+    )
+    jobs = Recording(["job,team,start,end,gpus,gpu_model", f"1,a,{spelled(0)},{spelled(DAY)},2,H100"])
+    books.ingest(jobs, cluster="hpc", period=gpuledger.Period(month="2026-11"))
+    before = amounts(books.ledger.statement("2026-11"))
+    books.ingest(outages(("n2", 1, 2, "fan")))
+    assert amounts(books.ledger.statement("2026-11")) == before == {"(platform)": "17232.00", "a": "48.00"}
+    assert {row.cluster for row in books.ledger.reliability(TEN_HOURS).nodes} == {"hpc"}
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -7,14 +7,16 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
 from gpuledger.core import times
-from gpuledger.core.hostlist import short_name
+from gpuledger.core.hostlist import expand, short_name
 from gpuledger.core.times import Interval
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.nodes.fleet import NodeNames
 from gpuledger.metering.nodes.node_state import time_scraped
 from gpuledger.metering.spans import end_of, latest
 from gpuledger.model.evidence import DEFAULT_CLUSTER, NAMELESS_HOST, OUTAGE_TABLES, SPAN_GAP_MS, Facts, Kind, Span
+from gpuledger.model.settings.schema import Settings
 
 
 @dataclass
@@ -83,7 +85,7 @@ class NodeEvidence:
         return found
 
 
-def read_evidence(snapshot: Snapshot, max_gap_ms: int, until_ms: int) -> list[NodeEvidence]:
+def read_evidence(snapshot: Snapshot, settings: Settings, until_ms: int) -> list[NodeEvidence]:
     """Returns every node that any source names, with what was known of it at an instant."""
     nodes: dict[tuple[str, str], NodeEvidence] = {}
     tables: dict[str, list[Span]] = {}
@@ -92,8 +94,10 @@ def read_evidence(snapshot: Snapshot, max_gap_ms: int, until_ms: int) -> list[No
         facts = index.facts_of_kind(Kind.NODE, Kind.CARD, Kind.FAULT, Kind.HEALTH)
         tables[cluster] = facts.pop(OUTAGE_TABLES, [])
         gatherer = _Gatherer(cluster_id, cluster, facts, index.host_votes(), until_ms)
-        nodes |= {(cluster, node.name): node for node in gatherer.gather(max(max_gap_ms, SPAN_GAP_MS))}
-    for cluster in _place_outages(nodes):
+        nodes |= {
+            (cluster, node.name): node for node in gatherer.gather(max(settings.telemetry.max_gap_ms, SPAN_GAP_MS))
+        }
+    for cluster in _place_outages(snapshot, settings, nodes):
         tables[cluster] += tables[DEFAULT_CLUSTER]
     for node in nodes.values():
         node.outage_tables = tables[node.cluster]
@@ -152,19 +156,27 @@ class _Gatherer:
                 )
 
 
-def _place_outages(nodes: dict[tuple[str, str], NodeEvidence]) -> set[str]:
+def _place_outages(snapshot: Snapshot, settings: Settings, nodes: dict[tuple[str, str], NodeEvidence]) -> set[str]:
     """Moves the outages of a table that named no cluster to the one cluster that has the node. Returns those clusters.
 
     This is not done at the ingest, since the table may come before the cluster's own data (rule 6).
     """
-    named = defaultdict(list)
-    for node in nodes.values():
-        if node.cluster != DEFAULT_CLUSTER:
-            named[short_name(node.name)].append(node)
+    strays = [one for one in nodes.values() if one.cluster == DEFAULT_CLUSTER and not one.scheduler and not one.cards]
+    if not strays:
+        return set()
+    seen, declared = defaultdict(set), defaultdict(set)
+    for cluster, name in (key for key in nodes if key[0] != DEFAULT_CLUSTER):
+        seen[short_name(name)].add((cluster, name))
+    # A node that has been down since its delivery is known only to the inventory.
+    for cluster, entry in DeclaredCapacity(snapshot, settings).entries():
+        for name in expand(entry.nodes):
+            declared[short_name(name)].add((cluster, name))
+    ids = {name: cluster_id for cluster_id, name in snapshot.catalog.clusters().items()}
     clusters = set()
-    for key, node in list(nodes.items()):
-        homes = named.get(short_name(node.name), [])
-        if node.cluster == DEFAULT_CLUSTER and not node.scheduler and not node.cards and len(homes) == 1:
-            homes[0].health += nodes.pop(key).health
-            clusters.add(homes[0].cluster)
+    for node in strays:
+        homes = seen[short_name(node.name)] or declared[short_name(node.name)]
+        if len(homes) == 1 and (home := min(homes))[0] in ids.keys() - {DEFAULT_CLUSTER}:
+            del nodes[node.cluster, node.name]
+            nodes.setdefault(home, NodeEvidence(ids[home[0]], *home)).health += node.health
+            clusters.add(home[0])
     return clusters

@@ -27,7 +27,7 @@ _MAY_HIDE_A_FATAL_XID = (45, RECOVERY_ACTION_XID, *NVLINK_5_XIDS)
 
 def read_health(snapshot: Snapshot, settings: Settings, at_ms: int, since_ms: int = BEGINNING_MS) -> HealthReport:
     """Returns each GPU node's health as it was known at an instant, without what was over before `since_ms`."""
-    nodes = read_evidence(snapshot, settings.telemetry.max_gap_ms, at_ms)
+    nodes = read_evidence(snapshot, settings, at_ms)
     nodes = [node for node in nodes if node.cards or node.health or node.spans("verdict") or node.spans("repair")]
     by_node = defaultdict(list)
     for fault in find_faults(snapshot, nodes, settings, at_ms):
@@ -123,11 +123,11 @@ def hidden_xid_findings(nodes: Iterable[NodeEvidence], period: Interval) -> Iter
             )
 
 
-def node_history(snapshot: Snapshot, node: str | None, cluster: str | None, max_gap_ms: int) -> list[NodeEvent]:
+def node_history(snapshot: Snapshot, node: str | None, cluster: str | None, settings: Settings) -> list[NodeEvent]:
     """Returns the certification verdicts, the repairs and the XIDs, fatal or not, with the newest first."""
     wanted: Sequence[NodeEvidence] = [
         one
-        for one in read_evidence(snapshot, max_gap_ms, FOREVER_MS)
+        for one in read_evidence(snapshot, settings, FOREVER_MS)
         if cluster in (None, one.cluster) and (node is None or short_name(one.name) == short_name(node))
     ]
     events = (event for one in wanted for event in _events(one))

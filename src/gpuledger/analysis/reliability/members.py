@@ -1,10 +1,10 @@
 """Finds the GPU nodes of a period, and for which time some source would have shown their outages."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gpuledger.analysis.reliability.evidence import NodeEvidence
+from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
 from gpuledger.core import times
 from gpuledger.core.hostlist import expand, short_name
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, Interval
@@ -40,7 +40,7 @@ def find_members(
     snapshot: Snapshot, settings: Settings, nodes: Sequence[NodeEvidence], period: Interval
 ) -> Iterator[Member]:
     """Yields the nodes that have GPUs by any source, or by the inventory. Slurm and Kubernetes list others too."""
-    declared, used = _declared(snapshot, settings, nodes, period), _models_in_use(snapshot, period)
+    declared, used = _declared(snapshot, settings, period), _models_in_use(snapshot, period)
     known = {(node.cluster_id, short_name(node.name)) for node in nodes}
     clusters = snapshot.catalog.clusters()
     tables = {node.cluster_id: node.outage_tables for node in nodes}
@@ -80,20 +80,15 @@ def find_members(
 
 
 def _declared(
-    snapshot: Snapshot, settings: Settings, nodes: Sequence[NodeEvidence], period: Interval
+    snapshot: Snapshot, settings: Settings, period: Interval
 ) -> dict[tuple[int, str], tuple[str, list[InventoryEntry]]]:
-    """Returns each declared node's name and entries, by its cluster and its short name."""
-    ids, names = snapshot.catalog.cluster_ids(), defaultdict(set)
-    for node in nodes:
-        names[node.cluster_id].add(short_name(node.name))
+    """Returns each declared node's name and entries, by the cluster that bills have it in and by its short name."""
+    ids = snapshot.catalog.cluster_ids()
     found: dict[tuple[int, str], tuple[str, list[InventoryEntry]]] = {}
-    for entry in settings.inventory:
-        own = {short_name(name): name for name in expand(entry.nodes)}
-        with_most = max(((len(own.keys() & known), -one) for one, known in names.items()), default=None)
-        cluster_id = ids.get(entry.cluster) if entry.cluster else with_most and -with_most[1]
-        if cluster_id and times.overlap_ms(times.dates_interval(entry.start, entry.until, settings.zone), period):
-            for short, name in own.items():
-                found.setdefault((cluster_id, short), (name, []))[1].append(entry)
+    for cluster, entry in DeclaredCapacity(snapshot, settings).entries():
+        if cluster in ids and times.overlap_ms(times.dates_interval(entry.start, entry.until, settings.zone), period):
+            for name in expand(entry.nodes):
+                found.setdefault((ids[cluster], short_name(name)), (name, []))[1].append(entry)
     return found
 
 

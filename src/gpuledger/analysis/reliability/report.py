@@ -59,7 +59,7 @@ class _Harm:
 def build_report(biller: Biller, period: Interval | None, all_data: Interval, where: Filter) -> ReliabilityReport:
     """Returns the report for a period of whole hours, or with None for `all_data` and all outages in tables."""
     settings, now_ms = biller.pricing.settings, biller.pricing.now_ms
-    nodes = read_evidence(biller.snapshot, settings.telemetry.max_gap_ms, now_ms)
+    nodes = read_evidence(biller.snapshot, settings, now_ms)
     period = period or _with_tables(all_data, nodes, biller)
     faults = find_faults(biller.snapshot, nodes, settings, now_ms)
     return _Report(biller, period, nodes, faults).build(where)
@@ -264,7 +264,8 @@ class _Report:
                 "availability",
                 f"Only a table of outages names {counted(len(only_in_table), 'node')} ({some_of(only_in_table)}). If "
                 "nodes that never failed are missing from the ledger, availability and MTBF are too low.",
-                "Declare all nodes under [[inventory]], which also gives their GPUs and racks.",
+                "Declare all nodes under [[inventory]], which also gives their GPUs and racks. If they are there, "
+                "check the table's spelling, or retract it and ingest it with --cluster.",
             )
         if 0 < (unpriced := sum(one.cost is None for one in outages)) < len(outages):
             message = f"The cost leaves out {counted(unpriced, 'outage')} of nodes with no rate or of unknown size."

@@ -49,8 +49,7 @@ class NodeTimelineQuery(PeriodQuery[Timeline]):
             return [line for line in lines if self.cluster in (None, line.cluster) and context.includes_team(line.team)]
 
         own = read(timeline.step_of(during), *timeline.HOLDER_KEYS)
-        max_gap_ms = context.settings.telemetry.max_gap_ms
-        events = node_history(snapshot, self.node, self.cluster, max_gap_ms) if sees_fleet else []
+        events = node_history(snapshot, self.node, self.cluster, context.settings) if sees_fleet else []
         if not own and not events:
             raise NotFound(f"There is no usage of a node {self.node!r} in this period. A report by node lists them.")
         whole = timeline.build_timeline(

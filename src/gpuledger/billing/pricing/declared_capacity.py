@@ -12,6 +12,7 @@ import numpy as np
 from gpuledger.core import times
 from gpuledger.core.hostlist import expand, short_name
 from gpuledger.core.times import Interval
+from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.catalog.index import Index
 from gpuledger.ledger.query.usage import BUCKET, UsageFiles
 from gpuledger.ledger.store import Snapshot
@@ -175,6 +176,8 @@ class DeclaredCapacity:
     def _by_cluster(self) -> dict[str, list[_Declared]]:
         """The declared nodes of each cluster."""
         known = {name: self._nodes_of(cluster_id) for name, cluster_id in self._ids.items()}
+        # A cluster that has only a table of outages, or whose ingests were retracted, must not draw the fleet to it.
+        known = {name: nodes for name, nodes in known.items() if nodes or self._has_records(self._ids[name])} or known
         by_cluster: dict[str, list[_Declared]] = {}
         for entry in self._settings.inventory:
             nodes = expand(entry.nodes)
@@ -184,6 +187,10 @@ class DeclaredCapacity:
                 _Declared(own.get(n) or own.get(short_name(n), n), entry) for n in nodes
             )
         return by_cluster
+
+    def _has_records(self, cluster_id: int) -> bool:
+        has_cover = self._snapshot.index(cluster_id).has_any(Kind.SCHEDULER)
+        return has_cover or bool(self._snapshot.catalog.files(FileKind.RUNS, cluster_id=cluster_id))
 
     def _nodes_of(self, cluster_id: int) -> dict[str, str]:
         """Returns a map from each name that the inventory may use for a node to the node's name in the ledger."""

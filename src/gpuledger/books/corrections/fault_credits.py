@@ -96,7 +96,7 @@ def accept_credits(transaction: Transaction, pricing: Pricing, period: Interval,
 
 def _propose(biller: Biller, period: Interval) -> tuple[list[_Proposal], list[Finding]]:
     snapshot, settings, now_ms = biller.snapshot, biller.pricing.settings, biller.pricing.now_ms
-    nodes = read_evidence(snapshot, settings.telemetry.max_gap_ms, now_ms)
+    nodes = read_evidence(snapshot, settings, now_ms)
     faults = find_faults(snapshot, nodes, settings, now_ms)
     months = list(times.months_over(*period, settings.zone))
     proposals, affected = [], []
