@@ -13,13 +13,14 @@ from msgspec.structs import replace
 
 from gpuledger.analysis.usage.reassignment_notes import describe_reassignments
 from gpuledger.billing.pricing import costs, measures
+from gpuledger.billing.pricing.parts import suits_parts
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.books.adjustments import biller_as_closed
 from gpuledger.core import times
 from gpuledger.core.errors import LedgerError
 from gpuledger.ledger.store import Snapshot, Transaction
-from gpuledger.model.measures import holder_measures_in
+from gpuledger.model.measures import Measure, holder_measures_in
 from gpuledger.model.results.statements import Statement, TeamSummary
 from gpuledger.model.results.workload_costs import Spender, WorkloadCost, WorkloadCosts, split_workloads
 
@@ -38,6 +39,12 @@ _KEYS = (
     "cost_centre",
 )
 _MEASURES = holder_measures_in(WorkloadCost.__struct_fields__)
+_BILLED_SERVICE_UNITS = Measure(
+    "billed_service_units",
+    "The service units that a rate is for.",
+    ("service_unit_us",),
+    lambda units_us: round(units_us / times.HOUR_US, 6),
+)
 _MOST_LISTED = 10
 _MOST_USERS_OF_A_JOB = 3
 
@@ -95,32 +102,34 @@ def _price_workloads(biller: Biller, month: str) -> Iterator[WorkloadCost]:
     # Each team's cost is rounded among the whole fleet's, as it is on the statement.
     fleet = measures.grouped(biller.charges(interval, ["team"]).held, ["team"])
     units_of_team = dict(zip(fleet, costs.shares_of_cost(fleet.values()), strict=True))
-    held = (one for one in biller.lines(interval, ["team", *_KEYS]) if one.team is not None and one.in_books)
+    whole_keys, part_keys = ([key for key in _KEYS if suits_parts(key) is wanted] for wanted in (False, True))
+    lines = biller.lines(interval, ["team", *whole_keys], part_keys=part_keys)
+    held = (one for one in lines if one.team is not None and one.in_books)
     for (team,), usages in measures.grouped(held, ["team"]).items():
-        groups = measures.grouped(usages, _KEYS)
-        shares = costs.shares_of_cost(groups.values(), units_of_team[team,])
-        hours = measures.compute_for_each(_MEASURES, groups.values())
+        columns = measures.priced_columns(usages, _KEYS, _MEASURES, settings.currency, units_of_team[team,])
+        keys = list(zip(*(columns[key] for key in _KEYS), strict=True))
+        columns["note"] = map(_find_notes(usages).get, keys)
+        columns["billed_service_units"] = map(_sum_billed_service_units(usages, settings.currency).get, keys)
         rows = [
-            WorkloadCost(
-                team=team or "",
-                **dict(zip(_KEYS, key, strict=True)),  # type: ignore[arg-type]
-                **used,
-                cost=costs.money_if_priced(units, own, settings.currency),
-                note=_note_of(own),
-                billed_service_units=_billed_service_units(own),
-            )
-            for (key, own), used, units in zip(groups.items(), hours, shares, strict=True)
+            WorkloadCost(team=team or "", **dict(zip(columns, row, strict=True)))
+            for row in zip(*columns.values(), strict=True)
         ]
         yield from sorted(rows, key=lambda row: (row.cost or 0, row.held_gpu_hours), reverse=True)
 
 
-def _billed_service_units(usages: Sequence[PricedUsage]) -> float | None:
-    known = [usage.service_unit_us for usage in usages if usage.in_service_units and usage.service_unit_known_us]
-    return round(sum(known) / times.HOUR_US, 6) if known else None
+def _sum_billed_service_units(usages: Sequence[PricedUsage], currency: str) -> dict[measures.Key, float]:
+    known = [usage for usage in usages if usage.in_service_units and usage.service_unit_known_us]
+    columns = measures.priced_columns(known, _KEYS, [_BILLED_SERVICE_UNITS], currency, None)
+    keys = zip(*(columns[key] for key in _KEYS), strict=True)
+    return dict(zip(keys, columns[_BILLED_SERVICE_UNITS.name], strict=True))
 
 
-def _note_of(usages: Sequence[PricedUsage]) -> str | None:
-    return " ".join(describe_reassignments(usages)) if any(usage.reassigned for usage in usages) else None
+def _find_notes(usages: Sequence[PricedUsage]) -> dict[measures.Key, str]:
+    reassigned: dict[measures.Key, list[PricedUsage]] = {}
+    for usage in usages:
+        for key in measures.keys_of_rows(usage, _KEYS) if usage.reassigned else ():
+            reassigned.setdefault(key, []).append(usage)
+    return {key: " ".join(describe_reassignments(own)) for key, own in reassigned.items()}
 
 
 def _with_spenders(summary: TeamSummary, rows: Sequence[WorkloadCost]) -> TeamSummary:

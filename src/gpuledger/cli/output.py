@@ -49,13 +49,20 @@ def show(view: View, output: Format, all_findings: bool = True) -> None:
             sys.stdout.reconfigure(encoding="utf-8", errors="replace")
         writer = csv.writer(sys.stdout, lineterminator="\n")
         writer.writerow(map(_csv_cell, view.columns))
-        writer.writerows([_csv_cell(row[column]) for column in view.columns] for row in view.rows)
+        columns = zip(*([row[column] for column in view.columns] for row in view.rows), strict=True)
+        writer.writerows(zip(*map(_csv_column, columns), strict=True))
         print_findings(console(stderr=True), view.findings, all_findings)
     else:
         terminal = console()
         view.table(terminal)
         print_findings(terminal, view.findings, all_findings)
     sys.stdout.flush()
+
+
+def _csv_column(values: Sequence[object]) -> Sequence[object]:
+    # Most columns of a large result are numbers, which need no look at each cell.
+    has_text = any(issubclass(kind, str) for kind in set(map(type, values)))
+    return list(map(_csv_cell, values)) if has_text else values
 
 
 def _csv_cell(value: object) -> object:

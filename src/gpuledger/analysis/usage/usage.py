@@ -16,10 +16,11 @@ from gpuledger.analysis.usage.run_findings import run_findings
 from gpuledger.billing.pricing import costs, measures
 from gpuledger.billing.pricing.exported_metadata import find_unseen_keys
 from gpuledger.billing.pricing.keys import Filter
+from gpuledger.billing.pricing.parts import suits_parts
 from gpuledger.billing.pricing.pool_findings import energy_findings, pool_findings
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller, rounded_totals
-from gpuledger.billing.pricing.reader import DAYS, Pricing
+from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.billing.rules import models
 from gpuledger.billing.rules.apportion import as_money, as_rate
 from gpuledger.core import times
@@ -61,9 +62,9 @@ def build_report(biller: Biller, period: Interval, layout: ReportLayout) -> Repo
     settings, where = pricing.settings, layout.where
     order = sort_order(layout.by, layout.sort)
     keys = [*layout.by, *where.keys]
-    if "day" not in where.keys and "hour" not in keys and not involves_departments(keys):
-        keys = [DAYS if key == "day" else key for key in keys]
-    charges, now_ms = biller.charges(period, keys), pricing.now_ms
+    # The filter, and the rounding by department, go by whole groups.
+    parts = [key for key in layout.by if suits_parts(key) and key not in where.keys and not involves_departments(keys)]
+    charges, now_ms = biller.charges(period, [key for key in keys if key not in parts], parts), pricing.now_ms
     everything = charges.fleet
     lines = _apply_filter(everything, where)
     held = measures.with_status(lines, Status.HELD)

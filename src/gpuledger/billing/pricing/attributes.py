@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from gpuledger.billing.pricing.node_labels import LABELLED_WITHIN_MS
 from gpuledger.core.times import HOUR_MS, Interval
+from gpuledger.ledger.catalog.index import Index
 from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.holdings import dated_labels
@@ -40,9 +41,11 @@ class Attributes:
 
     def __init__(self, snapshot: Snapshot, during: Interval, max_gap_ms: int) -> None:
         self._snapshot, self._during, self._max_gap_ms = snapshot, during, max_gap_ms
+        self._with_margin = during[0] - HOUR_MS, during[1]
         self._labels_in = cache(json.loads)
         self._run_values = cache(self._read_run_values)
         self._owners = cache(self._list_owners)
+        self._may_have = cache(self._search_labels)
 
     def of_workload(self, key: str, workload: WorkloadId, at_ms: int) -> str | None:
         """Returns a key's value at an instant, for a pod or for a job that only labels name."""
@@ -57,6 +60,8 @@ class Attributes:
         cluster_id, _, name, uid = workload
         if key in _RUN_KEYS:
             return self._run_values(key)[cluster_id].get(uid)
+        if not self._jobs_have_attributes:
+            return None
         # Labels on an exporter's series are kept under the id in `hpc_job`, which may be either of a run's.
         ids = dict.fromkeys((name, uid.partition("@")[0]))
         return next(filter(None, (self.of_workload(key, (cluster_id, "", job, ""), at_ms) for job in ids)), None)
@@ -108,9 +113,19 @@ class Attributes:
 
     def some_pod_may_have(self, keys: Iterable[str]) -> bool:
         """Tells, without reading the workloads, whether any may have one of these labels or annotations itself."""
-        names, during = [stored_name(key) for key in keys], (self._during[0] - HOUR_MS, self._during[1])
-        indexes = map(self._snapshot.index, self._snapshot.catalog.clusters())
-        return any(index.has_workload_with(names, during) for index in indexes)
+        return self._may_have(tuple(map(stored_name, keys)))
+
+    def _search_labels(self, names: Sequence[str]) -> bool:
+        return any(index.has_workload_with(names, self._with_margin) for index in self._indexes)
+
+    @cached_property
+    def _jobs_have_attributes(self) -> bool:
+        """Whether an exporter's labels say more of any job than when it ran."""
+        return any(index.has_job_with_attributes(self._with_margin) for index in self._indexes)
+
+    @property
+    def _indexes(self) -> Iterator[Index]:
+        return map(self._snapshot.index, self._snapshot.catalog.clusters())
 
     def owner(self, cluster_id: int, row: WorkloadRow) -> str | None:
         """Returns what the user submitted, such as `PyTorchJob/llama`, or None for a pod that nothing owns."""
@@ -238,7 +253,7 @@ class Attributes:
     def _workloads(self) -> dict[WorkloadId, list[WorkloadRow]]:
         found: dict[WorkloadId, list[WorkloadRow]] = {}
         for cluster_id in self._snapshot.catalog.clusters():
-            rows = self._snapshot.index(cluster_id).workloads_during((self._during[0] - HOUR_MS, self._during[1]))
+            rows = self._snapshot.index(cluster_id).workloads_during(self._with_margin)
             for row in sorted(rows, key=lambda row: (row.from_ms, row.basis, row.start_ms or 0)):
                 found.setdefault((cluster_id, row.namespace, row.workload, row.uid), []).append(row)
         return found

@@ -54,11 +54,19 @@ class KeyLookup:
         """Returns the usage columns that a query must group by to know the values of these keys.
 
         A job's user and partition are columns, so only a ledger whose pods name theirs is read by workload for them.
+        Likewise, a label that only namespaces have is read by namespace.
         """
-        columns, pods = columns_for(keys), self._pod_keys
-        if ("user" in keys and pods.pods_name_users) or ("queue" in keys and pods.pods_name_queues):
+        pods = self._pod_keys
+        columns = columns_for("namespace" if self._is_of_namespaces(key) else key for key in keys)
+        names_pods = ("user" in keys and pods.pods_name_users) or ("queue" in keys and pods.pods_name_queues)
+        if names_pods or columns & {"workload", "uid"}:
             columns |= {"workload", "uid"}
         return columns
+
+    def _is_of_namespaces(self, key: str) -> bool:
+        if key.startswith((LABEL_PREFIX, ANNOTATION_PREFIX)):
+            return not self._attributes.some_pod_may_have([key])
+        return key.startswith(NAMESPACE_LABEL_PREFIX)
 
     @property
     def attributes(self) -> Attributes:
@@ -71,7 +79,7 @@ class KeyLookup:
             return self._user
         if key.startswith(NODE_LABEL_PREFIX):
             return lambda group: self.node_labels.value(group["cluster"], group["node"], key, group[BUCKET])
-        if key.startswith(NAMESPACE_LABEL_PREFIX):
+        if self._is_of_namespaces(key):
             return lambda group: self._of_namespace(key, group)
         if origin is Origin.COLUMN:
             return _column(key)
@@ -104,10 +112,11 @@ class KeyLookup:
             changes |= {times.midnight_ms(day, self._settings.zone) for day in dates if day}
         if "parent_account" in keys:
             changes |= self._attributes.account_changes_ms()
-        if labels := [key for key in keys if key.startswith((LABEL_PREFIX, ANNOTATION_PREFIX))]:
+        of_namespaces = {key for key in keys if self._is_of_namespaces(key)}
+        if labels := [key for key in {*keys} - of_namespaces if key.startswith((LABEL_PREFIX, ANNOTATION_PREFIX))]:
             changes |= self._attributes.label_changes_ms(labels)
-        if labels := [key for key in keys if key.startswith(NAMESPACE_LABEL_PREFIX)]:
-            changes |= self._attributes.namespace_changes_ms(labels)
+        if of_namespaces:
+            changes |= self._attributes.namespace_changes_ms(of_namespaces)
         if "user" in keys:
             changes |= self._pod_keys.user_changes_ms()
         for key in keys:

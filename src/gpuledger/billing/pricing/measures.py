@@ -2,8 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import repeat
 from operator import attrgetter
 from typing import Any, cast
+
+import numpy as np
 
 from gpuledger.billing.pricing.costs import money_if_priced, unit_costs
 from gpuledger.billing.pricing.priced_usage import PricedUsage
@@ -13,7 +16,6 @@ from gpuledger.model.measures import (
     FLEET_ENERGY,
     HEALTH_MEASURES,
     HOLDER_MEASURES,
-    HOLDER_SUMS,
     FleetMeasures,
     HealthMeasures,
     HolderMeasures,
@@ -27,6 +29,7 @@ from gpuledger.model.usage import PEAK_COLUMNS, Status
 
 # The values of a row's keys, in the order of the keys.
 Key = tuple[str | None, ...]
+_MOST_IN_INT64 = 2**63 - 1
 
 
 def total(lines: Iterable[PricedUsage], column: str) -> int:
@@ -119,48 +122,62 @@ def priced_rows(
 
     The rows' costs add up to `cost`, in minor units, which is by default their exact sum, rounded (rule 17).
     """
-    # A report can have tens of thousands of rows, so the work is done a column at a time.
-    unit_cost_at, denominator = unit_costs(held)
-    # An entry is one group of usage or, if the group is split by day, one of its days.
-    whole = [line for line in held if not line.daily]
+    return cast(list[ReportRow], _as_rows(priced_columns(held, keys, HOLDER_MEASURES, currency, cost)))
+
+
+def priced_columns(
+    held: Sequence[PricedUsage], keys: Sequence[str], measures: Sequence[Measure], currency: str, cost: int | None
+) -> dict[str, Iterable[Any]]:
+    """Returns the columns of such rows, for any of a holder's measures. The rows are in the order of their keys."""
+    # An entry is one group of usage or, if the group is split, one of its parts.
+    whole, split = [line for line in held if not line.parts], [line for line in held if line.parts]
     entry_keys = [line.values_of(keys) for line in whole]
-    entry_sums = {name: list(map(attrgetter(name), whole)) for name in HOLDER_SUMS}
-    entry_costs = [line.priced_us * unit_cost_at[id(line.unit_price)] for line in whole]
-    priced_keys = {key for key, line in zip(entry_keys, whole, strict=True) if line.unit_price is not None}
-    for line in held:
-        if line.daily:
-            own_keys, unit_cost = _keys_by_day(line, keys, line.daily.days), unit_cost_at[id(line.unit_price)]
-            entry_keys += own_keys
-            for name, values in entry_sums.items():
-                values += line.daily.sums[name]
-            priced = line.daily.sums["service_unit_us" if line.in_service_units else "billed_us"]
-            entry_costs += [priced_us * unit_cost for priced_us in priced]
-            if line.unit_price is not None:
-                priced_keys.update(own_keys)
+    sizes = [1] * len(whole)
+    for line in split:
+        entry_keys += (own := keys_of_rows(line, keys))
+        sizes.append(len(own))
+    ordered = in_key_order(dict.fromkeys(entry_keys))
+    row_of_key = {key: row for row, key in enumerate(ordered)}
+    row_of_entry = np.fromiter(map(row_of_key.__getitem__, entry_keys), np.int64, len(entry_keys))
 
-    # Most rows have one entry. So each row starts from one of its entries, and only the others have to be added.
-    entry_of_key = {key: entry for entry, key in enumerate(entry_keys)}
-    ordered = in_key_order(entry_of_key)
-    starting_entries = [entry_of_key[key] for key in ordered]
-    others = []
-    if len(ordered) < len(entry_keys):
-        row_of_key = {key: row for row, key in enumerate(ordered)}
-        others = [(row_of_key[key], entry) for entry, key in enumerate(entry_keys) if entry != entry_of_key[key]]
+    def sum_by_row(values: np.ndarray) -> list[Any]:
+        totals = np.zeros(len(ordered), values.dtype)
+        np.add.at(totals, row_of_entry, values)
+        return cast(list[Any], totals.tolist())
 
-    def sum_by_row(values: Sequence[Any]) -> list[Any]:
-        totals = [values[entry] for entry in starting_entries]
-        for row, entry in others:
-            totals[row] += values[entry]
-        return totals
+    def for_each_entry(of_lines: list[Any], dtype: type) -> np.ndarray:
+        return np.repeat(np.array(of_lines, dtype), sizes)
 
-    sums = {name: sum_by_row(values) for name, values in entry_sums.items()}
-    shares, digits = apportion(sum_by_row(entry_costs), cost, denominator), minor_digits(currency)
+    lines = [*whole, *split]
+    unit_cost_at, denominator = unit_costs(held)
+    # A unit cost has a large denominator, so the products are Python's integers.
+    unit_cost = for_each_entry([unit_cost_at[id(line.unit_price)] for line in lines], object)
+    shares = apportion(sum_by_row(_sums_of_entries(whole, split, "priced_us") * unit_cost), cost, denominator)
+    prices = sum_by_row(for_each_entry([line.unit_price is not None for line in lines], np.int64))
+    sums = {name: sum_by_row(_sums_of_entries(whole, split, name)) for name in sums_for(measures)}
     columns: dict[str, Iterable[Any]] = {name: [key[place] for key in ordered] for place, name in enumerate(keys)}
-    columns |= _measure_columns(HOLDER_MEASURES, sums)
-    columns["cost"] = [
-        as_money(share, digits) if key in priced_keys else None for key, share in zip(ordered, shares, strict=True)
-    ]
-    return cast(list[ReportRow], _as_rows(columns))
+    columns |= _measure_columns(measures, sums)
+    digits = minor_digits(currency)
+    columns["cost"] = [as_money(share, digits) if count else None for share, count in zip(shares, prices, strict=True)]
+    return columns
+
+
+def keys_of_rows(line: PricedUsage, keys: Sequence[str]) -> list[Key]:
+    """Returns the key of the row that some usage goes into or, if it is split, that of each of its parts."""
+    if not (parts := line.parts):
+        return [line.values_of(keys)]
+    count = len(parts.sums["time_us"])
+    columns = (parts.values[key] if key in parts.values else repeat(line.values[key], count) for key in keys)
+    return list(zip(*columns, strict=True))
+
+
+def _sums_of_entries(whole: Sequence[PricedUsage], split: Sequence[PricedUsage], name: str) -> np.ndarray:
+    """Returns one sum of each whole group and then of each part, in a type in which they add up exactly."""
+    own = list(map(attrgetter(name), whole))
+    together = sum(own) + total(split, name)
+    dtype = np.int64 if isinstance(together, int) and together <= _MOST_IN_INT64 else object
+    of_parts = (line.parts.sums[line.priced_sum if name == "priced_us" else name] for line in split if line.parts)
+    return np.concatenate([np.array(own, dtype), *of_parts], dtype=dtype, casting="unsafe")
 
 
 def _measure_columns(
@@ -173,10 +190,3 @@ def _measure_columns(
 def _as_rows(columns: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
     # Passing `strict` to the inner zip would cost time on every row.
     return [dict(zip(columns, row)) for row in zip(*columns.values(), strict=True)]  # noqa: B905
-
-
-def _keys_by_day(line: PricedUsage, keys: Sequence[str], days: Sequence[str]) -> list[Key]:
-    """Returns the key of the row that each day of the usage goes into."""
-    place = keys.index("day")
-    before, after = line.values_of(keys[:place]), line.values_of(keys[place + 1 :])
-    return [(*before, day, *after) for day in days]

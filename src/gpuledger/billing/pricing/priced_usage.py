@@ -8,6 +8,8 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from gpuledger.billing.rules.bookings import Booking
 from gpuledger.billing.rules.supplies import Supply
 from gpuledger.core.times import HOUR_US
@@ -16,12 +18,13 @@ from gpuledger.model.settings.schema import Billing, Rate, TeamRule
 from gpuledger.model.usage_group import UsageGroup
 
 
-class DailySums(NamedTuple):
-    """The sums of a group's held time, split by local day."""
+class Parts(NamedTuple):
+    """A group's held time, split by some keys that make no difference to its team or its price."""
 
-    days: Sequence[str]
-    sums: Mapping[str, Sequence[Any]]
-    """Each sum that a holder's measures need has one value for each of `days`."""
+    values: Mapping[str, Sequence[str | None]]
+    """Each of those keys has a value for each part."""
+    sums: Mapping[str, np.ndarray]
+    """Each sum that a holder's measures need has a value for each part: an int64, or any number in Python."""
 
 
 class Ruling(NamedTuple):
@@ -81,8 +84,8 @@ class PricedUsage(UsageGroup):
     reassigned: Reassigned | None = None
     refunded_price: Fraction | None = None
     """For refunded usage, whose `price` is 0, the price that it would have had."""
-    daily: DailySums | None = None
-    """Held time has this if the key `DAYS` was asked for."""
+    parts: Parts | None = None
+    """Held time has this if parts were asked for."""
     in_service_units = False
     """Whether the rate is for a service unit, and not for a billed GPU-hour."""
 
@@ -124,6 +127,11 @@ class PricedUsage(UsageGroup):
     def priced_us(self) -> int:
         """The amount of what the rate is for: billed time, or service units."""
         return self.service_unit_us if self.in_service_units else self.billed_us
+
+    @property
+    def priced_sum(self) -> str:
+        """The name of the sum that `priced_us` is."""
+        return "service_unit_us" if self.in_service_units else "billed_us"
 
     @property
     def price(self) -> Fraction | None:

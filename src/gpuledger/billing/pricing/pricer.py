@@ -101,9 +101,10 @@ class Biller:
         more_sums: Sequence[str] = (),
         workloads: Sequence[WorkloadId] | None = None,
         nodes: Sequence[str] | None = None,
+        part_keys: Sequence[str] = (),
     ) -> Iterator[PricedUsage]:
         """Yields the priced usage of the stored rows, without the capacity that only the inventory declares."""
-        reader = UsageReader(self.snapshot, self.pricing, during, keys, self.row_filter(during))
+        reader = UsageReader(self.snapshot, self.pricing, during, keys, self.row_filter(during), part_keys)
         lines = reader.read(more_sums, workloads, nodes)
         if self._teams is not None:
             lines = (line for line in lines if line.team in self._teams)
@@ -127,23 +128,30 @@ class Biller:
         row_filter = UsageReader(self.snapshot, self.pricing, month, ()).costliest_workloads(count, self._apply_pools)
         return self._apply_pools(UsageReader(self.snapshot, self.pricing, month, keys, row_filter).read())
 
-    def charges(self, during: Interval, keys: Sequence[str]) -> Charges:
+    def charges(self, during: Interval, keys: Sequence[str], part_keys: Sequence[str] = ()) -> Charges:
         """Returns the whole fleet's charges. With `teams`, only the usage of those teams is grouped by `keys`."""
         if self._teams is None:
-            return self._read_charges(during, keys)
+            return self._read_charges(during, keys, part_keys)
         coarse = self._charges_by_team(during)
-        if {*keys} <= {*self._coarse_keys}:
+        if {*keys} <= {*self._coarse_keys} and not part_keys:
             return coarse
         others = [line for line in coarse.fleet if line.team not in self._teams]
-        return replace(coarse, fleet=[*others, *self.lines(during, keys)])
+        return replace(coarse, fleet=[*others, *self.lines(during, keys, part_keys=part_keys)])
+
+    def unknown_time(self, during: Interval, keys: Sequence[str]) -> list[PricedUsage]:
+        """Returns the fleet's unknown time in a period that has data, without reading its other usage by the keys."""
+        stored = UsageReader(self.snapshot, self.pricing, during, keys, {"status": [Status.UNKNOWN.value]}).read()
+        declared = UsageReader(self.snapshot, self.pricing, during, keys).read_declared(self._until_ms)
+        return with_status([*stored, *declared], Status.UNKNOWN)
 
     def _charges_by_team(self, during: Interval) -> Charges:
         if during not in self._coarse_charges:
             self._coarse_charges[during] = self._read_charges(during, self._coarse_keys)
         return self._coarse_charges[during]
 
-    def _read_charges(self, during: Interval, keys: Sequence[str]) -> Charges:
-        fleet, zone = self._read_fleet(during, keys), self._settings.zone
+    def _read_charges(self, during: Interval, keys: Sequence[str], part_keys: Sequence[str] = ()) -> Charges:
+        zone = self._settings.zone
+        fleet = self._read_usage_and_inventory(during, keys, part_keys) if part_keys else self._read_fleet(during, keys)
         bounded = max(during[0], times.EARLIEST_MS), min(during[1], self._until_ms)
         unused: list[PricedUsage] = []
         divisions: list[tuple[str, Division]] = []
@@ -251,8 +259,10 @@ class Biller:
             lines += self.shared.get(key, partial(self._read_usage_and_inventory, piece, _IMPLIED_KEYS))
         return lines
 
-    def _read_usage_and_inventory(self, during: Interval, keys: Sequence[str]) -> list[PricedUsage]:
-        reader = UsageReader(self.snapshot, self.pricing, during, keys)
+    def _read_usage_and_inventory(
+        self, during: Interval, keys: Sequence[str], part_keys: Sequence[str] = ()
+    ) -> list[PricedUsage]:
+        reader = UsageReader(self.snapshot, self.pricing, during, keys, part_keys=part_keys)
         lines = list(reader.read())
         if lines or times.within([during], self.snapshot.catalog.ingested()):
             lines += reader.read_declared(self._until_ms)

@@ -4,7 +4,7 @@ The rows are grouped just finely enough for the keys that were asked for and the
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as replace_fields
 from datetime import date
@@ -15,27 +15,30 @@ from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any
 
+import pyarrow as pa
 from msgspec.structs import replace
 
 from gpuledger.billing.pricing.alike_nodes import AlikeNodes
+from gpuledger.billing.pricing.alike_workloads import pick_alike
 from gpuledger.billing.pricing.attributes import WorkloadId
 from gpuledger.billing.pricing.costliest import pick_costliest
 from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
-from gpuledger.billing.pricing.key_lookup import KeyLookup, format_time_key
+from gpuledger.billing.pricing.key_lookup import Group, KeyLookup, format_time_key
+from gpuledger.billing.pricing.parts import PartReader
 from gpuledger.billing.pricing.payers import Payers
-from gpuledger.billing.pricing.priced_usage import DailySums, PricedUsage, Reassigned, Ruling
+from gpuledger.billing.pricing.priced_usage import PricedUsage, Reassigned, Ruling
 from gpuledger.billing.pricing.reassigned import ReassignedWorkloads
 from gpuledger.billing.pricing.service_units import SERVICE_UNIT_SUMS, ServiceUnits
 from gpuledger.billing.pricing.splits import split_by_cost_centre
 from gpuledger.billing.rules import models
 from gpuledger.billing.rules.cost_centres import CostCentres
-from gpuledger.billing.rules.rules import Rules
+from gpuledger.billing.rules.rules import Rules, classify_values
 from gpuledger.billing.rules.supplies import Supplies, Supply, reads_node
 from gpuledger.core import times
 from gpuledger.core.money import minor_digits
 from gpuledger.core.times import BEGINNING_MS, EARLIEST_MS, Interval
 from gpuledger.ledger.catalog.files import FileKind
-from gpuledger.ledger.query.planner import HOLDER_COLUMNS, RowFilter
+from gpuledger.ledger.query.planner import HOLDER_COLUMNS, PARTS, RowFilter
 from gpuledger.ledger.query.usage import BUCKET, UsageFiles, UsageQuery
 from gpuledger.ledger.reassignments import reassignments_in_force
 from gpuledger.ledger.store import Snapshot
@@ -55,8 +58,6 @@ _SUMS = (
     "disowned_us",
     "listed_us",
 )
-# As a key, this asks for `PricedUsage.daily`, which takes a fraction of the time that a group for each day would.
-DAYS = "days"
 _HELD = Status.HELD.value
 _FREE_OF_CHARGE = Fraction()
 NO_SUMS = dict.fromkeys((*_SUMS, *_WORKED_OUT), 0)
@@ -104,7 +105,10 @@ class Pricing:
 
 
 class UsageReader:
-    """Reads one period's usage by some keys, at the rates. `Biller` then applies the pools."""
+    """Reads one period's usage by some keys, at the rates. `Biller` then applies the pools.
+
+    Held usage is further split into `PricedUsage.parts` by `part_keys`.
+    """
 
     def __init__(
         self,
@@ -113,9 +117,10 @@ class UsageReader:
         during: Interval,
         keys: Sequence[str],
         row_filter: RowFilter | None = None,
+        part_keys: Sequence[str] = (),
     ) -> None:
         self._snapshot, self._pricing, self._during, self._row_filter = snapshot, pricing, during, row_filter
-        self._keys = [key for key in dict.fromkeys(keys) if key != DAYS]
+        self._keys = list(dict.fromkeys(keys))
         self._settings = settings = pricing.settings
         self._clusters = snapshot.catalog.clusters()
         self._rules, self._alike_nodes = pricing.rules, pricing.alike_nodes(snapshot)
@@ -126,7 +131,8 @@ class UsageReader:
         )
         self._payers = pricing.payers(snapshot)
         self._service_units = ServiceUnits(snapshot, settings)
-        self._splits_by_day = DAYS in keys
+        self._part_keys = part_keys
+        self._parts = PartReader(part_keys, self._lookup, self._service_units, settings.zone) if part_keys else None
         self._needed = {*self._keys, *self._payers.keys, *pricing.supplies.keys}
         self._booking_keys = [key for key in self._keys if key in BOOKING_KEYS]
         if "department" in self._booking_keys:
@@ -137,7 +143,6 @@ class UsageReader:
         self._value_getters = [(key, self._lookup.getter(key)) for key in looked_up]
         # A large report has tens of thousands of groups, but few different moments and few cases for the rules.
         self._local_date = cache(lambda instant_ms: times.local_date(instant_ms, settings.zone))
-        self._day_name = cache(lambda at_ms: format_time_key("day", at_ms, settings.zone))
         self._moment = cache(self._moment_at)
         self._rulings: dict[object, Ruling] = {}
         self._getter = cache(self._lookup.getter)
@@ -161,6 +166,7 @@ class UsageReader:
             effective, means = models.effective(terms), query.fleet_means
             calibration = Fraction(repr(terms.calibration)) if terms.calibration != 1 else None
             needs_signal = models.weighting_of(terms) is not None
+            reassigned = self._reassigned.names_during(query.during)
             for group in self._service_units.groups(files, query):
                 group.setdefault(BUCKET, query.during[0])
                 group["cluster"] = self._clusters[group["cluster_id"]]
@@ -169,13 +175,16 @@ class UsageReader:
                 group["effective_measured_us"] = group[effective.measured_column]
                 if not means:
                     group["billed_us"], group["estimated_us"] = group["time_us"], 0
-                days = group.pop(DAYS, None)
+                parts = group.pop(PARTS, None)
                 line = self._price_group(group, terms, not needs_signal or group["gpu_model"] in means)
+                if self._parts and line.team is not None:
+                    line.parts = self._parts.read(parts, line, calibration)
+                if query.pick_alike and line.workload not in reassigned:
+                    # The group has the usage of several workloads, under the name of one.
+                    del line.workload, line.uid
                 if query.stand_ins:
                     # The group has the usage of several nodes, under the name of one.
                     del line.node
-                if days and line.team is not None:
-                    line.daily = self._daily_sums(days, calibration, line)
                 if "cost_centre" in self._booking_keys and len(line.booking.centres) > 1:
                     yield from split_by_cost_centre(line)
                 else:
@@ -184,24 +193,22 @@ class UsageReader:
     def costliest_workloads(self, count: int, apply_pools: PriceUsage) -> RowFilter:
         """Returns a filter that passes at least each team's `count` costliest workloads of a month.
 
-        If the rules ask about single workloads, or price service units, any workload could be the costliest, and the
-        filter passes all.
+        If the rules price service units, any workload could be the costliest, and the filter passes all.
         """
         if any(rate.per_service_unit is not None for rate in self._settings.rate):
             return {}
         names: set[str] = set()
         for terms, files, query in self._monthly_queries():
-            if "workload" in query.by and not query.named:
-                return {}
+            reassigned = frozenset(self._reassigned.names_during(query.during))
+            by = [key for key in query.by if query.pick_alike or key not in ("workload", "uid")]
             # A reassigned workload may take a place among the leaders of a team that does not pay for it.
-            whole = replace_fields(query, by=[key for key in query.by if key not in ("workload", "uid")], named=())
-            groups = files.leading_workloads(whole, count + len(query.named))
+            groups = files.leading_workloads(replace_fields(query, by=by, named=()), count + len(reassigned))
             held = {"status": _HELD, "workload": "", "uid": "", BUCKET: query.during[0]}
             for group in groups:
                 group |= NO_SUMS | held | {"cluster": self._clusters[group["cluster_id"]]} | group
             has_signal = [not models.weighting_of(terms) or one["gpu_model"] in query.fleet_means for one in groups]
             priced = apply_pools(map(self._price_group, groups, repeat(terms), has_signal))
-            names |= pick_costliest(priced, count, frozenset(query.named))
+            names |= pick_costliest(priced, count, reassigned)
         return {"workload": names}
 
     def _monthly_queries(
@@ -212,10 +219,7 @@ class UsageReader:
     ) -> Iterator[tuple[Billing, UsageFiles, UsageQuery]]:
         """Yields a query for each month with data, because billing terms and the means that fill gaps go by month."""
         by = ["cluster_id", "namespace", "scheduler", "account", "table_team", "gpu_model"]
-        columns = self._lookup.columns(self._needed)
-        if columns & {"workload", "uid"}:
-            columns |= {"workload", "uid"}
-        by += sorted(columns - {*by})
+        by += sorted(self._lookup.columns(self._needed) - {*by})
         stored = self._snapshot.catalog.files(FileKind.USAGE, self._during)
         with_data = times.within([self._during], [(entry.start_ms, entry.end_ms) for entry in stored])
         for month in sorted({m for interval in with_data for m in times.months_over(*interval, self._settings.zone)}):
@@ -230,10 +234,6 @@ class UsageReader:
             sums = list(dict.fromkeys([*_SUMS, effective.column, effective.measured_column, *more_sums]))
             if not means:
                 weighting = None
-            read_from = {"effective_us": effective.column, "effective_measured_us": effective.measured_column}
-            read_from |= self._service_units.daily_sources
-            if not weighting:
-                read_from |= {"billed_us": "time_us", "estimated_us": "0"}
             query = UsageQuery(
                 during,
                 by=[*own_by, BUCKET] if buckets else own_by,
@@ -245,10 +245,22 @@ class UsageReader:
                 workloads=workloads,
                 nodes=nodes,
                 stand_ins=self._stand_ins(during) if "node" in by else {},
-                days=self._days(during),
-                daily_sums=[read_from.get(name, name) for name in HOLDER_SUMS],
+                pick_alike=self._alike_workloads(during),
             )
-            yield terms, files, query
+            yield terms, files, self._parts.add_to(query, terms) if self._parts else query
+
+    def _alike_workloads(self, during: Interval) -> Callable[[pa.Table], Sequence[int]] | None:
+        """Returns what picks the workloads to sum as one, if only their labels, owners and the like are asked about."""
+        keys = {key for key in self._needed if "workload" in self._lookup.columns([key])}
+        if not keys or keys & {"workload", "uid"}:
+            return None
+        getters = [self._getter(key) if key in self._keys else self._class_getter(key) for key in keys]
+        return partial(pick_alike, getters, self._reassigned.names_during(during), {BUCKET: during[0]})
+
+    def _class_getter(self, key: str) -> Callable[[Group], Hashable]:
+        """Returns what gives as much of a key's value as the rules ask about: a glob makes one class of many names."""
+        value_of, classify = self._getter(key), classify_values(self._settings, key)
+        return lambda group: classify(value_of(group))
 
     def _stand_ins(self, during: Interval) -> dict[tuple[int, str], str]:
         """Returns a stand-in for each node that neither the rules nor the keys tell from another."""
@@ -298,8 +310,8 @@ class UsageReader:
         The map is empty if one bucket will do.
         """
         zone = self._settings.zone
-        changes = {times.midnight_ms(day, zone) for day in self._payers.dates} | self._lookup.changes_ms(self._needed)
-        changes |= self._reassigned.changes_ms()
+        changes = {times.midnight_ms(day, zone) for day in self._payers.dates} | self._reassigned.changes_ms()
+        changes |= self._lookup.changes_ms({*self._needed, *self._part_keys})
         ordered = sorted(change for change in changes if during[0] < change < during[1])
         if not ordered and not self._needed & {"hour", "day"}:
             return {}
@@ -309,26 +321,6 @@ class UsageReader:
             unit = hour_ms if "hour" in self._needed else self._local_date(hour_ms) if "day" in self._needed else None
             buckets[hour_ms] = first_hours.setdefault((unit, bisect_right(ordered, hour_ms)), hour_ms)
         return buckets
-
-    def _days(self, during: Interval) -> dict[int, int]:
-        """Maps each hour to the first hour of its day, if sums by day were asked for."""
-        hours = times.hour_starts(*during, self._settings.zone) if self._splits_by_day else ()
-        first_hours: dict[date, int] = {}
-        return {hour_ms: first_hours.setdefault(self._local_date(hour_ms), hour_ms) for hour_ms in hours}
-
-    def _daily_sums(self, rows: list[list[int]], calibration: Fraction | None, line: PricedUsage) -> DailySums:
-        """Turns the query's rows, each the start of a day followed by its `HOLDER_SUMS`, into named columns."""
-        starts_ms, *columns = zip(*rows, strict=True)
-        sums: dict[str, Sequence[Any]] = dict(zip(HOLDER_SUMS, columns, strict=True))
-        if calibration:
-            sums["effective_us"] = [signal_us / calibration for signal_us in sums["effective_us"]]
-        if line.in_service_units:
-            sums["billed_us"], sums["estimated_us"] = sums["time_us"], [0] * len(rows)
-        elif not (line.has_signal and line.in_books):
-            sums["billed_us"] = sums["estimated_us"] = [0] * len(rows)
-        if self._service_units.are_wanted:
-            sums |= self._service_units.by_day(line, sums)
-        return DailySums([self._day_name(start_ms) for start_ms in starts_ms], sums)
 
     def _price_group(self, group: dict[str, Any], terms: Billing, has_signal: bool) -> PricedUsage:
         """Returns a group of usage rows with its values of the keys, its team and its rate."""

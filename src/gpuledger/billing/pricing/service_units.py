@@ -4,13 +4,15 @@ Usage rows have billing x seconds. Factors are dated, and are applied when a rep
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from gpuledger.billing.pricing.attributes import Attributes
 from gpuledger.core import times
@@ -52,11 +54,6 @@ class ServiceUnits:
         self._factor = cache(self._find_factor)
         self._attributes = cache(lambda hour: Attributes(snapshot, hour, settings.telemetry.max_gap_ms))
 
-    @property
-    def daily_sources(self) -> dict[str, str]:
-        """What a query sums by day in place of each sum of service units, for `by_day` to finish."""
-        return dict(zip(SERVICE_UNIT_SUMS, (_BILLING_SUM if self.are_wanted else "0", "0"), strict=True))
-
     def groups(self, files: UsageFiles, query: UsageQuery) -> Iterator[dict[str, Any]]:
         """Yields the groups of a query, each with its service units. They are cut wherever a factor changes."""
         if not self.are_wanted:
@@ -66,9 +63,9 @@ class ServiceUnits:
             return
         by, sums = [*dict.fromkeys([*query.by, "qos", "has_billing"])], [*query.sums, _BILLING_SUM]
         for during, has_change in self._periods(query.during):
-            own = replace(query, during=during, by=by, sums=sums)
+            own = replace(query, during=during, by=by, sums=sums, part_sums=[*query.part_sums, _BILLING_SUM])
             if has_change:
-                own = replace(own, by=[*dict.fromkeys([*by, *_RUN_COLUMNS])], named=())
+                own = replace(own, by=[*dict.fromkeys([*by, *_RUN_COLUMNS])], named=(), pick_alike=None)
             for group in files.groups(own):
                 factor = self._of_group(group, during, has_change) if group["has_billing"] else None
                 group[_FACTOR] = factor or 0
@@ -78,13 +75,13 @@ class ServiceUnits:
                     _forget_run(group, query)
                 yield group
 
-    @staticmethod
-    def by_day(usage: UsageGroup, sums: Mapping[str, Sequence[int]]) -> dict[str, Sequence[int]]:
-        """Returns a group's sums of service units by day, from what the query gave for `daily_sources`."""
-        factor = usage.column(_FACTOR)
+    def of_parts(self, usage: UsageGroup, stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns the sums of service units for each of a group's parts, given what the query summed for them."""
+        none = np.zeros_like(stored["time_us"])
         return {
-            "service_unit_us": [factor * seconds for seconds in sums["service_unit_us"]],
-            "service_unit_known_us": sums["time_us" if usage.service_unit_known_us else "service_unit_known_us"],
+            # The product can be too large for an int64.
+            "service_unit_us": stored[_BILLING_SUM].astype(object) * usage.column(_FACTOR) if self.are_wanted else none,
+            "service_unit_known_us": stored["time_us"] if usage.service_unit_known_us else none,
         }
 
     def _periods(self, during: Interval) -> Iterator[tuple[Interval, bool]]:

@@ -5,7 +5,9 @@ from copy import copy
 from fractions import Fraction
 from itertools import accumulate, pairwise
 
-from gpuledger.billing.pricing.priced_usage import DailySums, PricedUsage
+import numpy as np
+
+from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.model.measures import HOLDER_SUMS
 
 
@@ -18,9 +20,9 @@ def split_by_cost_centre(usage: PricedUsage) -> Iterator[PricedUsage]:
         piece.values = usage.values | {"cost_centre": centre}
         for name in HOLDER_SUMS:
             setattr(piece, name, _part_between(usage.column(name), low, high))
-        if usage.daily:
-            sums = {name: [_part_between(one, low, high) for one in own] for name, own in usage.daily.sums.items()}
-            piece.daily = DailySums(usage.daily.days, sums)
+        if parts := usage.parts:
+            sums = {name: [_part_between(one, low, high) for one in own.tolist()] for name, own in parts.sums.items()}
+            piece.parts = parts._replace(sums={name: np.array(own, object) for name, own in sums.items()})
             for name, own in sums.items():
                 setattr(piece, name, sum(own))
         yield piece

@@ -1,9 +1,10 @@
 """Applies the settings' dated rules: which team pays, and at which rate (rule 13)."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from datetime import date
 from fnmatch import fnmatchcase
+from functools import cache
 
 from gpuledger.core.hostlist import is_host_list, node_fits
 from gpuledger.model.departments import levels_of
@@ -76,6 +77,15 @@ class Rules:
 
             self._rate_found[case] = choose_rate(rates, filter(applies, (self._rate_order[one] for one in positions)))
         return self._rate_found[case]
+
+
+def classify_values(settings: Settings, key: str) -> Callable[[str | None], Hashable]:
+    """Returns a function that gives two values of a key the same class only if no rule tells them apart."""
+    if any(rule.name_from == key for rule in settings.team):
+        return lambda value: value
+    all_matches = [entry.match for entries in (settings.team, settings.rate, settings.cost_centre) for entry in entries]
+    index = _MatchIndex([{key: match[key]} for match in all_matches if key in match])
+    return cache(lambda value: index.matching(lambda _: value))
 
 
 class _MatchIndex:

@@ -70,7 +70,9 @@ def build_explanation(biller: Biller, subject: Subject, limit: int | None) -> Ex
 
     held = own(_HOLDING_KEYS, subject.workloads)
     usage_findings.require_signal(held)
-    workloads = list({_id_of(usage) for usage in held})
+    # A biller for some teams passes over the others' rows far quicker than a list of thousands of workloads would.
+    is_narrow = held and subject.workloads is None and biller.row_filter(subject.during) is not None
+    workloads = None if is_narrow else list({_id_of(usage) for usage in held})
     cards, hours = own(_CARD_KEYS, workloads), own(["hour"], workloads)
     billed = [*held, *subject.unused]
     units = costs.rounded_cost(billed) if subject.units is None else subject.units

@@ -45,6 +45,8 @@ def _check_breaks(bill: Bill, reconciler: Reconciler, breaks: Sequence[Break], v
 
 def sum_unknown_time_at_stake(bill: Bill) -> int:
     """Returns the month's unknown time in microseconds, less that which cannot change the bill."""
+    if not any(usage.status == Status.UNKNOWN for usage in bill.charges.fleet):
+        return 0
     snapshot, zone = bill.biller.snapshot, bill.settings.zone
     harmless: dict[str, list[Interval]] = {}
     for cluster_id, cluster in snapshot.catalog.clusters().items():
@@ -52,8 +54,8 @@ def sum_unknown_time_at_stake(bill: Bill) -> int:
         before_data = [(BEGINNING_MS, start_ms) for start_ms, _ in witnesses.any_data[:1]]
         harmless[cluster] = before_data if weighting_of(bill.terms) else [*before_data, *witnesses.records]
     at_stake_us = 0
-    for usage in bill.biller.charges(bill.interval, ["hour"]).fleet:
-        if usage.in_books and usage.status == Status.UNKNOWN:
+    for usage in bill.biller.unknown_time(bill.interval, ["hour"]):
+        if usage.in_books:
             hour = usage.bucket_ms, times.hour_end_ms(usage.bucket_ms, zone)
             rest = times.without([hour], harmless.get(usage.cluster, []))
             at_stake_us += usage.time_us * sum(end - start for start, end in rest) // (hour[1] - hour[0])

@@ -1,9 +1,10 @@
 """The input of the reconciliation checks: one snapshot of the ledger, over at most one month."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
+from itertools import groupby, pairwise
 from typing import Any
 
 from gpuledger.billing.rules import models
@@ -11,6 +12,7 @@ from gpuledger.books.reconciliation.witnesses import Witnesses
 from gpuledger.core import times
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.files import FileKind
+from gpuledger.ledger.query.scans import one_of
 from gpuledger.ledger.query.usage import UsageFiles, UsageQuery
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.settings.inventory import Inventory
@@ -53,6 +55,22 @@ class Scope:
         hours = times.hour_start_ms(wanted[0][0], self.settings.zone), wanted[-1][1]
         files = self.snapshot.catalog.files(FileKind.USAGE, hours, cluster_id)
         return UsageFiles(self.snapshot, [file for file in files if times.within([file.interval], wanted)], hours)
+
+    def usage_of_days_with(self, cluster_id: int, nodes: Collection[str], test: str) -> UsageFiles:
+        """Returns the usage of at least those days on which some held usage of the nodes passes a SQL test.
+
+        The test may ask about `on_card`, `time_us` and `unlabelled_us`, and must pass their sum if it passes any row.
+        So rollups can answer it, and a check reads no hourly row of a day that is in order.
+        """
+        zone = self.settings.zone
+        hours = times.hour_starts(*self.during, zone)
+        days = [list(own) for _, own in groupby(hours, lambda hour_ms: times.local_date(hour_ms, zone))]
+        buckets = {hour_ms: day[0] for day in days for hour_ms in day}
+        query = UsageQuery(self.during, ["node"], ["time_us", "unlabelled_us"], buckets)
+        found = self.usage(cluster_id).buckets_with(query, f"status = 'held' AND {test} AND {one_of('node', nodes)}")
+        intervals = pairwise([*(day[0] for day in days), self.during[1]])
+        wanted = [interval for interval in intervals if interval[0] in found]
+        return self.usage_within(cluster_id, wanted) if wanted else UsageFiles(self.snapshot, [], self.during)
 
     @cached_property
     def node_sums(self) -> list[dict[str, Any]]:

@@ -206,6 +206,14 @@ class Index:
         patterns = (f'%"{name}":%' for name in labels)
         return bool(self._connection.execute(statement, [self.cluster_id, *interval, *patterns]).fetchone())
 
+    def has_job_with_attributes(self, interval: Interval) -> bool:
+        """Tells whether a workload in the interval has no namespace, and has labels, an owner or a priority class."""
+        statement = (
+            "SELECT 1 FROM workloads WHERE +cluster_id = ? AND end_ms >= ? AND start_ms < ? AND namespace = '' "
+            "AND (labels != '{}' OR owner IS NOT NULL OR priority_class IS NOT NULL) LIMIT 1"
+        )
+        return bool(self._connection.execute(statement, [self.cluster_id, *interval]).fetchone())
+
     def owners(self) -> list[tuple[str, str]]:
         """Returns the namespace and direct owner of every workload that has an owner."""
         statement = "SELECT DISTINCT namespace, owner FROM workloads WHERE cluster_id = ? AND owner IS NOT NULL"

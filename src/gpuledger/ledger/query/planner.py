@@ -1,7 +1,7 @@
 """Plans the SQL that sums usage: from rollups where they give what the hourly rows would, else from those rows."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -18,6 +18,8 @@ from gpuledger.model.usage import Weighting
 
 # A query may also group by this column: the start of the interval in `UsageQuery.buckets` that the hour is in.
 BUCKET = "bucket_ms"
+# A query that has `part_by` gives each group this column: for each of those columns and of `part_sums`, an array.
+PARTS = "parts"
 # For each column, the values that a row may have. "" stands for none.
 RowFilter = Mapping[str, Collection[str]]
 # These never change while a workload runs, so filtering by them leaves its hours whole.
@@ -46,10 +48,16 @@ class UsageQuery:
     """If given, only the rows on these nodes, or on no named node, are read."""
     stand_ins: Mapping[tuple[int, str], str] = field(default_factory=dict)
     """By cluster id and node, another node whose name the rows are grouped under."""
-    days: Mapping[int, int] = field(default_factory=dict)
-    """A map from the start of each hour to the start of its day, for a query that wants `daily_sums`."""
-    daily_sums: Sequence[str] = ()
-    """With `days`, each group gets a column `days`: for each day, a list of the day's start and these sums."""
+    pick_alike: Callable[[pa.Table], Sequence[int]] | None = None
+    """If given, some workloads are grouped under the name and uid of another.
+
+    It gets the sums by workload, and returns for each row the row that stands in for it.
+    """
+    part_by: Sequence[str] = ()
+    """The columns by which each group is split into its `PARTS`. Very many parts cost far less than as many groups."""
+    part_starts: Mapping[int, int] = field(default_factory=dict)
+    """For parts by `hour_ms`, a map from the start of each hour to the start of its part, such as its day."""
+    part_sums: Sequence[str] = ()
 
 
 class _Sources(NamedTuple):
@@ -76,6 +84,7 @@ class QueryPlanner:
         self._query, self._row_filter = query, row_filter
         self._during = max(interval[0], query.during[0]), min(interval[1], query.during[1])
         self._keys = list(dict.fromkeys(("status", *query.by, "on_card", "shared")))
+        self._part_columns = [name for name in query.part_by if name != "hour_ms"]
         self._tests = [one_of(column, values) for column, values in row_filter.items()]
         self._tested = {*row_filter}
         self._node_column = [] if query.nodes is None else ["node"]
@@ -86,27 +95,49 @@ class QueryPlanner:
                 self._tests.append(one_of("workload", names))
 
     def groups(self) -> list[dict[str, Any]]:
-        weighted = ("billed_us", "estimated_us") if self._query.weighting else ()
-        keys, sums = ", ".join(self._keys), [rollups.aggregate(name) for name in (*self._query.sums, *weighted)]
-        if not self._query.days:
-            return self.select(f"{keys}, {', '.join(sums)} FROM summed GROUP BY ALL")
-        daily = f"SELECT {keys}, {_bucket_of_hour(self._query.days)} AS day_ms, {', '.join(sums)} FROM summed"
-        days = f"list([day_ms, {', '.join(self._query.daily_sums)}])"
-        return self.select(f"{keys}, {', '.join(sums)}, {days} AS days FROM ({daily} GROUP BY ALL) GROUP BY ALL")
+        query, totals = self._query, f"{', '.join(self._keys)}, {self._sums}"
+        if not query.part_by:
+            return self.select(f"{totals} FROM summed GROUP BY ALL")
+        if not (rows := self._summed()):
+            return []
+        fields = [*(f"{name} := part_{name}" for name in query.part_by), *query.part_sums]
+        listed = f"list(struct_pack({', '.join(fields)})) AS {PARTS}"
+        return self._scan.rows_with_arrays(f"SELECT {totals}, {listed} FROM {self._by_part(rows)} GROUP BY ALL", PARTS)
 
     def select(self, rest: str) -> list[dict[str, Any]]:
-        """Runs `SELECT` followed by `rest`, which reads from `summed`: rows of any grain with the query's columns."""
+        """Runs `SELECT` followed by `rest`, which reads from `summed`: rows of any grain with the query's columns.
+
+        The columns of `part_by` have the prefix `part_`.
+        """
+        rows = self._summed()
+        return self._scan.rows(f"WITH summed AS (SELECT * FROM {rows}) SELECT {rest}") if rows else []
+
+    @property
+    def _sums(self) -> str:
+        weighted = ("billed_us", "estimated_us") if self._query.weighting else ()
+        return ", ".join(map(rollups.aggregate, (*self._query.sums, *weighted)))
+
+    def _by_part(self, rows: str) -> str:
+        keys = [*self._keys, *(f"part_{name}" for name in self._query.part_by)]
+        return f"(SELECT {', '.join(keys)}, {self._sums} FROM {rows} GROUP BY ALL)"
+
+    def _summed(self) -> str:
+        """Returns the SQL to write after FROM to read the query's rows, or "" if no file has any."""
         query, sources = self._query, self._choose_sources()
         if not sources.rolled and not sources.hourly:
-            return []
+            return ""
         keys = [key for key in self._keys if key != BUCKET]
-        columns = list(dict.fromkeys([*keys, "hour_ms", *query.sums, *self._node_column]))
+        columns = list(dict.fromkeys([*keys, *self._part_columns, "hour_ms", *query.sums, *self._node_column]))
         parts = (
             self._weighted_rows(sources, columns)
             if query.weighting
             else self._unweighted_rows(sources, columns, self._during)
         )
         rows = _union(parts)
+        if query.part_by:
+            copies = {name: name for name in self._part_columns}
+            copies |= {"hour_ms": _bucket_of_hour(query.part_starts)} if query.part_starts else {}
+            rows = f"(SELECT *, {', '.join(f'{value} AS part_{name}' for name, value in copies.items())} FROM {rows})"
         if query.named:
             kept = (f"if({one_of('workload', query.named)}, {name}, '') AS {name}" for name in ("workload", "uid"))
             rows = f"(SELECT * REPLACE ({', '.join(kept)}) FROM {rows})"
@@ -122,14 +153,23 @@ class QueryPlanner:
                 f"(SELECT * EXCLUDE (stand_in) REPLACE (coalesce(stand_in, node) AS node) FROM (SELECT * FROM {rows}) "
                 f"LEFT JOIN (VALUES {listed}) AS alike (cluster_id, node, stand_in) USING (cluster_id, node))"
             )
-        return self._scan.rows(f"WITH summed AS (SELECT * FROM {rows}) SELECT {rest}")
+        return self._with_alike_workloads(rows, query.pick_alike) if query.pick_alike else rows
+
+    def _with_alike_workloads(self, rows: str, pick_alike: Callable[[pa.Table], Sequence[int]]) -> str:
+        sums = pa.table(self._scan.connection.sql(f"FROM {self._by_part(rows)}"))
+        stand_ins = pa.array(pick_alike(sums), pa.int64())
+        for name in ("workload", "uid"):
+            sums = sums.set_column(sums.column_names.index(name), name, sums[name].take(stand_ins))
+        self._scan.register({"alike_workloads": sums})
+        return "alike_workloads"
 
     def _choose_sources(self) -> _Sources:
         query, during = self._query, self._during
         # Where the zone is off by half an hour, a file's first rows are of an hour that began before it.
         entries = [one for one in self._entries if one.start_ms - HOUR_MS < during[1] and during[0] < one.end_ms]
-        cuts = [*during, *_bucket_edges(query.buckets if BUCKET in query.by else {}), *_bucket_edges(query.days)]
-        columns = {*self._keys, *query.sums, *self._tested, *self._node_column} - {BUCKET}
+        buckets = query.buckets if BUCKET in query.by else {}
+        cuts = [*during, *_bucket_edges(buckets), *_bucket_edges(query.part_starts)]
+        columns = {*self._keys, *self._part_columns, *query.sums, *self._tested, *self._node_column} - {BUCKET}
         if not query.weighting:
             return self._split(entries, columns, cuts)
         # A card over its cap spills into the workload's other cards, so a rollup has to have seen them all.

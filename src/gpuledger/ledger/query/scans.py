@@ -4,7 +4,7 @@ import glob
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, pairwise
 from typing import Any
 
 import duckdb
@@ -47,6 +47,20 @@ class Scan:
         # The names become attributes of priced usage, which Python finds quicker if they are interned.
         names = [sys.intern(column[0]) for column in result.description]
         return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
+
+    def rows_with_arrays(self, statement: str, column: str) -> list[dict[str, Any]]:
+        """Returns rows as `rows` does. One column is a list of structs, and becomes a NumPy array for each field."""
+        table = pa.table(self.connection.sql(statement))
+        if not len(table):
+            return []
+        lists = table[column].combine_chunks()
+        arrays = {one.name: lists.values.field(one.name).to_numpy(zero_copy_only=False) for one in lists.values.type}
+        columns = {sys.intern(name): table[name].to_pylist() for name in table.column_names if name != column}
+        columns[column] = [
+            {name: array[start:stop] for name, array in arrays.items()}
+            for start, stop in pairwise(lists.offsets.to_pylist())
+        ]
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def _checked_paths(self, entries: Sequence[FileEntry]) -> str:
         self._snapshot.require_intact(entries)

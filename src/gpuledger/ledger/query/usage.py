@@ -38,6 +38,7 @@ class UsageFiles:
         A query with a weighting also gets `billed_us` and `estimated_us`.
         """
         assert {*query.by} <= {"cluster_id", *KEY_COLUMNS, BUCKET, "has_billing"}
+        assert {*query.part_by} <= {"cluster_id", *KEY_COLUMNS, "hour_ms"}
         with self._planner(query, self._row_filter) as planner:
             return planner.groups()
 
@@ -60,15 +61,14 @@ class UsageFiles:
         groups = ", ".join(query.by)
         billed = "billed_us" if query.weighting else "time_us"
         orders = ["billed DESC, held DESC", "held DESC"] if query.weighting else ["held DESC"]
-        leads = (
-            f"row_number() OVER (PARTITION BY {groups} ORDER BY {order}, workload) <= {count:d}" for order in orders
-        )
-        with self._planner(replace(query, by=[*query.by, "workload"], sums=["time_us"]), {}) as planner:
+        leads = (f"row_number() OVER (PARTITION BY {groups} ORDER BY {order}, name) <= {count:d}" for order in orders)
+        with self._planner(replace(query, part_by=["workload"], sums=["time_us"]), {}) as planner:
             return planner.select(
                 f"""
-                {groups}, list(row(workload, billed, held, is_split)) AS leaders FROM (
-                    SELECT *, count(*) OVER (PARTITION BY cluster_id, namespace, workload) > 1 AS is_split FROM (
-                        SELECT {groups}, workload, sum({billed})::BIGINT AS billed, sum(time_us)::BIGINT AS held
+                {groups}, list(row(name, billed, held, is_split)) AS leaders FROM (
+                    SELECT *, count(*) OVER (PARTITION BY cluster_id, namespace, name) > 1 AS is_split FROM (
+                        SELECT {groups}, part_workload AS name, sum({billed})::BIGINT AS billed,
+                               sum(time_us)::BIGINT AS held
                         FROM summed WHERE status = 'held' GROUP BY ALL
                     )
                     QUALIFY is_split OR {" OR ".join(leads)}
@@ -95,6 +95,11 @@ class UsageFiles:
         assert column in KEY_COLUMNS
         with self._planner(UsageQuery(self._interval, [column], []), self._row_filter) as planner:
             return [row["name"] for row in planner.select(f"DISTINCT {column} AS name FROM summed") if row["name"]]
+
+    def buckets_with(self, query: UsageQuery, test: str) -> set[int]:
+        """Returns the starts of the query's buckets in which some usage passes a SQL test."""
+        with self._planner(replace(query, by=[*query.by, BUCKET]), self._row_filter) as planner:
+            return {row[BUCKET] for row in planner.select(f"DISTINCT {BUCKET} FROM summed WHERE {test}")}
 
     def node_hours(self, cluster_id: int, during: Interval) -> list[dict[str, Any]]:
         """Returns a row for each node and GPU model, in which the hours and each sum are lists of the same length."""

@@ -110,14 +110,15 @@ def _read_unnamed_rows(scope: Scope, cluster_id: int, nodes: set[str]) -> dict[W
     For speed, it skips hours in which a node has work and no label.
     """
     rows_of: dict[Workload, list[dict[str, Any]]] = defaultdict(list)
-    for row in scope.usage(cluster_id).rows(
+    held = f"SELECT * FROM usage WHERE status = 'held' AND {one_of('node', nodes)}"
+    for row in scope.usage_of_days_with(cluster_id, nodes, "unlabelled_us > 0").rows(
         f"""
-        WITH own AS (SELECT * FROM usage WHERE status = 'held' AND {one_of("node", nodes)}),
-        unnamed AS (SELECT * FROM own WHERE unlabelled_us > 0 AND {_IS_UNNAMED}),
+        WITH unnamed AS ({held} AND unlabelled_us > 0 AND {_IS_UNNAMED}),
+        own AS (SELECT * FROM ({held}) SEMI JOIN unnamed USING (node, hour_ms)),
         node_hours AS (
             SELECT node, hour_ms,
                    bit_or(if({_NAMES_SOMEBODY}, minutes, 0)) AS others_named_minutes
-            FROM own SEMI JOIN unnamed USING (node, hour_ms) GROUP BY ALL
+            FROM own GROUP BY ALL
             HAVING bool_or(activity_measured_us > unlabelled_us OR disowned_us > 0) OR sum(active_us) < {HOUR_US // 2}
         )
         SELECT node, gpu, gpu_model, shared_us, {", ".join(WORKLOAD_COLUMNS)}, hour_ms, time_us, unlabelled_us, minutes,

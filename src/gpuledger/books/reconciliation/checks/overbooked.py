@@ -17,6 +17,7 @@ from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.books.reconciliation.spread_runs import NodeHour, SpreadRuns
 from gpuledger.core import times
 from gpuledger.core.times import DAY_MS, HOUR_MS, HOUR_US
+from gpuledger.ledger.query.scans import one_of
 from gpuledger.model.readings import Floats
 from gpuledger.model.usage import Status
 
@@ -49,7 +50,10 @@ _NEARBY_MS = 3 * HOUR_MS
 _MOST_HOURS_BY_MINUTE = 5_000
 # `unplaced_us` is the held time that had no card while all the node's cards were in the fleet, less their free time.
 _SUSPECT_HOURS = f"""
-    WITH own AS (SELECT * FROM usage SEMI JOIN sizes USING (node)),
+    WITH cardless AS (
+        SELECT node, hour_ms FROM usage SEMI JOIN sizes USING (node) WHERE status = 'held' AND gpu IS NULL
+    ),
+    own AS (SELECT * FROM usage SEMI JOIN cardless USING (node, hour_ms)),
     by_card AS (
         SELECT node, hour_ms, gpu, sum(if(status = 'held', time_us, 0)) AS held_us,
                bit_or(if(gpu IS NOT NULL OR status = 'held', minutes, 0)) AS minutes
@@ -64,10 +68,10 @@ _SUSPECT_HOURS = f"""
         SELECT node, hour_ms, sum(if(status = 'held', (gpu IS NULL)::INTEGER, -1) * ({TIME_IN_MASK})) AS unplaced_us
         FROM own JOIN hours USING (node, hour_ms) WHERE mask != 0 GROUP BY ALL
     )
-    SELECT node, hour_ms, cards, held_us, coalesce(unplaced_us, 0)::BIGINT AS unplaced_us,
-           max(cards) OVER (PARTITION BY node) AS most_cards
+    SELECT node, hour_ms, cards, held_us, coalesce(unplaced_us, 0)::BIGINT AS unplaced_us
     FROM hours JOIN sizes USING (node) LEFT JOIN unplaced USING (node, hour_ms)
-    QUALIFY unplaced_us > 0 OR held_us > greatest(least_gpus, most_cards) * {HOUR_US}
+    WHERE (unplaced_us > cards * {_HANDOVER_US} AND cards >= least_cards)
+       OR held_us > greatest(least_gpus * {HOUR_US}, greatest(cards, least_cards) * {HOUR_US + _HANDOVER_US})
 """
 # The time by which a node, or with None the whole cluster, is overbooked in an hour.
 Excess = Mapping[NodeHour, int] | Mapping[tuple[str | None, int], int]
@@ -103,11 +107,21 @@ def _find_excess_on_nodes(scope: Scope, cluster_id: int, suspects: set[str], wit
                 least_gpus[node] = min(least_gpus.get(node, declared), declared)
     if not least_gpus:
         return {}
-    sizes = pa.table({"node": list(least_gpus), "least_gpus": pa.array(least_gpus.values(), pa.float64())})
+    least_cards = _count_least_cards(scope, cluster_id)
+    sizes = pa.table(
+        {
+            "node": list(least_gpus),
+            "least_gpus": pa.array(least_gpus.values(), pa.float64()),
+            "least_cards": pa.array([least_cards.get(node, 0) for node in least_gpus], pa.int64()),
+        }
+    )
     excess_us: dict[NodeHour, int] = {}
-    for row in scope.usage(cluster_id).rows(_SUSPECT_HOURS, {"sizes": sizes}):
+    usage = scope.usage_of_days_with(cluster_id, least_gpus, "NOT on_card AND time_us > 0")
+    rows = usage.rows(_SUSPECT_HOURS, {"sizes": sizes})
+    most_cards = _count_most_cards(scope, cluster_id, {row["node"] for row in rows} & with_cards)
+    for row in rows:
         node, hour_ms = row["node"], row["hour_ms"]
-        gpus = max(row["most_cards"], listed.get(node, 0), _count_declared(scope, cluster_id, node, hour_ms))
+        gpus = max(most_cards.get(node, 0), listed.get(node, 0), _count_declared(scope, cluster_id, node, hour_ms))
         over_us = row["held_us"] - round(gpus * HOUR_US)
         if row["cards"] >= gpus:
             # All of the node's cards were in view, so even a part of the hour shows whether they were enough.
@@ -126,6 +140,27 @@ def _find_excess_on_nodes(scope: Scope, cluster_id: int, suspects: set[str], wit
         for node_hour, over_us in _find_excess_by_minute(scope, cluster_id, nearby, listed):
             left_us[node_hour] = max(left_us.get(node_hour, 0), over_us)
     return left_us
+
+
+def _count_least_cards(scope: Scope, cluster_id: int) -> dict[str, int]:
+    """Returns a lower bound on `_count_most_cards` that needs no hourly row: each node's mean number of cards."""
+    on_cards_us: dict[str, int] = defaultdict(int)
+    for row in scope.node_sums:
+        if row["cluster_id"] == cluster_id and row["on_card"]:
+            on_cards_us[row["node"]] += row["time_us"]
+    scope_us = (scope.during[1] - scope.during[0]) * 1000
+    # The shares of a card are rounded, and may add up to a trace more than the card.
+    return {node: math.ceil(time_us / scope_us - 0.001) for node, time_us in on_cards_us.items()}
+
+
+def _count_most_cards(scope: Scope, cluster_id: int, nodes: Collection[str]) -> dict[str, int]:
+    """Returns the most cards that each node showed in any one hour of the whole scope."""
+    statement = f"""
+        SELECT node, max(cards) AS cards
+        FROM (SELECT node, hour_ms, count(DISTINCT gpu) AS cards FROM usage WHERE {one_of("node", nodes)} GROUP BY ALL)
+        GROUP BY ALL
+    """
+    return {row["node"]: row["cards"] for row in scope.usage(cluster_id).rows(statement)} if nodes else {}
 
 
 def _find_excess_by_minute(
