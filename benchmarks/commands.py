@@ -48,12 +48,15 @@ def run(ledger: Ledger, period: tuple[str, str], *arguments: str) -> Cost:
 def run_on(
     ledger: Path, config: Path | str, *arguments: Path | str, status: int = 0, program: Path = GPULEDGER
 ) -> Cost:
-    options = ["--ledger", ledger, "--config", config]
+    return launch(f"gpuledger {arguments[0]}", [program, *arguments, "--ledger", ledger, "--config", config], status)
+
+
+def launch(name: str, arguments: list[Path | str], status: int = 0) -> Cost:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GPULEDGER_")}
-    command = [sys.executable, "-I", "-S", _LAUNCHER, program, *arguments, *options]
+    command = [sys.executable, "-I", "-S", _LAUNCHER, *arguments]
     done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode != status:
-        raise BenchmarkError(f"gpuledger {arguments[0]} failed:\n{done.stderr}")
+        raise BenchmarkError(f"{name} failed:\n{done.stderr}")
     seconds, cpu_seconds, peak_bytes = done.stdout.split()
     return Cost(float(seconds), int(peak_bytes), float(cpu_seconds))
 

@@ -101,7 +101,7 @@ def measure_on(folder: Path, config: Path, days: int) -> list[Row]:
     ledger = Ledger(folder, config=config)
     admin = ledger.create_token(admin=True)[1]
     tenants = [ledger.create_token(team=team_name(n * TEAMS // _USERS))[1] for n in range(_USERS)]
-    with _serving(folder, config) as service:
+    with serving(folder, config) as service:
         say("Waiting for the service to prepare its usual views")
         ready = float(service.logged(r"views are ready, after (\d+) s"))
         rows = [Row("Preparing the usual views, in the background", seconds([ready]))]
@@ -199,7 +199,7 @@ def _rows(measure: str, views: Sequence[_View]) -> list[Row]:
 
 
 @contextmanager
-def _serving(folder: Path, config: Path) -> Iterator[_Service]:
+def serving(folder: Path, config: Path) -> Iterator[_Service]:
     log = folder.with_name("service.log")
     command = [sys.executable, "-m", "gpuledger", "serve", "--listen", "127.0.0.1:0"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GPULEDGER_")}
