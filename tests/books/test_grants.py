@@ -95,7 +95,7 @@ def closed_by_whole_months(books, monkeypatch, table):
     with monkeypatch.context() as former:
         former.setattr(close, "RULES_VERSION", 2)
         former.setattr(
-            "gpuledger.setup.load.make_cost_centres", lambda _: [(widen(one), 2) for one in settings.cost_centre]
+            "gpuledger.setup.team_table.make_cost_centres", lambda _: [(widen(one), 2) for one in settings.cost_centre]
         )
         return books.ledger.close("2026-11", force="The test has one job.").statement
 

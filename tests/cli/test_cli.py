@@ -97,3 +97,13 @@ def test_help_loads_no_heavy_library():
     imported = set(re.findall(r"\| +(\w+)", subprocess.run(command, capture_output=True, text=True, check=True).stderr))
     assert "typer" in imported
     assert not imported & {"numpy", "pyarrow", "duckdb", "httpx", "rich", "msgspec"}
+
+
+def test_a_report_loads_no_other_subject(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "gpuledger", "report", "--ledger", tmp_path]
+    command += ["--config", os.devnull]
+    stderr = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = set(re.findall(r"\| +gpuledger\.([\w.]+)", stderr))
+    assert "analysis.usage.usage" in imported
+    others = "actions", "analysis.capacity", "analysis.waste", "certification", "monitoring", "schedule", "sources"
+    assert not imported & {*others, "books.statement", "cli.certify_tables"}

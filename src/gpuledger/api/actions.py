@@ -3,14 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from gpuledger.actions import registry, requests
-from gpuledger.actions.pulling import Levers
 from gpuledger.api.arguments import Price, Where, parse_rate, parse_where
 from gpuledger.api.base import LedgerBase
-from gpuledger.api.queries.actions import ActionLogQuery, ActionsQuery
-from gpuledger.api.queries.savings import DEFAULT_PERIOD, SavingsQuery
 from gpuledger.api.schedule import PeriodicRun
-from gpuledger.books.close import check_reason
 from gpuledger.core.actor import acting_as
 from gpuledger.core.errors import InputError
 from gpuledger.core.period import Period
@@ -25,6 +20,8 @@ if TYPE_CHECKING:
 class Acting(LedgerBase):
     def act(self, *, apply: bool = False, where: Where = ()) -> ActionRound:
         """Returns what the policies would do now. With `apply`, it reads the sources, and then does that."""
+        from gpuledger.api.queries.actions import ActionsQuery
+
         if not apply:
             return self._ask(ActionsQuery(parse_where(where, ACTION_KEYS)))
         if where:
@@ -33,14 +30,20 @@ class Acting(LedgerBase):
 
     def action_log(self, period: Period | None = None, *, where: Where = (), case_id: str | None = None) -> ActionLog:
         """Returns each case that has a step in the period, with its evidence and how to undo its action."""
+        from gpuledger.api.queries.actions import ActionLogQuery
+
         return self._ask(ActionLogQuery(period, parse_where(where, ACTION_KEYS), case_id))
 
     def savings(self, period: Period | None = None, *, where: Where = (), rate: Price | None = None) -> Savings:
         """Estimates what the policies saved, and what those that are not enforced would have, by default in 30 days."""
+        from gpuledger.api.queries.savings import DEFAULT_PERIOD, SavingsQuery
+
         return self._ask(SavingsQuery(period or DEFAULT_PERIOD, parse_where(where, ACTION_KEYS), parse_rate(rate)))
 
     def snooze(self, case_id: str, length: str | None = None) -> CaseRecord:
         """Puts off the action of a warned case by a length such as "4h", within its policy's limit."""
+        from gpuledger.actions import requests
+
         self._require_ledger()
         length_ms = parse_duration_ms(length or self._settings.actions.snooze_for)
         if length_ms <= 0:
@@ -49,6 +52,10 @@ class Acting(LedgerBase):
 
     def undo_action(self, case_id: str, *, reason: str = "An admin asked for it.") -> CaseRecord:
         """Takes back what a policy did, and leaves alone what others have changed since. A repeat changes nothing."""
+        from gpuledger.actions import registry, requests
+        from gpuledger.actions.pulling import Levers
+        from gpuledger.books.close import check_reason
+
         reason, folder = check_reason(reason), self._file.absolute().parent if self._file else Path()
         self._require_ledger()
         with registry.open_levers(self._store, self._settings, folder) as found:
@@ -57,11 +64,16 @@ class Acting(LedgerBase):
 
     def reset_breaker(self, *, reason: str) -> bool:
         """Lets the policies go on, with the actions that tripped the breaker. Returns whether it had tripped."""
+        from gpuledger.actions import requests
+        from gpuledger.books.close import check_reason
+
         reason = check_reason(reason)
         self._require_ledger()
         return requests.reset_breaker(self._store, reason, self._clock.now_ms())
 
     def _case_of_link(self, key: str) -> CaseRecord:
+        from gpuledger.actions import requests
+
         with self._store.read() as snapshot:
             return requests.describe_case(requests.case_of_link(snapshot, key))
 

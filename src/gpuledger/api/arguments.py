@@ -10,7 +10,6 @@ from decimal import Decimal
 from typing import TypeVar
 
 from gpuledger.analysis.usage.usage import sort_order
-from gpuledger.analysis.waste.checks import CHECKS
 from gpuledger.billing.pricing.keys import Filter, check_key, split_list
 from gpuledger.core.errors import InputError, did_you_mean
 from gpuledger.model.departments import Reach
@@ -77,6 +76,8 @@ def parse_rate(rate: Price | None) -> Decimal | None:
 
 def parse_checks(checks: Names) -> tuple[str, ...]:
     """Returns the codes of the waste checks that are named, or of all if none is."""
+    from gpuledger.analysis.waste.checks import CHECKS
+
     codes = tuple(split_list(checks) or CHECKS)
     for code in codes:
         one_of(list(CHECKS), code, "--check")

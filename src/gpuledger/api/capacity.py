@@ -5,7 +5,6 @@ from pathlib import Path
 
 from gpuledger.api.arguments import Price, Where, check_headroom, parse_planning_keys, parse_rate, parse_where
 from gpuledger.api.base import PathLike
-from gpuledger.api.queries.planning import CapacityQuery
 from gpuledger.api.waste import WasteChecks
 from gpuledger.core import times
 from gpuledger.core.errors import InputError
@@ -34,6 +33,8 @@ class CapacityPlanning(WasteChecks):
 
         `html` names a file to write the report to, with charts.
         """
+        from gpuledger.api.queries.planning import CapacityQuery
+
         where = where if isinstance(where, str | Mapping) else list(where)
         conditions = parse_where(where)
         keys, headroom, price = parse_planning_keys(by, conditions), check_headroom(headroom), parse_rate(rate)

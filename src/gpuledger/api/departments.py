@@ -2,9 +2,6 @@
 
 from gpuledger.api.arguments import Where, parse_where
 from gpuledger.api.base import LedgerBase
-from gpuledger.api.queries.books import StatementQuery
-from gpuledger.api.queries.departments import DepartmentTreeQuery
-from gpuledger.books.departments.tree import tree_of_statement
 from gpuledger.core.errors import InputError
 from gpuledger.core.period import Period, parse_month
 from gpuledger.model.results.departments import DepartmentTree
@@ -18,6 +15,10 @@ class Departments(LedgerBase):
 
         With `statement`, the period is a month, and the amounts are all the lines of that month's statement.
         """
+        from gpuledger.api.queries.books import StatementQuery
+        from gpuledger.api.queries.departments import DepartmentTreeQuery
+        from gpuledger.books.departments.tree import tree_of_statement
+
         if statement:
             return tree_of_statement(self._ask(StatementQuery(month_of_statement(period, where))))
         return self._ask(DepartmentTreeQuery(self._period_or_all(period), parse_where(where)))

@@ -9,20 +9,7 @@ from msgspec.structs import replace
 
 from gpuledger.api.arguments import one_of
 from gpuledger.api.base import LedgerBase, PathLike
-from gpuledger.api.queries.departments import MembersQuery, month_and_the_one_before
-from gpuledger.books.departments.statement import departments_on, part_within
-from gpuledger.books.exports.files import whole_file
-from gpuledger.books.exports.focus import write_focus
-from gpuledger.books.exports.journal import journal_findings, write_journal
-from gpuledger.books.exports.selection import (
-    MonthChoice,
-    findings_about,
-    findings_about_view,
-    findings_about_workloads,
-    select_team,
-)
-from gpuledger.books.exports.views import VIEW_NAMES, VIEWS, workloads_view, write_view_csv
-from gpuledger.books.workload_costs import add_spenders, workloads_on
+from gpuledger.books.exports.selection import MonthChoice
 from gpuledger.core.errors import InputError, did_you_mean, needing_extra
 from gpuledger.ledger.settings_history import changes_between
 from gpuledger.model.departments import Reach
@@ -57,6 +44,7 @@ class Exports(LedgerBase):
         With `each_team`, `path` is a folder that gets the month's file and one for each team.
         """
         from gpuledger.books.exports.html.statement_page import write_page, write_pages
+        from gpuledger.books.workload_costs import add_spenders
 
         if each_team and team is not None:
             raise InputError("Give --team or --each-team, not both.")
@@ -81,6 +69,16 @@ class Exports(LedgerBase):
         Each of `months` is "2026-11" or "2026-01..2026-11"; with none, every month is exported.
         `view` picks the table of `csv` and `parquet`: lines (the default), days, teams, months or workloads.
         """
+        from gpuledger.books.exports.files import whole_file
+        from gpuledger.books.exports.journal import journal_findings
+        from gpuledger.books.exports.selection import (
+            findings_about,
+            findings_about_view,
+            findings_about_workloads,
+            select_team,
+        )
+        from gpuledger.books.workload_costs import workloads_on
+
         choice = MonthChoice([months] if isinstance(months, str) else list(months))
         _check_arguments(kind, out is not None, choice, team, view)
         if kind == "warehouse" and department is not None:
@@ -133,6 +131,9 @@ class Exports(LedgerBase):
                 yield statement
 
     def _select_department(self, statements: Sequence[Statement], department: str) -> list[Statement]:
+        from gpuledger.api.queries.departments import MembersQuery, month_and_the_one_before
+        from gpuledger.books.departments.statement import departments_on, part_within
+
         reach, parts = Reach(frozenset([department])), []
         for statement in statements:
             members = self._ask(MembersQuery(reach, month_and_the_one_before(statement.month, self._settings)))
@@ -152,6 +153,10 @@ class Exports(LedgerBase):
         workloads: Sequence[WorkloadCosts],
     ) -> int:
         """Writes one kind of export. `workloads` has those of each statement, if the export shows them."""
+        from gpuledger.books.exports.focus import write_focus
+        from gpuledger.books.exports.journal import write_journal
+        from gpuledger.books.exports.views import VIEWS, workloads_view, write_view_csv
+
         if kind == "journal":
             return write_journal(file, statements, self._settings.export.journal)
         if kind == "focus":
@@ -192,6 +197,8 @@ class Exports(LedgerBase):
 
 
 def _check_arguments(kind: str, has_out: bool, choice: MonthChoice, team: str | None, view: str | None) -> None:
+    from gpuledger.books.exports.views import VIEW_NAMES
+
     one_of(_KINDS, kind, "The kind of export")
     if one_of(VIEW_NAMES, view, "--view") and kind not in ("csv", "parquet"):
         raise InputError(f"--view is for csv and parquet. Leave it out for {kind}.")

@@ -3,13 +3,10 @@
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from gpuledger.analysis.reliability.evidence import NodeEvidence, read_evidence
-from gpuledger.analysis.reliability.health import node_history
+from gpuledger.analysis.reliability.evidence import NodeEvidence
 from gpuledger.api.arguments import Conditions, Where, parse_where
 from gpuledger.api.base import LedgerBase
-from gpuledger.api.queries.faults import FaultsQuery, ProposedCreditsQuery, ReliabilityQuery
 from gpuledger.billing.pricing.keys import split_list
-from gpuledger.books.corrections.fault_credits import accept_credits
 from gpuledger.core import hostlist, times
 from gpuledger.core.actor import user_name
 from gpuledger.core.errors import InputError, did_you_mean
@@ -18,7 +15,6 @@ from gpuledger.core.period import Period, instant_ms
 from gpuledger.model.results.faults import FAULT_KEYS, HealthReport, NodeEvent, ProposedCredits, Repair
 from gpuledger.model.results.reliability import RELIABILITY_KEYS, ReliabilityReport
 from gpuledger.model.results.statements import Credit
-from gpuledger.pipeline.ingest.repairs import RepairedNode, store_repair
 
 _LONGEST_NOTE = 1000
 
@@ -26,14 +22,20 @@ _LONGEST_NOTE = 1000
 class Faults(LedgerBase):
     def faults(self, period: Period | None = None, *, where: Where = (), open_only: bool = False) -> HealthReport:
         """Returns each node's health and faults, as known at the end of the period, or with no period now."""
+        from gpuledger.api.queries.faults import FaultsQuery
+
         return self._ask(FaultsQuery(period, parse_node_conditions(where, FAULT_KEYS), open_only))
 
     def reliability(self, period: Period | None = None, *, where: Where = ()) -> ReliabilityReport:
         """Returns availability, MTBF and MTTR, the causes of failures, the lemon nodes, and what failures cost."""
+        from gpuledger.api.queries.faults import ReliabilityQuery
+
         return self._ask(ReliabilityQuery(period, parse_node_conditions(where, RELIABILITY_KEYS)))
 
     def node_history(self, node: str | None = None, *, cluster: str | None = None) -> list[NodeEvent]:
         """Returns the verdicts, repairs and XID errors of one node or of all, newest first."""
+        from gpuledger.analysis.reliability.health import node_history
+
         settings = self._settings
         with self._metered() as snapshot:
             return node_history(snapshot, node, cluster, settings)
@@ -48,6 +50,9 @@ class Faults(LedgerBase):
         at: str | datetime | None = None,
     ) -> list[Repair]:
         """Records that some nodes, or one card, were repaired now or `at` some time. That ends their earlier faults."""
+        from gpuledger.analysis.reliability.evidence import read_evidence
+        from gpuledger.pipeline.ingest.repairs import RepairedNode, store_repair
+
         if not 0 < len(note := note.strip().encode(errors="replace").decode()) <= _LONGEST_NOTE:
             raise InputError(f"Say what was done with --note, in up to {_LONGEST_NOTE:,} characters.")
         self._require_ledger()
@@ -69,10 +74,14 @@ class Faults(LedgerBase):
 
     def proposed_credits(self, period: Period | None = None) -> ProposedCredits:
         """Returns what tenants were charged for work that a fault destroyed, and for hardware while it was bad."""
+        from gpuledger.api.queries.faults import ProposedCreditsQuery
+
         return self._ask(ProposedCreditsQuery(self._period_or_all(period)))
 
     def accept_credits(self, ids: str | Iterable[str], period: Period | None = None) -> list[Credit]:
         """Credits what is due of the proposals with these ids, or of "all" in the period. A repeat adds nothing."""
+        from gpuledger.books.corrections.fault_credits import accept_credits
+
         pricing, interval = self._pricing(), self._interval(period)
         with self._writing(interval) as transaction:
             return accept_credits(transaction, pricing, interval, split_list(ids))

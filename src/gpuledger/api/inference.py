@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from gpuledger.analysis.inference.figures import ApiPrice
-from gpuledger.analysis.inference.report import InferenceLayout
 from gpuledger.api.arguments import Names, Price, Where, parse_where
 from gpuledger.api.base import LedgerBase
 from gpuledger.api.queries.inference import InferenceQuery
@@ -29,6 +28,8 @@ class Serving(LedgerBase):
 
 def make_inference_query(period: Period, by: Names, where: Where, api_price: ApiPrices) -> InferenceQuery:
     """Returns the query for these arguments, or raises InputError."""
+    from gpuledger.analysis.inference.report import InferenceLayout
+
     conditions = parse_where(where, INFERENCE_KEYS)
     by = tuple(split_list(by)) or ("model",)
     layout = InferenceLayout(by, conditions.wanted, conditions.unwanted, _parse_api_price(api_price))

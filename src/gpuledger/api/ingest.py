@@ -13,7 +13,6 @@ from gpuledger.core.period import Period
 from gpuledger.model.results.usage import Ingest, IngestResult
 from gpuledger.model.settings.file import parse_zone
 from gpuledger.model.settings.schema import DATE_ORDERS
-from gpuledger.pipeline.maintenance import ingests, rename
 
 
 class Ingests(LedgerBase):
@@ -71,12 +70,18 @@ class Ingests(LedgerBase):
 
     def ingests(self) -> list[Ingest]:
         """Returns every ingest, the oldest first."""
+        from gpuledger.pipeline.maintenance import ingests
+
         return ingests.list_ingests(self._store)
 
     def retract(self, ingest_id: int) -> Ingest:
         """Leaves the ledger as if the ingest with this id had never run."""
+        from gpuledger.pipeline.maintenance import ingests
+
         return ingests.retract(self._store, ingest_id, self._apply_settings(), self._clock.now_ms(), self._progress)
 
     def rename_cluster(self, old: str, new: str) -> None:
+        from gpuledger.pipeline.maintenance import rename
+
         self._apply_settings()
         rename.rename_cluster(self._store, old, new.strip(), self._clock.now_ms())

@@ -4,8 +4,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuledger.api.base import LedgerBase
-from gpuledger.api.queries.books import StatementQuery
-from gpuledger.api.queries.changes import WorkloadCostsQuery
 from gpuledger.core.errors import InputError
 from gpuledger.core.period import parse_month
 from gpuledger.model.results.mailing import Mailing
@@ -17,6 +15,8 @@ if TYPE_CHECKING:
 class Mailings(LedgerBase):
     def mail_statements(self, month: str) -> Mailing:
         """Mails each team its part of a closed month's statement, at those of its addresses that lack it."""
+        from gpuledger.api.queries.books import StatementQuery
+        from gpuledger.api.queries.changes import WorkloadCostsQuery
         from gpuledger.schedule.statement_mail import StatementMailer
 
         month, server = parse_month(month), self._mail_server()

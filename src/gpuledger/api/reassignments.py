@@ -3,9 +3,6 @@
 from contextlib import AbstractContextManager
 
 from gpuledger.api.base import LedgerBase
-from gpuledger.books.close import check_reason
-from gpuledger.books.corrections import reassign as reassigning
-from gpuledger.books.corrections.reassign_lookup import find_one_workload, find_runs
 from gpuledger.core.period import Period
 from gpuledger.core.times import Interval
 from gpuledger.ledger.store import Snapshot
@@ -29,6 +26,10 @@ class Reassigning(LedgerBase):
 
         With a period, only the workload's usage in that period is covered. A repeat changes nothing.
         """
+        from gpuledger.books.close import check_reason
+        from gpuledger.books.corrections import reassign as reassigning
+        from gpuledger.books.corrections.reassign_lookup import find_one_workload
+
         payer, reason = reassigning.Payer(team, grant, refund), check_reason(reason)
         during = self._whole_hours(period) if period else None
         self._require_ledger()
@@ -41,6 +42,10 @@ class Reassigning(LedgerBase):
 
     def undo_reassignment(self, reassignment_id: int, *, reason: str, dry_run: bool = False) -> ReassignResult:
         """Takes a reassignment back, by the number that `reassign` gave it. A repeat changes nothing."""
+        from gpuledger.books.close import check_reason
+        from gpuledger.books.corrections import reassign as reassigning
+        from gpuledger.books.corrections.reassign_lookup import find_runs
+
         reason = check_reason(reason)
         self._require_ledger()
         with self._metered() as snapshot:

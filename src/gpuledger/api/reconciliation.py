@@ -6,7 +6,6 @@ from gpuledger.api.arguments import Price, Where, one_of, parse_rate, parse_wher
 from gpuledger.api.base import LedgerBase
 from gpuledger.api.queries.usage import ReconciliationQuery
 from gpuledger.billing.pricing.pricer import Biller
-from gpuledger.books.close import check_reason
 from gpuledger.books.reconciliation import acceptance
 from gpuledger.books.reconciliation.breaks import month_of_break
 from gpuledger.books.reconciliation.reconciler import reconcile_month
@@ -26,6 +25,8 @@ class Reconciling(LedgerBase):
 
     def accept_breaks(self, ids: str | list[str], *, reason: str) -> list[Acceptance]:
         """Accepts breaks as large as they are now. Either all of them are accepted, or none is."""
+        from gpuledger.books.close import check_reason
+
         ids, reason = [ids] if isinstance(ids, str) else list(dict.fromkeys(ids)), check_reason(reason)
         months = sorted({_month_in(break_id) for break_id in ids})
         pricing = self._pricing()
@@ -40,6 +41,8 @@ class Reconciling(LedgerBase):
         self, code: str, *, until: str | date, reason: str, nodes: str | None = None, cluster: str | None = None
     ) -> Acceptance:
         """Accepts every break of one code on some nodes, or in one cluster, that ends before the day `until`."""
+        from gpuledger.books.close import check_reason
+
         chosen, reason = one_of(BREAK_CODES, code, "--accept"), check_reason(reason)
         assert chosen
         if not nodes and not cluster:
@@ -61,6 +64,8 @@ class Reconciling(LedgerBase):
 
     def withdraw_acceptance(self, acceptance_id: str, *, reason: str) -> Acceptance:
         """Opens again the breaks that an acceptance covered. Statements that were closed under it keep it."""
+        from gpuledger.books.close import check_reason
+
         reason = check_reason(reason)
         now_ms = self._clock.now_ms()
         with self._writing() as transaction:

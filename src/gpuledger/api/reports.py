@@ -14,7 +14,6 @@ from gpuledger.api.arguments import (
 )
 from gpuledger.api.base import LedgerBase
 from gpuledger.api.queries.usage import QueueQuery, ReportQuery
-from gpuledger.api.queries.workloads import FindWorkloadQuery, JobQuery
 from gpuledger.core import times
 from gpuledger.core.period import Period
 from gpuledger.model.keys import QUEUE_KEYS
@@ -72,4 +71,6 @@ class Usage(LedgerBase):
 
         `name` is `[namespace/]name`, a uid or an owner's name.
         """
+        from gpuledger.api.queries.workloads import FindWorkloadQuery, JobQuery
+
         return self._ask(JobQuery(FindWorkloadQuery(name, cluster), period, parse_model(model), parse_rate(rate)))

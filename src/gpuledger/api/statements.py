@@ -7,19 +7,9 @@ from msgspec.structs import replace
 
 from gpuledger.api.arguments import Price, Where, check_limit, parse_rate, parse_team_filter, parse_where
 from gpuledger.api.mailing import Mailings
-from gpuledger.api.queries.books import BudgetQuery, ExplainLineQuery, ExplainTeamQuery, StatementQuery
 from gpuledger.api.queries.catalog import MonthsQuery
-from gpuledger.api.queries.changes import ChangesQuery, WorkloadCostsQuery
-from gpuledger.api.queries.departments import MembersQuery, month_and_the_one_before
 from gpuledger.api.queries.usage import ComparisonQuery
-from gpuledger.api.queries.workloads import ExplainWorkloadQuery, FindWorkloadQuery
 from gpuledger.billing.pricing.reader import Pricing
-from gpuledger.books import close as closing
-from gpuledger.books.changes.report import keep_teams
-from gpuledger.books.corrections.credits import add_credit, line_amount
-from gpuledger.books.departments.statement import department_part, with_last_month
-from gpuledger.books.statement import team_part
-from gpuledger.books.workload_costs import add_spenders
 from gpuledger.core import times
 from gpuledger.core.errors import InputError, did_you_mean
 from gpuledger.core.period import Period, parse_month
@@ -43,6 +33,12 @@ class Books(Mailings):
 
         That of a closed month never changes, and that of an open month is what closing it now would give.
         """
+        from gpuledger.api.queries.books import StatementQuery
+        from gpuledger.api.queries.departments import MembersQuery, month_and_the_one_before
+        from gpuledger.books.departments.statement import department_part, with_last_month
+        from gpuledger.books.statement import team_part
+        from gpuledger.books.workload_costs import add_spenders
+
         whole = self._ask(StatementQuery(parse_month(month)))
         if department is not None:
             during = month_and_the_one_before(whole.month, self._settings)
@@ -57,10 +53,15 @@ class Books(Mailings):
 
     def workload_costs(self, month: str, *, team: str | None = None) -> WorkloadCosts:
         """Returns every workload of a month's statement, with its user, its name and its cost."""
+        from gpuledger.api.queries.changes import WorkloadCostsQuery
+
         return self._ask(WorkloadCostsQuery(parse_month(month)), team)
 
     def changes(self, month: str | None = None, *, team: str | None = None, where: Where = ()) -> Changes:
         """Returns why each team's statement differs from the one before. The default is the last month to end."""
+        from gpuledger.api.queries.changes import ChangesQuery
+        from gpuledger.books.changes.report import keep_teams
+
         this_month = times.month_name(times.local_date(self._clock.now_ms(), self._settings.zone))
         teams = parse_team_filter(where)
         changes = self._ask(
@@ -88,6 +89,9 @@ class Books(Mailings):
 
         With `mail`, each team is then mailed its statement, unless it has been. That holds for a closed month too.
         """
+        from gpuledger.api.queries.books import StatementQuery
+        from gpuledger.books import close as closing
+
         if mail:
             # A close cannot be undone, so what is missing for the mail is said before it.
             self._mail_server()
@@ -133,6 +137,9 @@ class Books(Mailings):
         A repeat with the same `reference` adds nothing, and one with no reference is refused. `where` names the usage
         that the credit refunds, whose budgets and cost centres then get it.
         """
+        from gpuledger.books import close as closing
+        from gpuledger.books.corrections.credits import add_credit, line_amount
+
         pricing, reason = self._pricing(), closing.check_reason(reason)
         signed = line_amount(amount, debit, pricing.settings.currency)
         month = None if month is None else parse_month(month, "--month")
@@ -145,6 +152,8 @@ class Books(Mailings):
 
     def budget(self, month: str | None = None, *, team: str | None = None) -> BudgetReport:
         """Returns the budgets in force in a month, by default this one, as they stand at its end or now."""
+        from gpuledger.api.queries.books import BudgetQuery
+
         this_month = times.month_name(times.local_date(self._clock.now_ms(), self._settings.zone))
         return self._ask(BudgetQuery(parse_month(month, "--month") if month else this_month, team))
 
@@ -168,6 +177,9 @@ class Books(Mailings):
 
         Beside a line or a workload, `team` limits the answer to what that team owns.
         """
+        from gpuledger.api.queries.books import ExplainLineQuery, ExplainTeamQuery
+        from gpuledger.api.queries.workloads import ExplainWorkloadQuery, FindWorkloadQuery
+
         if (line, team, workload) == (None, None, None) or None not in (line, workload):
             raise InputError("Say what to explain: a statement line's id, or --team, or --workload.")
         if line and period:
@@ -188,6 +200,9 @@ class Books(Mailings):
 
     def _totals_in(self, department: str, month: str) -> dict[str, Decimal]:
         """Returns each team's total in a department's statement. A month that has none or cannot be priced is empty."""
+        from gpuledger.api.queries.books import StatementQuery
+        from gpuledger.books.departments.statement import department_part
+
         try:
             part = department_part(self._ask(StatementQuery(month)), department, stayed=())
         except InputError:

@@ -7,7 +7,6 @@ from gpuledger.billing.pricing.reader import UsageReader
 from gpuledger.core import period, times
 from gpuledger.core.errors import InputError, LedgerError, did_you_mean
 from gpuledger.core.period import Period
-from gpuledger.ledger import tokens
 from gpuledger.model.results.service import Role, Token
 
 _LONGEST_NAME = 200
@@ -31,6 +30,8 @@ class Tokens(LedgerBase):
 
         The secret cannot be had again. `expires` is a length such as "90d", or a time.
         """
+        from gpuledger.ledger import tokens
+
         teams = [team] if isinstance(team, str) else list(team)
         departments = [department] if isinstance(department, str) else list(department)
         if [bool(teams or departments), user is not None, bool(admin), bool(finance)].count(True) != 1:
@@ -50,6 +51,8 @@ class Tokens(LedgerBase):
 
     def tokens(self) -> list[Token]:
         """Returns all tokens, oldest first, with those that were revoked or have expired."""
+        from gpuledger.ledger import tokens
+
         with self._store.read() as snapshot:
             return tokens.listed(snapshot, self._clock.now_ms())
 
@@ -58,6 +61,8 @@ class Tokens(LedgerBase):
 
         A running service refuses it from its next request on.
         """
+        from gpuledger.ledger import tokens
+
         return tokens.revoke(self._store, token.strip(), self._clock.now_ms())
 
     def _require_departments(self, departments: Sequence[str]) -> None:

@@ -3,12 +3,9 @@
 from collections.abc import Iterable
 from datetime import date
 
-from gpuledger.analysis.waste import acceptance
 from gpuledger.api.arguments import Price, Where, check_limit, parse_checks, parse_rate, parse_where
 from gpuledger.api.base import LedgerBase
-from gpuledger.api.queries.planning import WasteQuery
 from gpuledger.billing.pricing.keys import split_list
-from gpuledger.books.close import check_reason
 from gpuledger.core import times
 from gpuledger.core.errors import InputError
 from gpuledger.core.period import Period
@@ -27,6 +24,8 @@ class WasteChecks(LedgerBase):
         limit: int | None = None,
     ) -> WasteReport:
         """Returns what was wasted, by whom, and what it was worth at the price of a held GPU-hour."""
+        from gpuledger.api.queries.planning import WasteQuery
+
         check_limit(limit)
         codes, conditions, price = parse_checks(checks), parse_where(where, WASTE_KEYS), parse_rate(rate)
         return self._ask(WasteQuery(self._period_or_all(period), conditions, price)).report(codes, limit)
@@ -38,6 +37,9 @@ class WasteChecks(LedgerBase):
 
         The ids are looked for in the period. Either all of them are accepted, or none is.
         """
+        from gpuledger.analysis.waste import acceptance
+        from gpuledger.books.close import check_reason
+
         ids, reason, now_ms = list(dict.fromkeys(split_list(ids))), check_reason(reason), self._clock.now_ms()
         expiry = acceptance.check_expiry(until, times.local_date(now_ms, self._settings.zone))
         report = self.waste(period)
@@ -49,6 +51,9 @@ class WasteChecks(LedgerBase):
 
     def withdraw_waste_acceptance(self, finding_id: str, *, reason: str) -> WasteAcceptance:
         """Counts an accepted finding again."""
+        from gpuledger.analysis.waste import acceptance
+        from gpuledger.books.close import check_reason
+
         reason, now_ms = check_reason(reason), self._clock.now_ms()
         with self._writing() as transaction:
             return acceptance.withdraw(transaction, finding_id, reason, now_ms)

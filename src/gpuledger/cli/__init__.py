@@ -4,7 +4,9 @@ import atexit
 import gc
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable
+from functools import cache
+from importlib import import_module
 from itertools import chain
 from typing import Annotated, Any
 
@@ -12,102 +14,69 @@ import typer
 from typer.core import TyperGroup
 
 from gpuledger import __version__
-from gpuledger.cli import (
-    act,
-    agent,
-    budget,
-    capacity,
-    certify,
-    changes,
-    compare,
-    demo,
-    departments,
-    doctor,
-    explain,
-    export,
-    faults,
-    health,
-    inference,
-    ingest,
-    ingests,
-    inspect,
-    job,
-    maintenance,
-    queue,
-    rates,
-    reassign,
-    reconcile,
-    reliability,
-    report,
-    schedule,
-    serve,
-    settings,
-    shared_ledger,
-    slurm,
-    stack,
-    statement,
-    verify,
-    waste,
-)
 from gpuledger.cli.options import NEEDS_LEDGER
 from gpuledger.core.errors import GpuLedgerError, InputError
 from gpuledger.core.process import tune_process
 
-_SECTIONS: dict[str, tuple[Callable[..., None] | typer.Typer, ...]] = {
-    "Start": (demo.demo, doctor.doctor, inspect.inspect),
+# Each command is its module in this package and its name there, so that it can run without the others being loaded.
+_SECTIONS = {
+    "Start": ("demo.demo", "doctor.doctor", "inspect.inspect"),
     "Get data in": (
-        ingest.ingest,
-        ingests.ingests,
-        ingests.retract,
-        ingests.rename_cluster,
-        slurm.slurm_hooks,
-        agent.agent,
+        "ingest.ingest",
+        "ingests.ingests",
+        "ingests.retract",
+        "ingests.rename_cluster",
+        "slurm.slurm_hooks",
+        "agent.agent",
     ),
-    "Name teams and prices": (settings.init, settings.check, settings.apply, rates.rates, slurm.inventory),
+    "Name teams and prices": ("settings.init", "settings.check", "settings.apply", "rates.rates", "slurm.inventory"),
     "Ask about usage": (
-        report.report,
-        departments.departments,
-        job.job,
-        queue.queue,
-        inference.inference,
-        waste.waste,
-        capacity.capacity,
-        compare.compare,
+        "report.report",
+        "departments.departments",
+        "job.job",
+        "queue.queue",
+        "inference.inference",
+        "waste.waste",
+        "capacity.capacity",
+        "compare.compare",
     ),
     "Keep the books": (
-        reconcile.reconcile,
-        statement.statement,
-        changes.changes,
-        statement.close,
-        statement.credit,
-        reassign.reassign,
-        explain.explain,
-        budget.budget,
-        export.export,
-        statement.log,
+        "reconcile.reconcile",
+        "statement.statement",
+        "changes.changes",
+        "statement.close",
+        "statement.credit",
+        "reassign.reassign",
+        "explain.explain",
+        "budget.budget",
+        "export.export",
+        "statement.log",
     ),
-    "Run the service": (serve.serve, serve.token, schedule.schedule, act.act),
+    "Run the service": ("serve.serve", "serve.token", "schedule.schedule", "act.act"),
     "Monitor and certify hardware": (
-        stack.stack,
-        health.health,
-        certify.certify,
-        faults.faults,
-        faults.repair,
-        reliability.reliability,
+        "stack.stack",
+        "health.health",
+        "certify.certify",
+        "faults.faults",
+        "faults.repair",
+        "reliability.reliability",
     ),
     "Look after the ledger": (
-        verify.verify,
-        maintenance.compact,
-        maintenance.backup,
-        maintenance.restore,
-        shared_ledger.create,
-        shared_ledger.move,
+        "verify.verify",
+        "maintenance.compact",
+        "maintenance.backup",
+        "maintenance.restore",
+        "shared_ledger.create",
+        "shared_ledger.move",
     ),
 }
 
 
-def _name_of(command: Callable[..., None] | typer.Typer) -> str:
-    return str(command.info.name) if isinstance(command, typer.Typer) else command.__name__.replace("_", "-")
+def _name_of(command: str) -> str:
+    return command.partition(".")[2].replace("_", "-")
+
+
+_COMMANDS = {_name_of(command): command for command in chain.from_iterable(_SECTIONS.values())}
 
 
 class _SectionedGroup(TyperGroup):
@@ -131,21 +100,36 @@ class _SectionedGroup(TyperGroup):
                 formatter.write_dl(rows)
 
 
-app = typer.Typer(
-    cls=_SectionedGroup,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-for command in chain.from_iterable(_SECTIONS.values()):
-    if isinstance(command, typer.Typer):
-        app.add_typer(command)
-    else:
-        # A summary that is given explicitly is wrapped in the list of commands, and not cut short.
-        summary = (command.__doc__ or "").partition("\n")[0]
-        app.command(short_help=summary, cls=health.NagiosCommand if command is health.health else None)(command)
-app.command("nvml_monitor", hidden=True)(agent.agent)
+def _build_app(names: Iterable[str]) -> typer.Typer:
+    app = typer.Typer(
+        cls=_SectionedGroup,
+        callback=_root,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for name in names:
+        module_name, _, function_name = _COMMANDS[name].partition(".")
+        module = import_module(f"{__name__}.{module_name}")
+        command = getattr(module, function_name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command)
+        else:
+            # A summary that is given explicitly is wrapped in the list of commands, and not cut short.
+            summary = (command.__doc__ or "").partition("\n")[0]
+            app.command(short_help=summary, cls=module.NagiosCommand if name == "health" else None)(command)
+        if name == "agent":
+            app.command("nvml_monitor", hidden=True)(command)
+    return app
+
+
+@cache
+def __getattr__(name: str) -> typer.Typer:
+    """Gives `app`, which has all the commands."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _build_app(_COMMANDS)
 
 
 def _show_version(wanted: bool) -> None:
@@ -154,7 +138,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
@@ -173,7 +156,8 @@ def main() -> None:
     # Or Python would search all its objects for cycles as it exits, which takes a fifth of a second.
     atexit.register(gc.freeze)
     try:
-        app(prog_name="gpuledger")
+        asked = [name for name in sys.argv[1:2] if name in _COMMANDS]
+        _build_app(asked or _COMMANDS)(prog_name="gpuledger")
     except GpuLedgerError as error:
         from gpuledger.core.formatting import printable
 

@@ -72,6 +72,7 @@ def run_service(
 
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("gpuledger").setLevel(logging.INFO)
+    _import_queries()
     tune_service()
     if not server.serve(
         books, listen=listen, path_prefix=path_prefix, tls_cert=tls_cert, tls_key=tls_key, on_ready=announce
@@ -178,3 +179,13 @@ def _view(listed: "list[Token]", books: "gpuledger.Ledger") -> View:
             console.print("There are no tokens. `gpuledger token create --admin` makes the first.")
 
     return View({"tokens": [one.to_dict() for one in listed]}, TOKEN_COLUMNS, rows, table)
+
+
+def _import_queries() -> None:
+    """Imports what a command loads only when it needs it. Otherwise threads would race to, and a page would wait."""
+    from importlib import import_module
+    from pkgutil import walk_packages
+
+    for package in map(import_module, ("gpuledger.analysis", "gpuledger.api.queries")):
+        for module in walk_packages(package.__path__, f"{package.__name__}."):
+            import_module(module.name)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from msgspec.structs import astuple, replace
 
@@ -23,11 +23,10 @@ from gpuledger.model.settings.sections.budgets import Budget
 from gpuledger.model.settings.sections.costs import CloudNode, Pool
 from gpuledger.model.settings.sections.departments import Department
 from gpuledger.setup.departments import Written, find_mistakes
-from gpuledger.setup.team_table import find_disagreements, make_cost_centres, make_departments
-from gpuledger.sources.tables import STANDARD_COLUMNS
-from gpuledger.sources.tables.budgets import read_budget_table
-from gpuledger.sources.tables.settings_table import SettingsTable
-from gpuledger.sources.tables.teams import TeamRow, read_team_table
+
+if TYPE_CHECKING:
+    from gpuledger.sources.tables.settings_table import SettingsTable
+    from gpuledger.sources.tables.teams import TeamRow
 
 T = TypeVar("T")
 _MOST_IN_AN_ERROR = 30
@@ -190,7 +189,7 @@ class LoadedSettings:
         # A rule ahead of a CSV is the way to make an exception to it.
         return replace(finding, severity="warning") if isinstance(origin, CsvLine) else finding
 
-    def _read_csv(self, table: Table, reader: Callable[[bytes, str], SettingsTable[T]], code: str) -> list[T]:
+    def _read_csv(self, table: Table, reader: Callable[[bytes, str], "SettingsTable[T]"], code: str) -> list[T]:
         """Returns the rows of the CSV file that an entry names. What was assumed of it gets findings with `code`."""
         name = table.values["csv"]
         path = self._file.path.parent / name
@@ -209,6 +208,8 @@ class LoadedSettings:
 
     def _add_budget_csv(self, table: Table) -> None:
         """Adds a budget for each row of the CSV file that a `[[budget]]` names."""
+        from gpuledger.sources.tables.budgets import read_budget_table
+
         name, currency = table.values["csv"], self._file.validator.top.values.get("currency", Settings().currency)
         reader = partial(read_budget_table, entry=table.struct, says_per="per" in table.given, currency=currency)
         for line, budget in self._read_csv(table, reader, "budget_table_reading"):
@@ -216,6 +217,9 @@ class LoadedSettings:
 
     def _add_csv(self, table: Table) -> None:
         """Adds a rule for each row of the CSV file that a `[[team]]` names."""
+        from gpuledger.setup.team_table import find_disagreements
+        from gpuledger.sources.tables.teams import read_team_table
+
         reader = partial(read_team_table, unread=self._unread)
         name, rows = table.values["csv"], self._read_csv(table, reader, "team_table_reading")
         path = self._file.path.parent / name
@@ -227,8 +231,10 @@ class LoadedSettings:
         if table.struct:
             self._add_rows(table.struct, rows, CsvLine(path, name, 0))
 
-    def _add_rows(self, rule: TeamRule, rows: list[TeamRow], file: CsvLine) -> None:
+    def _add_rows(self, rule: TeamRule, rows: list["TeamRow"], file: CsvLine) -> None:
         """Adds the team rules, cost centres and departments of a CSV's rows, within the rule's match and dates."""
+        from gpuledger.setup.team_table import make_cost_centres, make_departments
+
         kept = []
         for row in rows:
             start = max(filter(None, (rule.start, row.start)), default=None)
@@ -260,6 +266,8 @@ class LoadedSettings:
 
     def _check_job_table(self) -> None:
         for table in self._tables(JobTable):
+            from gpuledger.sources.tables import STANDARD_COLUMNS
+
             for column in table.values.get("columns", {}).keys() - set(STANDARD_COLUMNS):
                 remedy = f"{suggestion(column, STANDARD_COLUMNS)}Use {', '.join(STANDARD_COLUMNS)}."
                 self._file.add(error_at((*table.path, "columns", column), "is not a standard column", remedy))

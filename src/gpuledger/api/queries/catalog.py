@@ -4,14 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpuledger.analysis.usage.cluster_gaps import check_clusters
-from gpuledger.analysis.usage.source_health import source_health
 from gpuledger.api.queries.context import PeriodQuery, Query, QueryContext
-from gpuledger.billing.pricing.token_hours import has_tokens
-from gpuledger.books.statement import known_months
 from gpuledger.core import times
 from gpuledger.core.times import Interval
-from gpuledger.ledger.cases import has_cases
 from gpuledger.ledger.reassignments import reassignments_in_force
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.results.reassignments import Reassignment
@@ -40,6 +35,8 @@ class MonthsQuery(Query[list[MonthStatus]]):
     """The months that have usage, a credit or a closed statement."""
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> list[MonthStatus]:
+        from gpuledger.books.statement import known_months
+
         months, closed = known_months(snapshot, context.settings.zone), snapshot.records.closed()
         return [MonthStatus(month, "closed" if month in closed else "open") for month in months]
 
@@ -49,6 +46,8 @@ class SourcesQuery(Query[list[SourceHealth]]):
     """What each source has brought."""
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> list[SourceHealth]:
+        from gpuledger.analysis.usage.source_health import source_health
+
         return source_health(snapshot)
 
 
@@ -74,6 +73,9 @@ class FeaturesQuery(Query[Features]):
     """What the site has set up or ingested."""
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> Features:
+        from gpuledger.billing.pricing.token_hours import has_tokens
+        from gpuledger.ledger.cases import has_cases
+
         settings = context.settings
         return Features(
             departments=bool(settings.department),
@@ -91,4 +93,6 @@ class ClusterHealthQuery(PeriodQuery[list[ClusterHealth]]):
         return []
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> list[ClusterHealth]:
+        from gpuledger.analysis.usage.cluster_gaps import check_clusters
+
         return list(check_clusters(snapshot, context.settings, context.interval(self.period), context.now_ms))

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from gpuledger.analysis.capacity.forecast import HISTORY_WEEKS
-from gpuledger.analysis.capacity.report import build_capacity_report
 from gpuledger.analysis.waste.context import with_margins
 from gpuledger.analysis.waste.report import WasteAnalysis, WasteResult
 from gpuledger.api.arguments import Conditions
@@ -86,6 +85,8 @@ class CapacityQuery(Query[CapacityReport]):
         return [(min(start_ms, history_start_ms), end_ms)]
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> CapacityReport:
+        from gpuledger.analysis.capacity.report import build_capacity_report
+
         headroom = context.settings.planning.headroom if self.headroom is None else self.headroom
         pricing, during = context.pricing(rate=self.rate), context.interval(self.period)
         return build_capacity_report(

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from gpuledger.analysis.usage.usage import ReportLayout, build_report
-from gpuledger.analysis.waits.queue import Queues
 from gpuledger.api.arguments import Conditions
 from gpuledger.api.queries.context import PeriodQuery, Query, QueryContext
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.pricer import Biller
-from gpuledger.books.comparison import compare_models
 from gpuledger.books.reconciliation.reconciler import Doubts, Reconciler
 from gpuledger.books.relation import relate_to_statement
 from gpuledger.core import times
@@ -24,6 +23,9 @@ from gpuledger.ledger.store import Snapshot
 from gpuledger.model.results.reconciliation import ReconciledPart, Reconciliation
 from gpuledger.model.results.usage import Comparison, QueueReport, Report
 from gpuledger.model.settings.schema import BillingModel
+
+if TYPE_CHECKING:
+    from gpuledger.analysis.waits.queue import Queues
 
 # Among the parts of an answer, this name holds the answer for any team that has no part of its own.
 NO_TEAM = ""
@@ -111,6 +113,8 @@ class ComparisonQuery(PeriodQuery[Comparison]):
     rate: Decimal | None = None
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> Comparison:
+        from gpuledger.books.comparison import compare_models
+
         during, where = context.interval(self.period), self.where.to_filter()
         context.require_few_groups(snapshot, during, where.keys)
         return compare_models(snapshot, context.pricing(rate=self.rate), during, where)
@@ -133,7 +137,9 @@ class QueueQuery(Query[QueueReport]):
     def answer(self, snapshot: Snapshot, context: QueryContext) -> QueueReport:
         return self.read_queues(snapshot, context).report()
 
-    def read_queues(self, snapshot: Snapshot, context: QueryContext) -> Queues:
+    def read_queues(self, snapshot: Snapshot, context: QueryContext) -> "Queues":
+        from gpuledger.analysis.waits.queue import Queues
+
         settings, objective_ms = context.settings, self.objective_ms
         if objective_ms is None:
             objective_ms = times.parse_duration_ms(settings.queue.objective)

@@ -10,9 +10,6 @@ from msgspec import structs
 from gpuledger.analysis.usage import timeline
 from gpuledger.analysis.usage.job import FoundWorkload, build_job_report, find_job
 from gpuledger.analysis.usage.team_scope import find_workload, is_visible, own_period
-from gpuledger.analysis.waste.context import with_short_margins
-from gpuledger.analysis.waste.report import WasteAnalysis
-from gpuledger.analysis.waste.scan import Focus
 from gpuledger.api.arguments import Conditions
 from gpuledger.api.queries.context import Query, QueryContext, T
 from gpuledger.billing.pricing.priced_usage import PricedUsage
@@ -86,9 +83,14 @@ class JobQuery(_WorkloadQuery[Job]):
     rate: Decimal | None = None
 
     def usage_needed(self, context: QueryContext) -> Sequence[Interval]:
+        from gpuledger.analysis.waste.context import with_short_margins
+
         return [with_short_margins(during, context.settings.waste) for during in super().usage_needed(context)]
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> Job:
+        from gpuledger.analysis.waste.report import WasteAnalysis
+        from gpuledger.analysis.waste.scan import Focus
+
         found, pricing = self.workload.answer(snapshot, context), context.pricing(self.model, self.rate)
         during = context.interval(self.period) if self.period else None
         if context.teams is not None or self.workload.reach:
