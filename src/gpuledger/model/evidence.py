@@ -105,6 +105,8 @@ UNSIZED = Subject(Kind.SCHEDULER, "unsized")
 FRACTIONS = Subject(Kind.SCHEDULER, "fractions")
 # This subject's spans name the jobs that certification ran.
 TESTS = Subject(Kind.SCHEDULER, "tests")
+# This subject's spans are the time in which a tenant's monitor showed a card. Their fact is the monitor's namespace.
+LEFT_OUT_CARDS = Subject(Kind.SCHEDULER, "left_out_cards")
 # This subject's spans say for which time a table has listed every outage.
 OUTAGE_TABLES = Subject(Kind.HEALTH, "")
 

@@ -292,6 +292,10 @@ def counter_for(signal: Signal, gpu_model: str | None = None) -> str:
 # is that object's namespace, and the tenant can neither change nor remove it. Some exporters copy a pod's labels onto
 # their series, so the name starts with an underscore, which no label in Kubernetes can.
 TENANT_MONITOR_LABEL = "_gpuledger_tenant"
+HOW_TO_TRUST = (
+    "If only admins can write in such a namespace, add it to kubernetes.trusted_namespaces in the fleet's description, "
+    "follow the new APPLY.md, and ingest that time again. Otherwise, scrape the same pods from a trusted namespace."
+)
 NODE_LABELS = ("node", "kubernetes_node", "node_name", "nodename", "k8s_node_name", "Hostname", "hostname")
 # On a clash of names Prometheus moves the exporter's label to `exported_`. A second server finds that name taken, and
 # so what it moves to `exported_exported_` is the first server's own label, which names the exporter.

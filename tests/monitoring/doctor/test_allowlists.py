@@ -12,7 +12,7 @@ from gpuledger import Connection, diagnose
 from gpuledger.simulator import SchedulerSpec, simulate_scheduler
 from tests.monitoring.doctor.sites import codes, found, in_cluster, series, snippet, unchecked
 from tests.pipeline.ingest.test_managed_services import GOOGLE_REFUSAL, has_pattern
-from tests.pipeline.stand_in import Response, api_error, forward, stand_in
+from tests.pipeline.stand_in import Response, api_error, forward, forward_all, stand_in
 from tests.testbed import prometheus
 
 OURS = ("no_kube_labels", "fractions_hidden", "no_scheduler_metadata", "reservation_pod", "no_workload_labels")
@@ -122,9 +122,9 @@ def test_a_server_that_refuses_patterns_of_names_gets_the_same_verdict(server, t
         if has_pattern(request):
             return api_error(400, GOOGLE_REFUSAL)
         if not in_lower_case:
-            return forward(server, request)
+            return forward_all(server, request)
         request.form = {key: re.sub(r"dcgm_fi_\w+", lambda m: m[0].upper(), text) for key, text in request.form.items()}
-        reply = forward(server, request)
+        reply = forward_all(server, request)
         return replace(reply, body=re.sub(rb'DCGM_FI_\w+|"UUID"|"modelName"', lambda m: m[0].lower(), reply.body))
 
     with stand_in(answer) as managed:

@@ -30,6 +30,10 @@ class _Reply(msgspec.Struct):
     data: _Data
 
 
+# Only slices have the first two, and only some of Slurm's exporters count nodes by partition.
+_OPTIONAL_LABELS = {"GPU_I_ID", "GPU_I_PROFILE", "partition"}
+
+
 def ask(server: Server, expr: str, seconds: int | range) -> list[Series]:
     """At one Unix time, or at each of a range."""
     if isinstance(seconds, range):
@@ -109,7 +113,7 @@ def without_data(server: Server, board: Mapping, start: int, end: int, **variabl
     empty = []
     for title, panel in panels_of(board).items():
         for target, lines in zip(panel["targets"], draw(server, panel, start, end, **ALL | variables), strict=True):
-            named = set(re.findall(r"{{(\w+)}}", target["legendFormat"])) - {"GPU_I_ID", "GPU_I_PROFILE"}
+            named = set(re.findall(r"{{(\w+)}}", target["legendFormat"])) - _OPTIONAL_LABELS
             if not any(np.isfinite(line.values).any() and named <= set(line.labels) for line in lines):
                 empty.append(f"{title} {target['refId']}")
     return empty

@@ -37,7 +37,20 @@ def idle(index, namespace, workload, host="n1", **more):
 def xid(index, code, what):
     holder = {0: ", under a/p", 1: ", under (slurm)/41, under (slurm)/42"}.get(index, "")
     labels = {"UUID": f"GPU-n1-{index}", "gpu": str(index), "node": "n1", "xid": str(code)}
-    return labels, f"XID {code} on GPU {index} of n1{holder}: {what} GPU-n1-{index} in the last 15 minutes."
+    advice = {
+        79: " The code means: fallen off the bus. Reboot the node.",
+        48: " The code means: double-bit ECC error. Reset the GPU, or reboot the node.",
+    }.get(code, "")
+    return labels, f"XID {code} on GPU {index} of n1{holder}: {what} GPU-n1-{index} in the last 15 minutes.{advice}"
+
+
+def left_out(namespace, what):
+    said = (
+        f"The bill leaves out the {what} from {namespace}: Only a monitor or rule in that namespace gives them, and it "
+        "is not trusted. If only admins can write there, add it to kubernetes.trusted_namespaces. Otherwise, scrape "
+        "them with a monitor in a trusted namespace."
+    )
+    return {"namespace": namespace, "series": what}, said
 
 
 def memory_errors(index, count):
@@ -311,6 +324,23 @@ CASES = [
                 {"instance": "p", "remote_name": "stuck"},
                 "Remote write stuck is behind: p has sent nothing newer than 20m 0s ago.",
             )
+        ],
+    ),
+    Case(
+        "GPUSeriesLeftOut",
+        {
+            gpu(UTIL, 0, _gpuledger_tenant="nvidia"): "50x2 stale",
+            series("kube_pod_container_resource_requests", _gpuledger_tenant="kube-system"): "1x2 stale",
+            series("vllm:prompt_tokens_total", pod="chat", _gpuledger_tenant="nlp"): "1x2 stale",
+            # A trusted monitor has this card and this pod too.
+            **{gpu(UTIL, 1, **mark): "50x3" for mark in ({}, {"_gpuledger_tenant": "copy"})},
+            **{series("vllm:prompt_tokens_total", pod="b", **mark): "1x3" for mark in ({}, {"_gpuledger_tenant": "b"})},
+        },
+        (5, 10, 15),
+        [
+            left_out("nvidia", "GPU readings"),
+            left_out("kube-system", "pods' requests"),
+            left_out("nlp", "token counters"),
         ],
     ),
     Case(

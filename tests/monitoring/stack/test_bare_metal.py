@@ -183,3 +183,12 @@ def test_every_rule_and_panel_that_reads_dcgm_has_a_counter(stacks):
     reading = [names for query in queries if (names := set(re.findall(r"DCGM_FI_(?:DEV|PROF)_\w+", query)))]
     assert len(reading) > 10
     assert [names for names in reading if not names & collected] == []
+
+
+def test_the_settings_have_slurms_source_ready_unless_something_else_names_the_holders(tmp_path):
+    def sources(name, fleet):
+        text = (Stack(tmp_path / name, "bare-metal", fleet).folder / "settings/gpuledger.toml").read_text()
+        return tomllib.loads(re.sub(r"# (?=\[\[source|sacct|cluster)", "", text))["source"][1:]
+
+    assert sources("slurm", {"cluster": "hpc"}) == [{"sacct": True, "cluster": "hpc"}]
+    assert sources("agent", {"dcgm": False}) == []

@@ -17,7 +17,7 @@ from gpuledger import Ledger, Period
 from gpuledger.model.metrics import FAULT_LAST, HEALTH_STATUS
 from gpuledger.model.settings.sections.waste import Waste
 from gpuledger.monitoring.stack.dashboards import dashboards
-from gpuledger.monitoring.stack.dashboards.neighbours import SLURM_SERIES, WEKA_SERIES
+from gpuledger.monitoring.stack.dashboards.neighbours import WEKA_SERIES
 from gpuledger.monitoring.stack.options import Options
 from gpuledger.monitoring.stack.rules import rule_groups
 from gpuledger.monitoring.stack.rules.promql import gpu_hours
@@ -57,6 +57,7 @@ def the_services_series():
         steady("gpuledger_team_month_gpu_hours", 114, team="vision", measure="billed"),
         steady("gpuledger_fleet_month_gpu_hours", 114, status="held"),
         steady("gpuledger_fleet_month_coverage_ratio", 0.99),
+        steady("gpuledger_month_reconciled_ratio", 0.98),
         *(
             steady(f"gpuledger_budget_{name}", value, budget=budget, unit=unit, **({"team": team} if team else {}))
             for name, value in figures.items()
@@ -80,8 +81,9 @@ def what_else_is_scraped(fleet):
         *(steady(HEALTH_STATUS.name, value, check=check, **node) for check, value in (("xid", 2), ("ecc", 0))),
         steady(FAULT_LAST.name, START, **node | fault),
         steady("slurm_partition_jobs_pending", 14, cluster="lab", partition="gpu"),
-        steady("slurm_account_jobs_running", 6, cluster="lab", account="physics"),
-        *(steady(name, 2, cluster="lab") for name in SLURM_SERIES[2:]),
+        steady("slurm_account_jobs_running_total", 6, cluster="lab", account="physics"),
+        *(steady(f"slurm_nodes_{state}", 2, cluster="lab") for state in ("alloc", "idle_total", "down", "drain")),
+        *(steady("slurm_nodes_mix", 5, cluster="lab", partition="gpu", active_feature_set=one) for one in "ab"),
         *(steady(name, 4e6, cluster="lab", exported_cluster="scratch") for name in WEKA_SERIES),
         steady("kube_pod_container_resource_requests", 8, resource="nvidia_com_gpu", container="main", **waiting),
         steady("kube_pod_created", START, **waiting),
@@ -259,6 +261,12 @@ def test_a_models_figures_count_once_and_an_idle_one_has_a_cost_but_no_price(his
     assert figures(history, "inference", "Input and output together", "model") == {"busy": 3}
     assert figures(history, "inference", "Output", "split") == {"measured": 10}
     assert figures(history, "inference", "Cost of models that served nothing", model="busy") == {None: 0}
+
+
+def test_slurms_nodes_are_counted_under_each_exporters_names(history):
+    assert figures(history, "slurm-weka", "Running jobs by account", "account") == {"physics": 6}
+    states = draw(history, panels_of(BOARDS["slurm-weka"])["Nodes by state"], START + 60, END + 60)
+    assert [line.values[-1] for (line,) in states] == [2, 10, 2, 2, 2]
 
 
 def test_bandwidth_is_that_of_the_best_message_size(history):

@@ -83,6 +83,27 @@ def test_the_bill_is_read_without_the_forged_series(url, tmp_path):
     assert row["busy_gpu_hours"] == pytest.approx(0.9 * row["held_gpu_hours"], rel=0.01)
 
 
+def test_the_card_that_only_the_tenant_shows_is_a_break(url, tmp_path):
+    ledger, period = gpuledger.Ledger(tmp_path), gpuledger.Period(last="1h")
+    ledger.ingest(url, period)
+    (found,) = [one for one in ledger.reconcile(period).breaks if one.cause == "cards_left_out"]
+    assert "in the namespace forger," in found.message
+
+
+def test_a_server_with_only_tenants_series_is_an_error(url, tmp_path):
+    only_theirs = gpuledger.Connection(selector='_gpuledger_tenant="forger"')
+    with pytest.raises(gpuledger.SourceError, match=r"no GPU series of its own\. Monitors or rules in forger "):
+        gpuledger.Ledger(tmp_path).ingest(url, gpuledger.Period(last="1h"), connection=only_theirs)
+
+
+def test_the_rendered_settings_believe_what_a_trusted_namespace_gave_before(url, tmp_path):
+    stack = Stack(tmp_path / "out", "kubernetes", {"kubernetes": {"trusted_namespaces": ["forger"]}})
+    ledger = gpuledger.Ledger(tmp_path / "ledger", config=stack.folder / "settings/gpuledger.toml")
+    period = gpuledger.Period(last="1h")
+    assert "series_from_tenant" not in {one.code for one in ledger.ingest(url, period).findings}
+    assert "rival" in {row["namespace"] for row in ledger.report(period, by="namespace").rows}
+
+
 def test_the_rules_leave_them_out_and_name_the_cluster(url):
     held = {"__name__": "tenant:gpus_held:sum", "cluster": "gpu-1", "namespace": "forger"}
     assert query(url, "tenant:gpus_held:sum") == [(held, 1)]

@@ -226,6 +226,8 @@ class Telemetry(Struct, frozen=True, kw_only=True):
     """How far back an ingest that resumes reads again, for samples that arrived late."""
     exporter_pods: tuple[Name, ...] = ()
     """Globs of further pods that are GPU exporters, and so are not taken for the holders of cards."""
+    trusted_namespaces: tuple[Name, ...] = ()
+    """Namespaces whose monitors are believed, also for the time when the stack marked their series as a tenant's."""
     gpu_resources: tuple[Name, ...] = ()
     """Further Kubernetes resources that are GPUs, such as `example.org/h100`."""
     annotations: tuple[Name, ...] = ()

@@ -26,7 +26,7 @@ from gpuledger.monitoring.doctor.remedies import quote_server
 from gpuledger.sources.exporters.kube_state import resource_pattern
 from gpuledger.sources.exporters.normalise import Normaliser
 from gpuledger.sources.prometheus.client import Prometheus, Retention
-from gpuledger.sources.prometheus.selectors import Selector, quoted
+from gpuledger.sources.prometheus.selectors import Selector, escaped, quoted
 from gpuledger.sources.samples import Labels
 
 MAX_SERIES = 100_000
@@ -113,7 +113,8 @@ class Server:
 
         Like an ingest, it leaves out the series of tenants' monitors. With `from_tenants`, it takes only those.
         """
-        whose = f'{TENANT_MONITOR_LABEL}{"!=" if from_tenants else "="}""'
+        believed = "|".join(["", *map(escaped, self.normaliser.telemetry.trusted_namespaces)])
+        whose = f"{TENANT_MONITOR_LABEL}{'!~' if from_tenants else '=~'}{quoted(believed)}"
         selector = Selector(tuple(names), (*matchers, whose))
         text = self.source.scoped(selector)
         if selector.has_name_pattern:

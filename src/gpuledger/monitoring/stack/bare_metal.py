@@ -30,6 +30,10 @@ _DASHBOARDS = "/var/lib/grafana/dashboards/gpuledger"
 _GRAFANA_SECRETS = "/etc/grafana/secrets.env"
 _ACCOUNT = "id prometheus || sudo useradd --system --no-create-home --shell /usr/sbin/nologin prometheus"
 _PROGRAM = "/opt/gpuledger/bin/gpuledger"
+_INSTALL = (
+    "sudo python3 -m venv /opt/gpuledger",
+    'sudo /opt/gpuledger/bin/pip install -c "$SOURCE/constraints.txt" "$SOURCE"',
+)
 _COPY = "sudo cp -r --backup=numbered"
 
 
@@ -62,9 +66,13 @@ def _add_node_steps(context: RenderContext, out: Rendering, services: list[str])
         counters = [f"sudo install -D --backup=numbered -m 644 dcgm-exporter/counters.csv {units.COUNTER_FILE}"]
     out.step(f"On each GPU node, with {programs} installed:", _ACCOUNT, *counters, *_start_commands("node", services))
     if _has_agent(context):
+        out.files["agent/environment"] = f"{NOTICE}AGENT_OPTIONS=--sink prometheus -o listen=0.0.0.0:{AGENT_PORT}\n"
         out.step(
-            "On each GPU node, install gpuledger's agent with the unit `deploy/systemd/gpuledger-agent.service`, and "
-            f"put `AGENT_OPTIONS=--sink prometheus -o listen=0.0.0.0:{AGENT_PORT}` in `/etc/gpuledger/agent`."
+            "On each GPU node, install gpuledger's agent:",
+            *_INSTALL,
+            "sudo install -D --backup=numbered -m 644 agent/environment /etc/gpuledger/agent",
+            'sudo install -m 644 "$SOURCE/deploy/systemd/gpuledger-agent.service" /etc/systemd/system/',
+            _start_command(["gpuledger-agent"]),
         )
 
 
@@ -95,8 +103,7 @@ def _add_service(context: RenderContext, out: Rendering) -> None:
     out.step(
         "On the server, install gpuledger's service:",
         "id gpuledger || sudo useradd --system --user-group --home-dir /var/lib/gpuledger gpuledger",
-        "sudo python3 -m venv /opt/gpuledger",
-        'sudo /opt/gpuledger/bin/pip install -c "$SOURCE/constraints.txt" "$SOURCE"',
+        *_INSTALL,
         f"sudo install -D --backup=numbered -m 640 -g gpuledger {settings} /etc/gpuledger/gpuledger.toml",
         'sudo install -m 644 "$SOURCE/deploy/systemd/gpuledger.service" /etc/systemd/system/',
         *_start_commands("ledger", ["gpuledger"]),
@@ -215,11 +222,12 @@ def _add_server_steps(context: RenderContext, out: Rendering, services: list[str
 
 
 def _start_commands(folder: str, services: list[str]) -> list[str]:
+    return [f"{_COPY} systemd/{folder}/. /etc/systemd/system/", _start_command(services)]
+
+
+def _start_command(services: list[str]) -> str:
     names = " ".join(services)
-    return [
-        f"{_COPY} systemd/{folder}/. /etc/systemd/system/",
-        f"sudo systemctl daemon-reload && sudo systemctl enable {names} && sudo systemctl restart {names}",
-    ]
+    return f"sudo systemctl daemon-reload && sudo systemctl enable {names} && sudo systemctl restart {names}"
 
 
 def _add_grafana(context: RenderContext, out: Rendering) -> None:

@@ -23,14 +23,14 @@ def bill_inputs(telemetry: Telemetry) -> tuple[str, ...]:
 def keep_pattern(telemetry: Telemetry, *more: str) -> str:
     """Returns a pattern for `__name__` that keeps all that an ingest reads, the recorded series, and `more`."""
     recorded = [f"{prefix}.*" for prefix in RECORDED_PREFIXES]
-    return "|".join(
-        [*map(re.escape, bill_inputs(telemetry)), *QUEUE_GAUGES, *_token_patterns(telemetry), *recorded, *more]
-    )
+    # The starts of processes show the resets of their token counters.
+    tokens = [*token_patterns(telemetry), PROCESS_START]
+    return "|".join([*map(re.escape, bill_inputs(telemetry)), *QUEUE_GAUGES, *tokens, *recorded, *more])
 
 
-def _token_patterns(telemetry: Telemetry) -> list[str]:
-    """Returns patterns for the token counters, and for the starts of processes, which show the counters' resets."""
-    names = sorted({*vocabulary_for(telemetry.inference).usual_names, PROCESS_START})
+def token_patterns(telemetry: Telemetry) -> list[str]:
+    """Returns patterns for the names of the token counters."""
+    names = sorted(vocabulary_for(telemetry.inference).usual_names)
     # Some collectors turn a colon into an underscore, and Ray and KServe put their own name before vLLM's.
     patterns = (re.escape(name).replace(":", "[:_]") for name in names)
     return [f"(?:ray_|kserve_)?{pattern}" if pattern.startswith("vllm") else pattern for pattern in patterns]

@@ -18,6 +18,7 @@ from gpuledger.model.metrics import (
     AMD_PREFIXES,
     DCGM_BLANKS,
     DCGM_METRICS,
+    HOW_TO_TRUST,
     KUBE_METRICS,
     KUBE_REQUESTS,
     PER_HOLDER_METRICS,
@@ -31,11 +32,21 @@ from gpuledger.model.metrics import (
 from gpuledger.model.queue_gauges import QUEUE_GAUGES
 from gpuledger.model.readings import DROPPED, Batch, Floats, Readings, Series, gather_groups
 from gpuledger.model.settings.schema import Telemetry
-from gpuledger.sources.exporters import amd, dcgm, fraction_gauges, fractions, health, kube_state, queue_gauges, xid
+from gpuledger.sources.exporters import (
+    amd,
+    dcgm,
+    fraction_gauges,
+    fractions,
+    health,
+    kube_state,
+    queue_gauges,
+    tenant_monitors,
+    xid,
+)
 from gpuledger.sources.exporters.cluster_label import ClusterCorrector
 from gpuledger.sources.exporters.gpu_labels import KNOWN_LABELS, origin_of
 from gpuledger.sources.exporters.name_case import NameCase
-from gpuledger.sources.exporters.tenant_monitors import HOW_TO_TRUST, describe_tenants_series
+from gpuledger.sources.exporters.tenant_monitors import describe_tenants_series, split_off_tenants_series
 from gpuledger.sources.inference.counters import CounterReader, CounterTally, without_untimed_starts
 from gpuledger.sources.samples import NO_TIME, Labels, Samples, first_label
 
@@ -53,6 +64,7 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)
     without_card: Counter[str] = field(default_factory=Counter)
     from_tenants: set[str] = field(default_factory=set)
+    has_believed_series: bool = False
     ratio_was_percent: bool = False
     gaps: int = 0
     long_gaps: int = 0
@@ -63,6 +75,7 @@ class Tally:
         self.dropped += more.dropped
         self.without_card += more.without_card
         self.from_tenants |= more.from_tenants
+        self.has_believed_series |= more.has_believed_series
         self.ratio_was_percent |= more.ratio_was_percent
         self.gaps += more.gaps
         self.long_gaps += more.long_gaps
@@ -189,7 +202,8 @@ class Normaliser:
         is_long = np.diff(samples.times_ms) > self.telemetry.max_gap_ms
         self.tally.long_gaps += int(np.count_nonzero(is_long) - np.count_nonzero(is_long[samples.offsets[1:-1] - 1]))
         batches = []
-        for cluster, part in self.by_cluster(samples):
+        samples, left_out = self._split_off_tenants_series(samples)
+        for cluster, part in self._by_cluster(samples):
             from_the_future = 0
             if part.times_ms.max() > self._latest_ms:
                 from_the_future = int(np.count_nonzero(part.times_ms > self._latest_ms))
@@ -214,6 +228,8 @@ class Normaliser:
             if facts or len(readings) or counters:
                 impossible = self.tally.dropped.total() - dropped_before + from_the_future
                 batches.append(Batch(cluster, readings, facts, impossible, counters=counters))
+        self.tally.has_believed_series |= bool(batches)
+        self._note_left_out_cards(left_out, batches)
         # The cache is cleared only between replies, since the series of one origin lie far apart in a reply.
         if len(self._origins) > _MOST_CACHED_ORIGINS:
             self._origins.clear()
@@ -221,7 +237,9 @@ class Normaliser:
 
     def by_cluster(self, samples: Samples) -> Iterator[tuple[str, Samples]]:
         """Yields each cluster's samples, with their names in the usual letter case and no false serial numbers."""
-        samples = self._without_tenants_series(self.name_case.restore_case(samples))
+        return self._by_cluster(self._split_off_tenants_series(samples)[0])
+
+    def _by_cluster(self, samples: Samples) -> Iterator[tuple[str, Samples]]:
         self._shared_serials |= amd.find_shared_serials(samples, self.telemetry)
         if self._shared_serials:
             samples = amd.remove_serials(samples, self._shared_serials)
@@ -233,11 +251,21 @@ class Normaliser:
         for cluster in sorted(set(clusters)):
             yield cluster, samples.only_series([name == cluster for name in clusters])
 
-    def _without_tenants_series(self, samples: Samples) -> Samples:
-        """Leaves out what tenants' monitors made. That goes for token counters too, since they can divide a bill."""
-        theirs = [labels for labels in samples.labels if TENANT_MONITOR_LABEL in labels]
-        self.tally.from_tenants.update(one[TENANT_MONITOR_LABEL] for one in theirs if self.wants(one["__name__"]))
-        return samples.only_series([TENANT_MONITOR_LABEL not in one for one in samples.labels]) if theirs else samples
+    def _split_off_tenants_series(self, samples: Samples) -> tuple[Samples, Samples]:
+        """Sets aside what tenants' monitors made. That goes for token counters too, since they can divide a bill."""
+        own, theirs = split_off_tenants_series(self.name_case.restore_case(samples), self.telemetry.trusted_namespaces)
+        self.tally.from_tenants.update(
+            one[TENANT_MONITOR_LABEL] for one in theirs.labels if self.wants(one["__name__"])
+        )
+        return own, theirs
+
+    def _note_left_out_cards(self, theirs: Samples, batches: list[Batch]) -> None:
+        """Adds the cards that tenants' series show to a batch. Their own `cluster` label must not start a cluster."""
+        gpu_series = theirs.only_series([labels["__name__"] in self.metrics for labels in theirs.labels])
+        if facts := tenant_monitors.facts_of(gpu_series.only(gpu_series.times_ms <= self._latest_ms), self.origin):
+            if not batches:
+                batches.append(Batch(self._cluster))
+            batches[0].facts.update(facts)
 
     def origin(self, labels: Labels) -> Origin | None:
         """Returns what a series' labels say, or None if they name no card."""

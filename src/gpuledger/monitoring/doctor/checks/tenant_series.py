@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from gpuledger.core.findings import Finding
-from gpuledger.model.metrics import KUBE_METRICS, TENANT_MONITOR_LABEL
+from gpuledger.model.metrics import HOW_TO_TRUST, KUBE_METRICS, TENANT_MONITOR_LABEL
 from gpuledger.monitoring.doctor.check import Check
 from gpuledger.monitoring.doctor.remedies import advice
 from gpuledger.monitoring.doctor.server import Server
-from gpuledger.sources.exporters.tenant_monitors import HOW_TO_TRUST, describe_tenants_series
+from gpuledger.sources.exporters.tenant_monitors import describe_tenants_series
 
 
 def check_server(server: Server) -> Iterator[Finding]:

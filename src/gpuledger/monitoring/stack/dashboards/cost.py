@@ -19,14 +19,15 @@ from gpuledger.monitoring.stack.rules.promql import by, copy_label, gpu_hours, j
 from gpuledger.monitoring.stack.rules.usage_alerts import BUDGET
 
 HELD_TIME = "Held time in the chosen period, idle or not. A slice or a replica counts its share."
-_FROM_THE_LEDGER = "From gpuledger serve, with the ledger's own teams, prices and billing model."
+_FROM_THE_LEDGER = "From gpuledger serve, with the ledger's own teams, prices and billing model. It has all clusters."
+_RECONCILED = "Below 100%, the bill may lack usage or have too much. gpuledger reconcile says where."
 
 
 def cost_board(options: Options) -> Dashboard:
     rows = {
         "The month's bill so far": _bill(options),
-        "Budgets": if_empty("Needs gpuledger serve, with a [[budget]]", *_budgets(options)),
         "Held time, from Prometheus": if_empty("No GPU held", *_held_time(options)),
+        "Budgets": if_empty("Needs gpuledger serve, with a [[budget]]", *_budgets(options)),
     }
     about = "The ledger's costs and budgets, and the held time that Prometheus saw."
     return Dashboard("GPU cost and budget", about, "now/M", (CLUSTER,), rows)
@@ -81,8 +82,9 @@ def _bill(options: Options) -> list[Panel]:
     return if_empty(
         NEEDS_SERVICE,
         Panel(Kind.STAT, "Cost", unit, f"sum({costs})", _FROM_THE_LEDGER, width=6, if_empty=NEEDS_PRICE),
-        Panel(Kind.STAT, "Coverage", "percentunit", coverage, "The part of held time that was measured.", width=6),
-        Panel(Kind.STAT, "The fleet's GPU-hours", "locale", fleet, decimals=1),
+        Panel(Kind.STAT, "Coverage", "percentunit", coverage, "The part of held time that was measured.", width=4),
+        Panel(Kind.STAT, "Reconciled", "percentunit", "max(gpuledger_month_reconciled_ratio)", _RECONCILED, width=4),
+        Panel(Kind.STAT, "The fleet's GPU-hours", "locale", fleet, width=10, decimals=1),
         Panel(Kind.RANKING, "Cost by team", unit, by_team, _FROM_THE_LEDGER, if_empty=NEEDS_PRICE),
         Panel(Kind.RANKING, "Billed GPU-hours by team", "locale", billed, _FROM_THE_LEDGER, decimals=1),
     )

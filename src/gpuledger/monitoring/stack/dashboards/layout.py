@@ -73,8 +73,8 @@ class Dashboard:
 # A table with this unit has no column for its value, which is always 1.
 LABELS_ONLY = "string"
 MONEY = "currency:financial:"
-NEEDS_SERVICE = "Needs gpuledger serve, with a [[source]]"
-NEEDS_PRICE = "Needs gpuledger serve, with a [[source]] and a [[rate]]"
+NEEDS_SERVICE = "Needs gpuledger serve, and its first read of a [[source]]"
+NEEDS_PRICE = "Needs gpuledger serve, a [[rate]], and a first read of a [[source]]"
 NEEDS_AGENT = "Needs the agent: kubernetes.health_checks or bare_metal.agent"
 CLUSTER = Variable("cluster", "fleet:gpus:count")
 IN_CLUSTER = 'cluster=~"$cluster"'

@@ -11,6 +11,8 @@ from gpuledger.monitoring.stack.server_config import ask_for_allowlists
 
 def render(context: RenderContext) -> Rendering:
     out, own = Rendering(), context.fleet.kubernetes
+    if context.fleet.dcgm:
+        exporter.ask_where_it_runs(context, out)
     for name, dashboard in dashboards(context.options).items():
         text = out.files[f"dashboards/{name}.json"] = json_text(dashboard)
         holder = config_map(

@@ -99,8 +99,9 @@ def add_to(context: RenderContext, out: Rendering) -> None:
     out.step(
         "If tenants can make monitors or rules, they can forge the series that the bill is read from, and this step "
         f"stops that. Outside {some_of(tenants.trusted_namespaces(context))}, a rule will then see only the series of "
-        "its own namespace's monitors. So first name your admins' other namespaces in "
-        "`kubernetes.trusted_namespaces`, and render again:",
+        "its own namespace's monitors, and the bill leaves those series out. So first name your admins' other "
+        "namespaces in `kubernetes.trusted_namespaces`, and render again. In every namespace, a scrape of over "
+        f"{own.tenant_sample_limit:,} samples will fail, so give your own large monitors a `sampleLimit`:",
         upgrade + "--values patches/tenants.yaml",
         "kubectl apply --server-side --filename patches/sample-limit.yaml",
     )

@@ -8,6 +8,18 @@ from gpuledger.monitoring.stack.rendering import Rendering
 _COUNTERS = "gpuledger-dcgm-counters"
 
 
+def ask_where_it_runs(context: RenderContext, out: Rendering) -> None:
+    """Adds a first step for the GPU Operator's exporter, which the stack relies on and does not install."""
+    own = context.fleet.kubernetes
+    if own.dcgm_from == "gpu-operator":
+        tool = "oc" if own.flavour == "openshift" else "kubectl"
+        out.step(
+            "Check that the GPU Operator's exporter is here. If not, render again: with `kubernetes.dcgm_namespace` "
+            'if it is elsewhere, and with `kubernetes.dcgm_from = "chart"` or `--agent-only` if you have no operator:',
+            f"{tool} get daemonset/nvidia-dcgm-exporter --namespace {context.dcgm_namespace}",
+        )
+
+
 def add(context: RenderContext, out: Rendering) -> None:
     own, counters = context.fleet.kubernetes, counter_file(context.fleet.counters)
     # Without this, the exporter would collect every 30 s, however often it is scraped.

@@ -13,6 +13,7 @@ from gpuledger.monitoring.stack.rules.pods import pod_records
 from gpuledger.monitoring.stack.rules.promql import Alert, Record, without_tenants_series
 from gpuledger.monitoring.stack.rules.readiness_alerts import readiness_alerts
 from gpuledger.monitoring.stack.rules.readings import Readings
+from gpuledger.monitoring.stack.rules.tenant_alerts import left_out_alert
 from gpuledger.monitoring.stack.rules.totals import SLOW_INTERVAL, SLOW_RECORDS, hardware_records, tenant_records
 from gpuledger.monitoring.stack.rules.usage_alerts import budget_alerts, reconciliation_alerts, usage_alerts
 from gpuledger.monitoring.stack.rules.verdicts import verdict_rules
@@ -46,6 +47,7 @@ def rule_groups(options: Options) -> list[dict[str, Any]]:
                 *verdict_rules(dialects),
                 *node_alerts(dialects),
                 *pipeline_alerts(dialects, options),
+                left_out_alert(dialects, readings, telemetry),
             ],
         ),
         ("gpuledger.budgets", usual, [*budget_alerts(), *reconciliation_alerts()]),

@@ -1,6 +1,7 @@
 """Alerts on the hardware, and on the path by which its readings reach the ledger."""
 
-from gpuledger.model.xids import XidClass, xids_of
+from gpuledger.model.health import ADVICE
+from gpuledger.model.xids import XIDS, XidClass, xids_of
 from gpuledger.monitoring.stack.options import Options
 from gpuledger.monitoring.stack.rules.dialects import CARD, NODE, Dialects
 from gpuledger.monitoring.stack.rules.hosts import FABRIC_MANAGER, PORT, PORT_ACTIVE, PORT_STATE
@@ -27,6 +28,11 @@ _NAME_THE_HOLDERS = (
     f'{{{{ range printf `{_ITS_HOLDERS}` $labels.UUID | query | sortByLabel "workload" }}}}'
     ", under {{ .Labels.namespace }}/{{ .Labels.workload }}{{ end }}"
 )
+_EXPLAIN_THE_CODE = "".join(
+    f'{{{{ if eq $labels.xid "{code}" }}}} The code means: {xid.meaning}. {ADVICE[xid.action]}{{{{ end }}}}'
+    for code, xid in sorted(XIDS.items())
+    if xid.kind is XidClass.FATAL
+)
 _PORT_ERRORS_ALLOWED = 30
 _ON_A_PORT = "{{ $labels.device }} port {{ $labels.port }} of {{ $labels.node }}"
 # This matches a GPU exporter's job that its operator or NVIDIA's chart named.
@@ -51,7 +57,7 @@ def card_alerts(options: Options) -> list[Alert]:
             _new_xid(f'xid!~"{_NO_FAULT_XIDS}"'),
             "",
             f"XID {{{{ $labels.xid }}}} on {ON_A_CARD}{_NAME_THE_HOLDERS}",
-            "The driver reported a fault of {{ $labels.UUID }} in the last 15 minutes.",
+            "The driver reported a fault of {{ $labels.UUID }} in the last 15 minutes." + _EXPLAIN_THE_CODE,
         ),
         Alert(
             "GPUXidFromApplication",

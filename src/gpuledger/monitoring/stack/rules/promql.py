@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from gpuledger.model.metrics import TENANT_MONITOR_LABEL
 
+# A selector that ends with this matcher asks for tenants' series on purpose.
+FROM_TENANTS = f'{TENANT_MONITOR_LABEL}!=""'
 _SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
 _GLOB_PARTS = re.compile(r"\[(!?)([\w.-]+)\]|(.)", re.DOTALL)
 _STRING = r'"(?:\\.|[^"\\])*"'
@@ -108,7 +110,7 @@ def without_tenants_series(expr: str) -> str:
     """Makes every selector of an expression leave out the series that tenants' monitors and rules have made."""
 
     def narrow(token: re.Match[str]) -> str:
-        if token["name"] is None:
+        if token["name"] is None or (token["matchers"] or "").endswith(f"{FROM_TENANTS}}}"):
             return token[0]
         matchers = filter(None, [(token["matchers"] or "{}")[1:-1], f'{TENANT_MONITOR_LABEL}=""'])
         return f"{token['name']}{{{', '.join(matchers)}}}"

@@ -115,10 +115,11 @@ class ServerSource(AddressedSource):
 
     def conclude(self, plan: ReadPlan, committed: Committed) -> list[Finding]:
         period = self._readable_period(plan)
-        if not committed.sampled:
+        tally = self._normaliser.tally
+        if not committed.sampled or (tally.from_tenants and not tally.has_believed_series):
             raise self._no_data_error(period, plan.expects_data)
         self._late_samples.save(self.context.clock())
-        findings = [*self._findings, *self._late_samples.findings, *self._normaliser.tally.findings(self.name)]
+        findings = [*self._findings, *self._late_samples.findings, *tally.findings(self.name)]
         start_ms, first_sample_ms = period[0], committed.sampled[0]
         if first_sample_ms - start_ms > HOUR_MS:
             findings.append(self._late_start_finding((start_ms, first_sample_ms), plan.expects_data))
