@@ -98,6 +98,7 @@ def test_a_node_is_drained_with_no_warning_and_returns_only_on_a_pass(books):
     assert fleet.certify(31, "dcgm-diag", dcgm_json()) == "passed"
     assert [fleet.at(minute) for minute in (32, 33)] == [{"node n1": "lift"}, {}]
     assert fleet.lever.applied == fleet.lever.undone == ["n1"]
+    assert fleet.lever.repaired == {"n1": unix(20 * MINUTE)}, "The pass must not hide an XID from its own last minute."
     [case] = fleet.cases
     assert [step.step for step in case.steps] == ["notice", "intend", "act", "repair", "intend_undo", "lift"]
     assert (
@@ -185,6 +186,12 @@ def test_a_return_by_hand_stands_until_a_new_fault(books, use_lever, by_command)
     assert fleet.at(22) == {"node n1": "act"}
 
 
+def test_a_node_that_was_returned_by_hand_is_drained_when_the_same_xid_comes_back(books):
+    fleet = drained(books, n1={10: 79, 20: 13, 40: 79})
+    del fleet.lever.off["n1"]
+    assert [fleet.at(minute) for minute in (13, 30, 42)] == [{"node n1": "undo"}, {}, {"node n1": "act"}]
+
+
 def test_a_policy_that_is_no_longer_enforced_returns_nothing(books):
     fleet = drained(books)
     books.configure(POLICY.replace("true", "false"))
@@ -237,6 +244,18 @@ def test_a_plan_that_cannot_test_the_node_is_an_error_and_returns_nothing(books,
     fleet.at(21)
     assert fleet.findings == ["lever_failed"] and said in fleet.result.findings[0].message
     assert "n1" in fleet.lever.off and not books.ledger.certifications()
+
+
+@pytest.mark.parametrize("state", ["reboot^", "draining@", "drained*"])
+def test_the_test_waits_for_a_node_that_is_rebooting_or_off(books, monkeypatch, state):
+    listed = f"n1|{state}|gpu:1|gpu|(null)|gpuledger case 1: XID 79\n".encode()
+    monkeypatch.setattr("gpuledger.certification.launchers.slurm.run_client", lambda _: listed)
+    (path := books.folder / "after.toml").write_text('launcher.kind = "slurm"\n[[category]]\nuse = "dcgm-diag"\n')
+    fleet = drained(books, settings=f'{POLICY}plan = "{path}"\n')
+    fleet.repair(20)
+    assert [fleet.at(minute) for minute in (21, 22)] == [{"node n1": "certify"}, {"node n1": "wait"}]
+    assert "waits until the node can run it" in fleet.detail
+    assert not fleet.findings and not books.ledger.certifications()
 
 
 @pytest.mark.parametrize(

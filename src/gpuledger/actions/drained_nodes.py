@@ -71,21 +71,24 @@ class DrainedNodes:
         if not case.certifying:
             recovery = self._find_recovery(case)
             # Without this, the node's own prolog would refuse the test, or the next job, over the old fault.
-            if sound_ms := recovery.passed_ms or (recovery.repair and to_ms(recovery.repair.at)):
+            # The repair's time comes first, since that of a pass would also hide an XID from the end of the test.
+            if sound_ms := (recovery.repair and to_ms(recovery.repair.at)) or recovery.passed_ms:
                 lever.note_repair(case, sound_ms)
             if (repair := recovery.repair) and to_ms(repair.at) != case.repaired_ms:
                 noted = with_step(case, self._clock(), "repair", f"It was repaired: {repair.note}", repair.by or "")
                 case = swap(self._store, case, replace(noted, repaired_ms=to_ms(repair.at), certifications=0))
             if not recovery.needs_test:
                 return
-            case = self._begin_test(case)
-            yield case, "certify"
-        if ended := self._advance_test(case):
+            before, case = case, self._begin_test(case)
+            if case != before:
+                yield case, "certify"
+        if case.certifying and (ended := self._advance_test(case)):
             yield ended, "certify"
 
     def _begin_test(self, case: Case) -> Case:
         """Creates a run. The case names it in the same transaction, so no kill or second process can make two."""
         from gpuledger.certification.runs import runs_folder
+        from gpuledger.certification.selection import NoUsableNode
 
         stored: list[Case] = []
 
@@ -96,7 +99,14 @@ class DrainedNodes:
 
         given = self._settings.actions.certification_folder
         parent = runs_folder(self._store, path_in(self._folder, given) if given else None)
-        self._certifier.begin(self._plan_for(case), parent, note)
+        try:
+            self._certifier.begin(self._plan_for(case), parent, note)
+        except NoUsableNode as error:
+            # A repair is often recorded while the node still boots, so this is no failure, and is noted only once.
+            detail = f"The test waits until the node can run it: {error.why}."
+            if case.steps[-1].detail == detail:
+                return case
+            return swap(self._store, case, with_step(case, self._clock(), "certify", detail))
         return stored[0]
 
     def _advance_test(self, case: Case) -> Case | None:

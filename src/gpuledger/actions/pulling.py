@@ -84,7 +84,7 @@ class Levers:
 
     def _record_action(self, case: Case, change: Change) -> Case:
         untold = *case.untold, notices.write_action_notice(case, change)
-        done = with_step(case, self._clock(), "act", f"Did {change.action}.", change=change, untold=untold)
+        done = with_step(case, self._clock(), "act", f"Done: {change.action}.", change=change, untold=untold)
         try:
             return swap(self._store, case, replace(done, stage="applied", applied_ms=case.attempted_ms, attempts=0))
         except Overtaken:

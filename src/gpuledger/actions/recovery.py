@@ -66,11 +66,16 @@ def recovery_of(case: Case, node: NodeHealth | None, settings: Settings) -> Reco
         if case.certifications >= settings.actions.attempts:
             tries = counted(case.certifications, "time")
             return Recovery(f"{needed} Its plan was inconclusive {tries}. Another repair starts it again.", repair)
-    return Recovery(needed, repair, needs_test=True)
+    # Such a step says why the test could not start.
+    delay = [step.detail for step in case.steps[-1:] if step.name == "certify"]
+    return Recovery(" ".join([needed, *delay]), repair, needs_test=True)
 
 
 def _find_untested(fault: Fault, passes: Sequence[CertificationVerdict]) -> set[str]:
-    """Returns what of a fault no later pass has tested."""
-    later = [one for one in passes if one.at > fault.start]
+    """Returns what of a fault no later pass has tested. The fault must have ended."""
+    if fault.ended_by == "certification":
+        return set()
+    # A pass through which the fault stood did not clear it, and says nothing of the repair that came afterwards.
+    later = [one for one in passes if fault.end and one.at >= fault.end]
     untested = set(fault.areas).difference(*(one.tested for one in later))
     return untested if later or untested else {"anything"}

@@ -55,9 +55,9 @@ class _NodeSurvey:
                 (over if recovery.passed_ms else waiting)[case.id] = recovery.detail
             elif place not in due:
                 over[case.id] = "Its faults are over, or no policy is for it any more."
-            elif node and case.undone_ms and any(to_ms(one.start) > case.undone_ms for one in _open_faults(node)):
-                # Whoever returned the node knew of the faults that it had then, and not of this one.
-                over[case.id] = "It has a new fault."
+            elif node and case.undone_ms and any(to_ms(one.struck) > case.undone_ms for one in _open_faults(node)):
+                # Whoever returned the node knew of the faults that it had then, and not that one would come back.
+                over[case.id] = "It has a new fault, or its fault has come back."
         return Survey(list(due.values()), over, waiting=waiting)
 
     def _choose(self, node: NodeHealth) -> Policy | None:

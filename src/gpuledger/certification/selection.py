@@ -16,6 +16,14 @@ from gpuledger.model.settings.inventory import Inventory
 MOST_NODES = 20_000
 
 
+class NoUsableNode(InputError):
+    """Every node of a target is left out. `why` is the reason for the first of them."""
+
+    def __init__(self, name: str, why: str) -> None:
+        super().__init__(f"Every node that matches the plan's [target] is left out, such as {name}: {why}.")
+        self.why = why
+
+
 class Selection(Struct, frozen=True):
     """The nodes to test, which all have the same GPUs, and the reason for each node that was left out."""
 
@@ -55,8 +63,7 @@ def select(target: Target, fleet: Sequence[Node] | None, inventory: Inventory) -
         excluded |= {node.name: f"over max_nodes = {target.max_nodes}" for node in chosen[target.max_nodes :]}
         del chosen[target.max_nodes :]
     if not chosen:
-        name, why = next(iter(excluded.items()))
-        raise InputError(f"Every node that matches the plan's [target] is left out, such as {name}: {why}.")
+        raise NoUsableNode(*next(iter(excluded.items())))
     if len(chosen) > MOST_NODES:
         raise InputError(f"The plan has {len(chosen):,} nodes, and the limit is {MOST_NODES:,}. Set target.max_nodes.")
     return Selection([structs.replace(node, labels={}) for node in chosen], excluded, missed)

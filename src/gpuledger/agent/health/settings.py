@@ -18,7 +18,9 @@ _Port = Annotated[
 
 
 class SiteCommand(Struct, frozen=True, kw_only=True):
-    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,40}\Z", description="a short name with no spaces")]
+    name: Annotated[
+        str, Meta(pattern=r"^[A-Za-z0-9_-]{1,40}\Z", description="a name of up to 40 ASCII letters, digits, - and _")
+    ]
     run: Annotated[tuple[str, ...], Meta(min_length=1)]
 
 

@@ -86,6 +86,7 @@ def _as_result(fault: FoundFault) -> Fault:
         source=fault.source,
         areas=fault.areas,
         start=to_datetime(fault.start_ms),
+        struck=to_datetime(fault.bad[-1][0] if fault.bad else fault.start_ms),
         last_seen=to_datetime(fault.last_seen_ms),
         end=to_datetime(fault.end_ms) if fault.ended_by else None,
         ended_by=fault.ended_by,

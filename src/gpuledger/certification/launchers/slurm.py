@@ -64,15 +64,13 @@ class Slurm:
             name, state, gres, partition, features, why = line.split("|", 5)
             if name not in nodes:
                 gpus = _GPUS.findall(gres)
-                is_unusable = _UNUSABLE.match(state) or state.endswith("*")
-                problem = "drained" if state.startswith("drain") else state.rstrip("*")
-                problem += ", not responding" if state.endswith("*") else ""
+                problem = _problem_in(state)
                 nodes[name] = Node(
                     name=name,
                     gpu_model=next((model for model, _ in gpus), None) or None,
                     gpus=sum(int(count) for _, count in gpus),
                     labels=_labels(features),
-                    problems=[problem if why == "none" else f"{problem} ({why})"] if is_unusable else [],
+                    problems=[problem if why == "none" else f"{problem} ({why})"] if problem else [],
                     is_set_aside=problem == "drained" and is_own_reason(why),
                 )
             nodes[name].labels[f"partition/{partition}"] = "true"
@@ -161,6 +159,18 @@ class Slurm:
         if code and not (folder / "task").exists():
             return Observation("lost", started_ms, ended_ms, cause="srun could not start the test.")
         return Observation("exited", started_ms, ended_ms, code)
+
+
+def _problem_in(state: str) -> str | None:
+    """Returns why Slurm starts nothing on a node, from its state as sinfo prints it."""
+    is_drained = state.startswith("drain")
+    # To resume such a node would call off its reboot, or make Slurm take the reboot for a crash.
+    if state.startswith("reboot") or state.endswith("^") or (is_drained and state.endswith("@")):
+        return "due to reboot, or rebooting"
+    problem = "drained" if is_drained else state.rstrip("*")
+    if state.endswith("*"):
+        return f"{problem}, not responding"
+    return problem if _UNUSABLE.match(state) else None
 
 
 def _has_ended(state: str) -> bool:

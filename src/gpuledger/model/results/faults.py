@@ -46,6 +46,8 @@ class Fault(Struct, frozen=True, kw_only=True):
     areas: list[str]
     """What a certification must test to clear the fault."""
     start: datetime = field(name="from")
+    struck: datetime
+    """When the fault last came anew. That is later than its start if the same XID was logged again."""
     last_seen: datetime
     """When a source last showed the fault."""
     end: datetime | None = field(name="to")
