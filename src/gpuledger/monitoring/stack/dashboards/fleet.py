@@ -79,10 +79,13 @@ def _health() -> list[Panel]:
         "checked": f"count({once(verdicts, 'node')})",
     }
     faults = once(f"{FAULTS}{{{IN_CLUSTER}}}", "node", *FAULT_LABELS)
+    codes = once(f"gpu:xid:info{{{IN_CLUSTER}}}", "node", "gpu", "xid")
+    stale = "This needs no agent. A card shows its last code long after it has recovered."
     about = "The nodes that have a check with each verdict. Only a critical one makes a node unfit for work."
     return [
         Panel(Kind.RANKING, "Nodes by verdict", "none", counts, about, width=6, if_empty=NEEDS_AGENT),
         Panel(Kind.TABLE, "Standing faults", LABELS_ONLY, faults, width=18, if_empty=f"None is known. {NEEDS_AGENT}"),
+        Panel(Kind.TABLE, "Last XID", LABELS_ONLY, codes, stale, width=24, height=6, if_empty="No XID is reported"),
     ]
 
 

@@ -20,7 +20,12 @@ def _each(title: str, unit: str, expr: str, about: str = "") -> Panel:
 
 def server_board() -> Dashboard:
     remote_write = if_empty("Needs a [[remote_write]]", *_remote_write())
-    rows = {"Storage": _storage(), "Scrapes and rules": _scrapes_and_rules(), "Remote write": remote_write}
+    local = "Needs two scrapes of Prometheus, read from that server itself"
+    rows = {
+        "Storage": if_empty(local, *_storage()),
+        "Scrapes and rules": if_empty(local, *_scrapes_and_rules()),
+        "Remote write": remote_write,
+    }
     variables = (Variable("instance", "prometheus_build_info"),)
     return Dashboard("Prometheus health", "Whether the server keeps up, and has room.", "now-6h", variables, rows)
 

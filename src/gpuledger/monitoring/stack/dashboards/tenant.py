@@ -56,7 +56,7 @@ def _totals(options: Options) -> list[Panel]:
         *estimate,
         Panel(Kind.STAT, "GPUs held now", "locale", held, width=width, decimals=2),
         *if_empty(
-            "None seen",
+            "No wait seen now",
             Panel(Kind.STAT, "Pods waiting now", "locale", waiting, "Needs kube-state-metrics.", width=width),
             Panel(Kind.STAT, "Queue time p95 now", "s", wait, waited, width=width, warn_above=objective),
         ),
