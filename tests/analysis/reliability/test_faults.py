@@ -213,6 +213,24 @@ def test_a_repair_ends_a_logged_xid_that_the_agent_still_reports_but_work_does_n
     assert faults(books) == [("xid", 1, 4, "repair")]
 
 
+def test_an_xid_that_the_agent_still_reports_after_a_gap_was_not_cleared(books):
+    node = Node()
+    for during in ((HOUR, 2 * HOUR), (3 * HOUR, 4 * HOUR)):
+        labels = {"check": "xid", "status": "critical", "cause": "xid_79", "action": "reboot", "UUID": "GPU-0"}
+        node.checked("xid", 2, *during)
+        for edge in ("start", "last"):
+            node.agent(f"health_fault_{edge}_seconds", unix(HOUR), *during, **labels)
+    assert faults(books.ingest(node)) == [("xid", 1, None, None)]
+    assert faults(books.ingest(Node().checked("xid", 0, 4 * HOUR, 5 * HOUR))) == [("xid", 1, 4, "cleared")]
+
+
+def test_a_code_that_stands_through_slow_scrapes_is_one_error(books):
+    node = Node().gpu(0, 0, 5 * HOUR, step=1200, util=0)
+    node.series(XID, card(), lambda now: 79 * (now >= HOUR), 0, 5 * HOUR, 1200)
+    ledger = books.configure('telemetry.max_gap = "45m"').ingest(node).ledger
+    assert faults(books) == [("xid", 1, None, None)] and len(ledger.node_history()) == 1
+
+
 def flapping_port():
     node = Node("n1.site").idles(0, 0, 6 * HOUR).checked("infiniband", 0, 0, HOUR)
     node.fault("infiniband", "link_down", HOUR, 2 * HOUR, part="mlx5_0/1").checked("infiniband", 3, 2 * HOUR, 3 * HOUR)

@@ -28,6 +28,8 @@ class CardEvidence:
     """When the card gave readings, up to just after the last of each run."""
     read: list[Interval] = field(default_factory=list)
     """The same, with each last reading lasting for its interval (rule 1)."""
+    gap_ms: int = SPAN_GAP_MS
+    """The longest time between two scrapes of one run."""
     errors: list[Span] = field(default_factory=list)
     """Its XID errors."""
 
@@ -125,7 +127,7 @@ class _Gatherer:
             model = latest(span for span in spans if span.fact == "model")
             for name, own in by_node.items():
                 read = times.union((span.first_ms, end_of(span, gap_ms)) for span in own)
-                card = CardEvidence(model.get("name") if model else "", time_scraped(own, gap_ms), read)
+                card = CardEvidence(model.get("name") if model else "", time_scraped(own, gap_ms), read, gap_ms)
                 self._node(name).cards[uuid] = card
             stays[uuid] = sorted((span.first_ms, name) for name, own in by_node.items() for span in own)
         for uuid, spans in self._of_kind(Kind.FAULT):

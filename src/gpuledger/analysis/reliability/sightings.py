@@ -84,7 +84,8 @@ def new_errors(card: CardEvidence) -> Iterator[Span]:
 
 
 def _was_read_between(card: CardEvidence, after_ms: int, before_ms: int) -> bool:
-    return bool(times.within([(after_ms + 1, before_ms)], card.seen))
+    # A run of readings covers the time between two slow scrapes too, in which nothing was read.
+    return before_ms - after_ms > card.gap_ms and bool(times.within([(after_ms + 1, before_ms)], card.seen))
 
 
 def _add_verdicts(node: NodeEvidence, found: dict[Symptom, Sightings]) -> None:
@@ -120,12 +121,14 @@ def _add_gauges(node: NodeEvidence, found: dict[Symptom, Sightings]) -> None:
 def _cleared(shown: list[Interval], runs: list[Span]) -> Iterator[tuple[int, Ending]]:
     """Yields the first run of a check after each time that it showed a fault. Silence clears nothing."""
     # Two sources may show the fault at once, and only the last of them counts.
-    lasts_ms = [end_ms - 1 for _, end_ms in times.union((first_ms, last_ms + 1) for first_ms, last_ms in shown)]
+    spells = times.union((first_ms, last_ms + 1) for first_ms, last_ms in shown)
+    returns_ms = [*(start_ms for start_ms, _ in spells[1:]), FOREVER_MS]
     pending = sorted(runs, key=lambda run: run.first_ms, reverse=True)
-    for last_ms in lasts_ms:
+    for last_ms, back_ms in zip((end_ms - 1 for _, end_ms in spells), returns_ms, strict=False):
         while pending and pending[-1].last_ms <= last_ms:
             pending.pop()
-        if pending:
+        # After a gap in the data, the next run may be one that shows the fault still.
+        if pending and pending[-1].first_ms < back_ms:
             run = pending[-1]
             next_ms = min(last_ms + (run.step_ms or DEFAULT_STEP_MS), run.last_ms)
             yield run.first_ms if run.first_ms > last_ms else next_ms, "cleared"
