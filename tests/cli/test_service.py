@@ -175,3 +175,13 @@ def test_a_service_that_has_stopped(books):
     with serving(books.ledger) as url:
         pass
     assert "Cannot ask the service" in str(invoke(f"report --service {url}").exception)
+
+
+def test_a_reader_of_two_teams_is_printed_two_statements(tmp_path):
+    books = books_of_people(tmp_path / "books")
+    tokens = {"both": books.ledger.create_token(team=["vision", "nlp"])[1]}
+    with serving(books.ledger) as url:
+        printed = ask(Served(books, tokens, url), f"statement {OPEN}", "both").stdout
+    _, nlp, vision = printed.split(f"Statement for {OPEN}, ")
+    assert nlp.startswith("nlp") and "$8.00" in nlp and "$34.00" not in nlp
+    assert vision.startswith("vision") and "$34.00" in vision and "$42.00" not in printed

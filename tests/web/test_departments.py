@@ -10,7 +10,7 @@ from gpuledger.books.exports.html.statement_page import statement_html
 from gpuledger.model.settings.sections.service import Proxy
 from gpuledger.web.auth.access import caller_from_proxy
 from tests.books.months import jobs
-from tests.scenario import Books, stop_clock, unix
+from tests.scenario import DAY, HOUR, Books, Sacct, stop_clock, unix
 from tests.web.conftest import Served, serving
 from tests.web.test_access_walk import page_paths, text_of
 
@@ -100,7 +100,8 @@ def test_a_job_that_runs_across_the_move_shows_each_department_its_part(served):
 
 
 def test_what_cannot_be_cut_is_given_only_for_a_time_wholly_inside(served):
-    served.get("science", "timelines/team", 403, name="mover", month="2026-11")
+    served.get("science", "month-to-date", 403, team="mover", month="2026-11")
+    assert served.get("science", "timelines/team", name="mover", month="2026-11")["totals"]["held_gpu_hours"] == 7
     assert served.get("science", "timelines/team", name="mover", month="2026-10")["totals"]["held_gpu_hours"] == 1
     served.get("arts", "timelines/team", 404, name="mover", month="2026-10")
     budgets = served.get("science", "budget", month="2026-11")["rows"]
@@ -167,3 +168,22 @@ def test_a_moved_teams_page_says_which_department_each_line_is_for(served):
 def test_last_month_is_the_departments_own(served, who, before):
     assert served.get(who, "statements/2026-11")["previous_total"] == before
     assert served.get("finance", "statements/2026-11", department=who)["previous_total"] == before
+
+
+def test_the_pages_of_a_moved_team_show_the_departments_part_or_say_that_they_cannot(served):
+    with served.client("science", params={"month": "2026-11", "team": "mover"}) as client:
+        team, changes, inference, tree = (
+            text_of(client.get(path).raise_for_status()) for path in ("/team", "/changes", "/inference", "/departments")
+        )
+    assert "mover held 7 GPU-hours, for $14.00" in team and "only a part of the month" in team and "$500" not in team
+    assert "These figures leave out mover" in changes and "These figures leave out mover" in inference
+    assert "$34.00 of $700.00" in tree
+
+
+def test_a_node_has_a_moved_teams_time_in_the_department(books):
+    runs = Sacct().run(1, DAY, DAY + 3 * HOUR, account="mover").run(2, 20 * DAY, 21 * DAY, account="mover")
+    ledger = books.configure(SETTINGS.replace('name_from = "team"', 'name_from = "account"')).ingest(runs).ledger
+    tokens = {"science": ledger.create_token(department="science")[1]}
+    with serving(ledger) as url:
+        node = Served(books, tokens, url).get("science", "timelines/node", name="n1", month="2026-11")
+    assert [(one["workload"], one["held_gpu_hours"]) for one in node["holders"]] == [("1", 3)]

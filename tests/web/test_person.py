@@ -65,7 +65,8 @@ def test_no_route_or_page_shows_a_user_anything_else(people):
                     answered.add(path.removeprefix("/api/v1/"))
         changes = [path.format(month=OPEN) for path, methods in paths.items() if "post" in methods]
         assert {client.post(path, json={}).status_code for path in changes} == {403}
-    assert answered == {"/", "/me", "/workload", "me", "report", "queue", "waste", "job", "timelines/workload"}
+    pages = "/", "/me", "/workload", "/search"
+    assert answered == {*pages, "me", "report", "queue", "waste", "job", "search", "timelines/workload"}
 
 
 @pytest.mark.parametrize("groups", ["staff", "team-vision"])
@@ -91,3 +92,14 @@ def test_a_user_starts_on_their_own_page(people):
 def test_a_users_token_is_for_one_user_alone(books, asked):
     with pytest.raises(InputError, match="--user"):
         books.ledger.create_token(**asked)
+
+
+def test_a_person_finds_only_their_own_by_search(people):
+    def found(text):
+        return {(one["name"], one["held_gpu_hours"]) for one in people.get("ana", "search", q=text)["matches"]}
+
+    assert found("700") == {("7001", 2)} and found("worker") == {("worker", 4)}
+    assert found("vision") == {("vision", 10)} and found("n1") == {("n1", 12)}
+    assert found("7002") == found("bos-secret") == found("speech") == found("uid-3") == set()
+    with people.client("ana") as client:
+        assert "No matches" in client.get("/search?q=work&team=speech").raise_for_status().text

@@ -10,10 +10,25 @@ from gpuledger.cli.output import Row
 from gpuledger.cli.tables import Column, money_column, number_column, print_reconciled_part, print_table, text_column
 from gpuledger.core import formatting
 from gpuledger.core.formatting import printable
-from gpuledger.model.results.statements import Statement, TeamSummary, describe_difference, has_moved_team
+from gpuledger.model.results.statements import (
+    Statement,
+    TeamSummary,
+    describe_difference,
+    has_moved_team,
+    split_by_team,
+)
 
 
 def print_statement(console: Console, statement: Statement, every_line: bool) -> None:
+    """Prints a statement. A reader of several teams gets each team's own, under its own name and number."""
+    is_joined = statement.team is not None and len(statement.teams) > 1
+    for index, part in enumerate(split_by_team(statement).values() if is_joined else [statement]):
+        if index:
+            console.print()
+        _print_part(console, part, every_line)
+
+
+def _print_part(console: Console, statement: Statement, every_line: bool) -> None:
     own = statement.teams[0] if statement.team else None
     title = (
         f"Statement {own.number if own and own.number else f'for {statement.month}'}{f', {own.team}' if own else ''}"

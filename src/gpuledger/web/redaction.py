@@ -17,7 +17,7 @@ from gpuledger.model.departments import Reach
 from gpuledger.model.results.inference import InferenceReport
 from gpuledger.model.results.reconciliation import Break, BreakCode, Reconciliation
 from gpuledger.model.results.service import NotFound
-from gpuledger.model.results.statements import Statement, split_by_team
+from gpuledger.model.results.statements import Statement, join_findings, split_by_team
 from gpuledger.model.results.usage import BudgetReport, Comparison, Explanation, Job, QueueReport, Report
 from gpuledger.model.results.waste import WasteFinding, WasteReport
 from gpuledger.model.settings.schema import BILLING_MODELS
@@ -51,7 +51,7 @@ _TENANT_REMEDIES = {
     "samples_expired": "The hours and the cost are not affected.",
     "estimated_hours": "Gaps are filled with the workload's mean for the month, or else with that of the GPU model.",
     "holders_only": "Choose one whole month, with no filter, to include them.",
-    "nothing_held": "A workload holds nothing until it has a node.",
+    "nothing_held": "It ran at another time, or has not had a node yet.",
     "part_of_owner": "Ask for that name to see all of its pods and restarts.",
     "idle_model": "Scale it to zero, or remove it.",
     "changed_since_close": "The difference is on a later statement, as an adjustment.",
@@ -179,6 +179,7 @@ def join_statements(month: str, parts: Sequence[Statement], teams: frozenset[str
         lines=[line for part in parts for line in part.lines],
         teams=[summary for part in parts for summary in part.teams],
         days=[day for part in parts for day in part.days],
+        findings=join_findings(parts),
         reconciliation=combine_reconciled([part.reconciliation for part in parts if part.reconciliation]) or UNSET,
     )
 

@@ -55,6 +55,16 @@ class Scope:
             )
         return whole
 
+    def moved_teams(self, team: str | None, during: Interval) -> frozenset[str]:
+        """Returns the teams of which the caller may see only a part of this interval."""
+        chosen = self.filtered_teams(team, during)
+        return chosen - self.members(during).always if chosen and self._caller.reach else frozenset()
+
+    def whole_and_moved_teams(self, team: str | None, during: Interval) -> tuple[Teams, frozenset[str]]:
+        """Returns the teams for an answer that cannot be cut, and those that it has to leave out."""
+        moved = self.moved_teams(team, during)
+        return frozenset() if team in moved else self.whole_teams(team, during), moved
+
     def filtered_teams(self, team: str | None, during: Interval | None) -> Teams:
         """Returns the teams for a query that also keeps to the caller's reach, or None for the whole fleet."""
         if self._caller.sees_fleet:

@@ -161,3 +161,31 @@ def test_a_refund_is_traced_to_its_fault_its_jobs_and_hours_times_rate(books):
     assert [(row[0].split()[0], row[3:]) for row in rows_in(html, "holdings")] == [
         ("train", [f"{hours:.1f}", f"${-credit.amount}"])
     ]
+
+
+def test_a_refund_of_lost_work_is_explained_although_it_has_no_card(books):
+    books.configure(RATE).ingest(Sacct().run(1, 0, 5 * HOUR, state="NODE_FAIL")).ledger.accept_credits("all")
+    line = next(one for one in books.ledger.statement("2026-11").lines if one.kind == "credit")
+    with serving(books.ledger) as url:
+        steps = text_of(page(url, f"/explain?line={line.id}"), "steps")
+    assert "NODE_FAIL on n1" in steps and "x $2.00 = $10.00." in steps
+
+
+def test_a_cluster_that_stops_is_a_warning_on_the_statements_of_its_teams_alone(books):
+    """The cluster of nlp stops after two hours, while that of the other team goes on for the whole month."""
+    stop_clock(unix(40 * DAY))
+    books.configure(RATE).ingest(job_table("long,lab,1,-24,720"), cluster="whole")
+    ledger = books.ingest(Recording().gpu(0, 0, 2 * HOUR, "nlp/train").pod("nlp/train", 0, 2 * HOUR)).ledger
+    headers = {"Authorization": f"Bearer {ledger.create_token(team=['lab', 'nlp'])[1]}"}
+    with serving(ledger) as url, httpx.Client(base_url=url, headers=headers, timeout=120) as client:
+        notes = text_of(client.get(f"/statements?{NOVEMBER}").text, "notes")
+        _, lab, nlp = client.get("/api/v1/statements/2026-11/download?kind=html").text.split("<h1>")
+    assert "The bill of nlp may be incomplete" in notes and "lab" not in notes
+    assert ("Data is missing" in lab, "Data is missing" in nlp) == (False, True)
+
+
+def test_utilization_says_how_little_of_the_time_was_measured(books):
+    books.ingest(job_table("seen,nlp,1,0,1,0.5", "unseen,nlp,1,0,9,", more="utilization"))
+    with serving(books.ledger) as url:
+        html = text_of(page(url, f"/team?team=nlp&{NOVEMBER}"))
+    assert "busy 50% of the time that was measured, which is 10% of what it held." in html

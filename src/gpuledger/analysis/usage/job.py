@@ -207,7 +207,7 @@ def build_job_report(
     if not held:
         message = f"{found.name} held no GPU{' in this period' if period else ''}."
         findings.append(
-            Finding("nothing_held", "info", found.name, message, "A workload holds nothing until it has a node.")
+            Finding("nothing_held", "info", found.name, message, "It ran at another time, or has not had a node yet.")
         )
     billing_models = {line.terms.model for line in held} or {pricing.model or pricing.settings.billing.model}
     model = billing_models.pop() if len(billing_models) == 1 else "mixed"

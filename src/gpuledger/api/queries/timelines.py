@@ -38,14 +38,17 @@ class NodeTimelineQuery(PeriodQuery[Timeline]):
     honours_teams = True
     node: str
     cluster: str | None
+    where: Conditions
     all_cards: bool = False
     """Whether the readings are those of all cards, and not only of the held ones."""
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> Timeline:
         during, pricing, sees_fleet = context.interval(self.period), context.pricing("held"), context.teams is None
+        where = self.where.to_filter()
 
         def read(*keys: str) -> list[PricedUsage]:
-            lines = UsageReader(snapshot, pricing, during, keys, {"node": [self.node]}).read(timeline.TIMELINE_SUMS)
+            reader = UsageReader(snapshot, pricing, during, [*keys, *where.keys], {"node": [self.node]})
+            lines = (line for line in reader.read(timeline.TIMELINE_SUMS) if where.admits(line.values))
             return [line for line in lines if self.cluster in (None, line.cluster) and context.includes_team(line.team)]
 
         own = read(timeline.step_of(during), *timeline.HOLDER_KEYS)

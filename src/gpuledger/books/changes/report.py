@@ -83,15 +83,19 @@ def keep_teams(changes: Changes, teams: Iterable[str], moved: Collection[str] = 
 
     `moved` are the teams that a department had for only a part of the two months. A finding says that they are missing.
     """
-    findings = []
-    if moved:
-        names = some_of(sorted(moved))
-        message = f"These figures leave out {names}, which the department had for only a part of the two months."
-        remedy = "The statements have the department's part."
-        findings.append(Finding("moved_teams_left_out", "warning", names, message, remedy))
+    findings = name_moved_teams(moved, "the two months")
     wanted = set(teams)
     rows = [row for row in changes.rows if row.team in wanted]
     return replace(changes, rows=rows, totals=add_changes(rows), findings=findings)
+
+
+def name_moved_teams(moved: Collection[str], period: str) -> list[Finding]:
+    """Returns the warning that these teams are left out of a department's figures, if there are any."""
+    if not moved:
+        return []
+    names = some_of(sorted(moved))
+    message = f"These figures leave out {names}, which the department had for only a part of {period}."
+    return [Finding("moved_teams_left_out", "warning", names, message, "The statements have the department's part.")]
 
 
 def _largest_part(change: Change) -> str | None:

@@ -10,7 +10,7 @@ from gpuledger.books.exports.views import known_sum, mean_coverage
 from gpuledger.core.errors import InputError, did_you_mean
 from gpuledger.model.departments import Reach, levels_of
 from gpuledger.model.results.reconciliation import ReconciledPart
-from gpuledger.model.results.statements import Statement, TeamSummary, split_by_team
+from gpuledger.model.results.statements import Statement, TeamSummary, join_findings, split_by_team
 
 
 def department_part(statement: Statement, department: str, stayed: Collection[str]) -> Statement:
@@ -47,6 +47,7 @@ def part_within(statement: Statement, reach: Reach, stayed: Collection[str]) -> 
         lines=[line for part in parts for line in part.lines],
         teams=[summary for part in parts for summary in part.teams],
         days=[day for part in parts for day in part.days],
+        findings=join_findings(parts),
         reconciliation=combine_reconciled([part.reconciliation for part in parts if part.reconciliation]) or UNSET,
     )
 

@@ -109,9 +109,9 @@ def build_explanation(biller: Biller, subject: Subject, limit: int | None) -> Ex
 
 
 def _with_values(usage: PricedUsage, keys: Sequence[str]) -> PricedUsage:
-    """Returns a copy of some hourly usage as if it had been read by these keys."""
+    """Returns a copy of some hourly usage as if it had been read by these keys. Lost work has no node or card."""
     other = usage.with_keys(keys)
-    other.values = {key: usage.values.get(key) or getattr(usage, key) or None for key in keys}
+    other.values = {key: usage.values.get(key) or getattr(usage, key, None) or None for key in keys}
     return other
 
 

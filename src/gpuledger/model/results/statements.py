@@ -9,6 +9,7 @@ from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import replace
 
 from gpuledger.core.findings import Finding
+from gpuledger.core.formatting import time_range
 from gpuledger.model.results.base import Result, describe_basis
 from gpuledger.model.results.changes import Change, add_changes, explain_change
 from gpuledger.model.results.mailing import Mailing
@@ -228,10 +229,25 @@ def describe_difference(statement: Statement) -> str | None:
     return explain_change(whole, statement.month, statement.currency, statement.provisional, **other_teams)
 
 
-def findings_for_teams(statement: Statement) -> list[Finding]:
-    """Returns the warning that data is missing, which names only times, for a team's or a department's statement."""
+def findings_for_team(statement: Statement, team: str) -> list[Finding]:
+    """Returns the warning that data is missing, which names only times, for a team's statement.
+
+    The statement is the fleet's, which has the breaks, or one that was joined from those of several teams.
+    """
     remedy = "Usage that is ingested after the month is closed is billed as an adjustment."
-    return [replace(one, remedy=remedy) for one in statement.findings if one.code == "period_not_ingested"]
+    if of_fleet := [one for one in statement.findings if one.code == "period_not_ingested"]:
+        return [replace(one, remedy=remedy) for one in of_fleet]
+    still_open = (one for one in statement.breaks or () if not one.accepted)
+    if gaps := [one for one in still_open if one.code == "missing_data" and team in one.teams]:
+        during = time_range(min(one.start for one in gaps), max(one.end for one in gaps), statement.timezone)
+        message = f"The bill of {team} may be incomplete, since a source has gaps within {during}."
+        return [Finding("source_has_gaps", "warning", team, message, remedy)]
+    return [one for one in statement.findings if (one.code, one.subject) == ("source_has_gaps", team)]
+
+
+def join_findings(parts: Iterable[Statement]) -> list[Finding]:
+    """Returns the findings of several teams' statements, each of them once."""
+    return list(dict.fromkeys(finding for part in parts for finding in part.findings))
 
 
 def split_by_team(statement: Statement) -> dict[str, Statement]:
@@ -253,7 +269,7 @@ def split_by_team(statement: Statement) -> dict[str, Statement]:
             lines=lines[summary.team],
             teams=[summary],
             days=days[summary.team],
-            findings=findings_for_teams(statement),
+            findings=findings_for_team(statement, summary.team),
             reconciliation=summary.reconciliation,
             breaks=UNSET,
         )

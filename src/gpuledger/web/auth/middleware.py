@@ -54,8 +54,8 @@ _PUBLIC = (
 )
 # All that a caller with the role `user` may ask for.
 _FOR_USERS = (
-    *("/", "/me", "/workload", "/api/v1/me", "/api/v1/report", "/api/v1/queue", "/api/v1/waste"),
-    *("/api/v1/job", "/api/v1/timelines/workload"),
+    *("/", "/me", "/workload", "/search", "/api/v1/me", "/api/v1/report", "/api/v1/queue", "/api/v1/waste"),
+    *("/api/v1/job", "/api/v1/search", "/api/v1/timelines/workload"),
 )
 _HEADERS = {
     "Content-Security-Policy": (

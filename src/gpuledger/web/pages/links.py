@@ -90,6 +90,10 @@ class Links:
     def workload(self, name: str, namespace: str | None, cluster: str | None, **period: object) -> str:
         return self.to("/workload", **{"name": name, "namespace": namespace, "in": cluster}, **period)
 
+    def job(self, name: str, **period: object) -> str:
+        """Returns the search for a job as a statement names it, which can stand for many workloads."""
+        return self.to("/search", q=(name.rpartition("/")[2] or name)[:100], **period)
+
     def name(self, key: str, name: str, row: Any = None, **period: object) -> str:
         """Returns where a name leads: to its own page if it has one, and else to the workloads under it.
 

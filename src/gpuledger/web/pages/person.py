@@ -18,7 +18,12 @@ from gpuledger.web.views.base import ALL_ROWS
 
 router = APIRouter()
 
-_COLUMNS = [key_column("workload"), key_column("team", spare=True), Column("cluster"), Column("namespace"), *MEASURES]
+_COLUMNS = [
+    key_column("workload"),
+    key_column("team", spare=True),
+    *map(Column, ("cluster", "namespace", "job_name")),
+    *MEASURES,
+]
 
 
 @router.get("/me")
@@ -29,7 +34,7 @@ def own_work(request: Request, views: Scoped, soon: Soon, scope: WasteScope) -> 
     # The team is only a filter here, since the scope may name one for which this person has run nothing.
     where = scope.where | exactly(team=scope.team)
     ask = partial(views.report, scope.period, where=where, with_checks=False)
-    if not (report := soon(lambda: ask(by=PAGE_CHOICES["workload"].keys, limit=ALL_ROWS))):
+    if not (report := soon(lambda: ask(by=[PAGE_CHOICES["workload"].keys, "job_name"], limit=ALL_ROWS))):
         return show_pending(request, views, "My work", views.interval(scope.period))
     try:
         waste, no_waste = soon(lambda: views.waste(scope.period, where=where, limit=ALL_ROWS)), ""

@@ -29,7 +29,8 @@ def team_page(request: Request, views: Scoped, soon: Soon, scope: _Scope) -> Res
     period, team, where = scope.period, scope.team or views.caller.teams[0], scope.where
     report, timeline = views.report(period, where=where, team=team), views.team_timeline(team, period, where=where)
     month, teams = month_of(views, period), team_choices(views).get("team", [])
-    so_far, budget = views.month_to_date(team, month), soon(lambda: views.budget(month, team=team))
+    so_far = views.month_to_date(team, month) if views.sees_whole_month(team, month) else None
+    budget = soon(lambda: views.budget(month, team=team)) if so_far else None
     budgets = budget.rows if budget else []
     waits = partial(views.queue, period, where=where, team=team)
     # With no usage, the headline is of the waits.
@@ -56,7 +57,7 @@ def team_page(request: Request, views: Scoped, soon: Soon, scope: _Scope) -> Res
         waits=dict.fromkeys(QUEUE_MEASURES) | (queue.totals if queue else {}),
         month=month,
         so_far=so_far,
-        has_budgets=budget is not None,
+        has_budgets=budget is not None or so_far is None,
         budgets=budgets,
         burn_chart=charts.burn(budgets[0], views.currency) if budgets else None,
         waste=waste,

@@ -122,6 +122,10 @@ class ViewsBase:
     def features(self) -> Features:
         return self._answers.ask_catalog(FeaturesQuery())
 
+    def sees_whole_month(self, team: str, month: str) -> bool:
+        """Tells whether the caller may see all that a team used in a month, which is not so if the team moved."""
+        return not self._scopes.moved_teams(team, self._month(month))
+
     def require_fleet(self, what: str) -> None:
         if not self.caller.sees_fleet:
             raise Forbidden(f"{what} is about the whole fleet, and needs an admin's or finance's sign-in.")

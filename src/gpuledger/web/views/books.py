@@ -68,7 +68,7 @@ class BookViews(ViewsBase):
     def changes(self, month: str | None = None, *, where: Where = (), team: str | None = None) -> Changes:
         month = parse_month(month, "`month`") if month else times.month_after(self.this_month, -1)
         during = month_and_the_one_before(month, self._served.settings)
-        teams = self._scope(team, during)
+        teams, moved = self._scopes.whole_and_moved_teams(team, during)
         wanted = parse_team_filter(where)
         fleet = self._answers.ask(ChangesQuery(month), None, is_large=True)
 
@@ -76,7 +76,6 @@ class BookViews(ViewsBase):
             return [name for name in names if wanted.admits({"team": name})]
 
         if teams is not None:
-            moved = (self._scopes.filtered_teams(team, during) or teams) - teams
             return keep_teams(fleet, chosen(teams), moved=chosen(moved))
         if not wanted.keys:
             return fleet

@@ -21,6 +21,7 @@ from gpuledger.api.queries.usage import (
     ReportQuery,
 )
 from gpuledger.api.queries.workloads import JobQuery, WorkloadTimelineQuery
+from gpuledger.books.changes.report import name_moved_teams
 from gpuledger.core import times
 from gpuledger.core.errors import InputError
 from gpuledger.core.period import Period
@@ -137,12 +138,13 @@ class UsageViews(ViewsBase):
         api_price: str | None = None,
         team: str | None = None,
     ) -> InferenceReport:
-        teams, query = (
-            self._scope(team, self.interval(period)),
-            make_inference_query(self._period(period), by, where, api_price),
-        )
+        teams, moved = self._scopes.whole_and_moved_teams(team, self.interval(period))
+        query = make_inference_query(self._period(period), by, where, api_price)
         report = self._answers.ask(query, teams, is_large="hour" in query.layout.keys)
-        return report if teams is None else redaction.redact_result(report)
+        if teams is None:
+            return report
+        findings = redaction.redact_findings(report.findings) if teams or not moved else []
+        return replace(report, findings=[*name_moved_teams(moved, "this period"), *findings])
 
     def waste(
         self,
@@ -186,8 +188,8 @@ class UsageViews(ViewsBase):
         return job if self.caller.sees_fleet else redaction.redact_job(job)
 
     def team_timeline(self, team: str, period: Period | None = None, *, where: Where = ()) -> Timeline:
-        teams = self._scope(team, self.interval(period))
-        return self._answers.ask(TeamTimelineQuery(self._period(period), parse_where(where)), teams)
+        teams, conditions = self._filtered_scope(team, period := self._period(period), parse_where(where))
+        return self._answers.ask(TeamTimelineQuery(period, conditions), teams)
 
     def workload_timeline(self, name: str, period: Period | None = None, *, cluster: str | None = None) -> Timeline:
         query = WorkloadTimelineQuery(self._find(name, cluster), period and self._period(period))
@@ -196,8 +198,8 @@ class UsageViews(ViewsBase):
     def node_timeline(
         self, node: str, period: Period | None = None, *, cluster: str | None = None, all_cards: bool = False
     ) -> Timeline:
-        teams = self._scope(None, self.interval(period))
-        return self._answers.ask(NodeTimelineQuery(self._period(period), node, cluster, all_cards), teams)
+        teams, conditions = self._filtered_scope(None, period := self._period(period), Conditions())
+        return self._answers.ask(NodeTimelineQuery(period, node, cluster, conditions, all_cards), teams)
 
     def search(
         self, text: str, period: Period | None = None, *, where: Where = (), team: str | None = None
