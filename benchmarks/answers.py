@@ -1,5 +1,6 @@
 """Commands and whole pages, each against DuckDB alone, which sums the same hourly files in a fresh process."""
 
+import json
 import sys
 from collections.abc import Iterator
 from decimal import Decimal
@@ -21,14 +22,20 @@ from benchmarks.large_repeats import repeated_ledger
 from benchmarks.service import serving
 from benchmarks.table import Row, megabytes, ratio, seconds
 from gpuledger import Ledger, Period
+from gpuledger.core.times import BEGINNING_MS, FOREVER_MS
 from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.store import Store
 
 TITLE = f"{FLEET}, against DuckDB alone"
 _BARE_QUERY = Path(__file__).with_name("bare_query.py")
 _LARGEST_TEAM = team_name(0)
-# No job has the label, so only namespaces could. The job's name is looked up for each of the month's 100,000 jobs.
-_RULES = {"a label": '{ "label:project" = "apollo" }', "the job's name": '{ job_name = "train-1*" }'}
+# The first is the case of a label that only namespaces have. The others are looked up for each of 100,000 jobs.
+_RULES = {
+    "a label that no job has": '{ "label:owner" = "apollo" }',
+    "a label of every job": '{ "label:project" = "project-1*" }',
+    "the job's name": '{ job_name = "train-1*" }',
+}
+_PROJECTS = 50
 _PAGE_MONTHS = 3
 _PAGES = ("/usage", "/", f"/team?team={_LARGEST_TEAM}", "/capacity", "/waste")
 _PAGE_LIMIT = 2
@@ -61,6 +68,7 @@ _CASES = (
 
 def measure(bench: Bench) -> list[Row]:
     with large_copy() as (folder, config):
+        _label_jobs(folder)
         _require_true_reports(folder, config)
         rows = [row for case in _CASES for row in _measure_command(bench, case, folder, config)]
     with large_copy(repeated_ledger(_PAGE_MONTHS)) as (folder, config):
@@ -120,6 +128,16 @@ def _run_bare_query(folder: Path, column: str) -> Cost:
     with Store(folder).read() as snapshot:
         paths = [folder / entry.path for entry in snapshot.catalog.files(FileKind.USAGE)]
     return launch("The bare query", [sys.executable, "-I", _BARE_QUERY, column, *paths])
+
+
+def _label_jobs(folder: Path) -> None:
+    """Gives each job a project, as if the exporter's series had carried that label."""
+    with Store(folder).write() as transaction:
+        for index in map(transaction.index, transaction.catalog.clusters()):
+            rows = index.workloads_during((BEGINNING_MS, FOREVER_MS))
+            projects = (json.dumps({"project": f"project-{int(row.workload) % _PROJECTS}"}) for row in rows)
+            labelled = [row._replace(labels=labels) for row, labels in zip(rows, projects, strict=True)]
+            index.save_workloads({(row.namespace, row.workload) for row in rows}, labelled)
 
 
 def _with_rule(config: Path, rule: str) -> Path:

@@ -20,7 +20,7 @@ from gpuledger.books.adjustments import biller_as_closed
 from gpuledger.core import times
 from gpuledger.core.errors import LedgerError
 from gpuledger.ledger.store import Snapshot, Transaction
-from gpuledger.model.measures import Measure, holder_measures_in
+from gpuledger.model.measures import holder_measures_in
 from gpuledger.model.results.statements import Statement, TeamSummary
 from gpuledger.model.results.workload_costs import Spender, WorkloadCost, WorkloadCosts, split_workloads
 
@@ -39,12 +39,6 @@ _KEYS = (
     "cost_centre",
 )
 _MEASURES = holder_measures_in(WorkloadCost.__struct_fields__)
-_BILLED_SERVICE_UNITS = Measure(
-    "billed_service_units",
-    "The service units that a rate is for.",
-    ("service_unit_us",),
-    lambda units_us: round(units_us / times.HOUR_US, 6),
-)
 _MOST_LISTED = 10
 _MOST_USERS_OF_A_JOB = 3
 
@@ -109,7 +103,7 @@ def _price_workloads(biller: Biller, month: str) -> Iterator[WorkloadCost]:
         columns = measures.priced_columns(usages, _KEYS, _MEASURES, settings.currency, units_of_team[team,])
         keys = list(zip(*(columns[key] for key in _KEYS), strict=True))
         columns["note"] = map(_find_notes(usages).get, keys)
-        columns["billed_service_units"] = map(_sum_billed_service_units(usages, settings.currency).get, keys)
+        columns["billed_service_units"] = map(_sum_billed_service_units(usages).get, keys)
         rows = [
             WorkloadCost(team=team or "", **dict(zip(columns, row, strict=True)))
             for row in zip(*columns.values(), strict=True)
@@ -117,11 +111,10 @@ def _price_workloads(biller: Biller, month: str) -> Iterator[WorkloadCost]:
         yield from sorted(rows, key=lambda row: (row.cost or 0, row.held_gpu_hours), reverse=True)
 
 
-def _sum_billed_service_units(usages: Sequence[PricedUsage], currency: str) -> dict[measures.Key, float]:
+def _sum_billed_service_units(usages: Sequence[PricedUsage]) -> dict[measures.Key, float]:
     known = [usage for usage in usages if usage.in_service_units and usage.service_unit_known_us]
-    columns = measures.priced_columns(known, _KEYS, [_BILLED_SERVICE_UNITS], currency, None)
-    keys = zip(*(columns[key] for key in _KEYS), strict=True)
-    return dict(zip(keys, columns[_BILLED_SERVICE_UNITS.name], strict=True))
+    rows = measures.RowSums(known, _KEYS)
+    return {key: round(us / times.HOUR_US, 6) for key, us in zip(rows.keys, rows.sum("service_unit_us"), strict=True)}
 
 
 def _find_notes(usages: Sequence[PricedUsage]) -> dict[measures.Key, str]:

@@ -54,3 +54,10 @@ def test_parts_give_the_rows_that_whole_groups_give(labelled, by, model):
     split, whole = (labelled.report(period(0, 2 * DAY), by=by, model=model, where=one) for one in ([], everything))
     assert len(split.rows) > 1
     assert split.rows == whole.rows
+
+
+def test_a_rule_on_a_glob_still_lets_each_value_be_listed(labelled, tmp_path):
+    settings = '[[rate]]\nper_gpu_hour = 1\n[[team]]\nname = "space"\nmatch = { "label:project" = "*[oi]" }\n'
+    books = Books(tmp_path, settings, place=labelled.path)
+    assert books.held() == {"space": 7, "ml": 4}
+    assert books.held("label:project", where="team=space") == {"apollo": 5, "gemini": 2}

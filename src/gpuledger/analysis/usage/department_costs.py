@@ -23,8 +23,8 @@ def cost_of_rows(fleet_held: Sequence[PricedUsage], where: Filter, by: Sequence[
         for of_department, units in _divide(of_team, lambda usage: (usage.booking.department_path,), team_units):
             for chosen, chosen_units in _divide(of_department, lambda usage: usage.values_of(filter_keys), units):
                 if where.admits(chosen[0].values):
-                    for of_row, row_units in _divide(chosen, lambda usage: usage.values_of(by), chosen_units):
-                        found[of_row[0].values_of(by)] += row_units
+                    rows = measures.RowSums(chosen, by)
+                    found.update(dict(zip(rows.keys, rows.shares_of_cost(chosen_units), strict=True)))
     return found
 
 

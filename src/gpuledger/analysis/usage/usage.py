@@ -62,9 +62,8 @@ def build_report(biller: Biller, period: Interval, layout: ReportLayout) -> Repo
     settings, where = pricing.settings, layout.where
     order = sort_order(layout.by, layout.sort)
     keys = [*layout.by, *where.keys]
-    # Only held usage has parts, and the filter and the rounding by department go by whole groups.
-    may_split = not (layout.lists_unheld or involves_departments(keys))
-    parts = [key for key in layout.by if may_split and suits_parts(key) and key not in where.keys]
+    # Only held usage has parts, and the filter goes by whole groups.
+    parts = [key for key in layout.by if suits_parts(key) and key not in where.keys and not layout.lists_unheld]
     charges, now_ms = biller.charges(period, [key for key in keys if key not in parts], parts), pricing.now_ms
     everything = charges.fleet
     lines = _apply_filter(everything, where)

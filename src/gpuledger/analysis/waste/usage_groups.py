@@ -14,7 +14,6 @@ import numpy as np
 from gpuledger.analysis.waste.minute_runs import reduce_by_group, sum_by_group
 from gpuledger.analysis.waste.scan import ASSIGNMENT_COLUMNS, NEVER, Focus, is_notable
 from gpuledger.billing.pricing.attributes import WorkloadId
-from gpuledger.billing.pricing.key_lookup import KeyLookup
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
@@ -77,7 +76,7 @@ class Payers:
     def _read_usage(self) -> Iterable[PricedUsage]:
         settings, keys = self._biller.pricing.settings, self._where.keys
         snapshot, pricing = self._biller.snapshot, self._biller.pricing
-        columns = KeyLookup(snapshot, settings, self._during).columns({*keys, *pricing.payers(snapshot).keys})
+        columns = pricing.key_lookup(snapshot, self._during).columns({*keys, *pricing.payers(snapshot).keys})
         is_reassigned = any(overlap_ms(one.during_ms, self._during) for one in reassignments_in_force(snapshot))
         # Workloads that are billed alike are otherwise summed as one, and a payer is found by its exact columns.
         if is_reassigned or "workload" in columns:

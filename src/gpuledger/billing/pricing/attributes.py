@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
 from itertools import pairwise
+from operator import attrgetter
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -32,6 +33,7 @@ _DEEPEST_OWNER = 4
 _RUN_KEYS = ("state", "job_name", "reservation", "wckey")
 # These columns give a run's uid and the time of its holding.
 _RUN_IDENTITY = ("table", "raw_id", "submitted_ms", "start_ms", "end_ms", "finished", "time_limit_ms")
+_FROM_MS = attrgetter("from_ms")
 _label_key = cache(label_key)
 _ANY_OWNER_LABEL = re.compile("|".join(f'"{label_key(row.label)}"' for row in OWNER_LABELS))
 
@@ -53,7 +55,7 @@ class Attributes:
 
     def _row_at(self, workload: WorkloadId, at_ms: int) -> WorkloadRow | None:
         rows = self._workloads.get(workload)
-        return rows[max(0, bisect_right(rows, at_ms, key=lambda row: row.from_ms) - 1)] if rows else None
+        return rows[bisect_right(rows, at_ms, lo=1, key=_FROM_MS) - 1] if rows else None
 
     def of_run(self, key: str, workload: WorkloadId, at_ms: int) -> str | None:
         """Returns a key's value at an instant, for a run that Slurm or a job table recorded."""
@@ -63,8 +65,10 @@ class Attributes:
         if not self._jobs_have_attributes:
             return None
         # Labels on an exporter's series are kept under the id in `hpc_job`, which may be either of a run's.
-        ids = dict.fromkeys((name, uid.partition("@")[0]))
-        return next(filter(None, (self.of_workload(key, (cluster_id, "", job, ""), at_ms) for job in ids)), None)
+        value, raw_id = self.of_workload(key, (cluster_id, "", name, ""), at_ms), uid.partition("@")[0]
+        if not value and raw_id != name:
+            value = self.of_workload(key, (cluster_id, "", raw_id, ""), at_ms)
+        return value or None
 
     def of_row(self, key: str, workload: WorkloadId, row: WorkloadRow | None, at_ms: int) -> str | None:
         """Returns a key's value from one record of a workload. A label that the record lacks is the namespace's."""
@@ -253,9 +257,11 @@ class Attributes:
     def _workloads(self) -> dict[WorkloadId, list[WorkloadRow]]:
         found: dict[WorkloadId, list[WorkloadRow]] = {}
         for cluster_id in self._snapshot.catalog.clusters():
-            rows = self._snapshot.index(cluster_id).workloads_during(self._with_margin)
-            for row in sorted(rows, key=lambda row: (row.from_ms, row.basis, row.start_ms or 0)):
+            for row in self._snapshot.index(cluster_id).workloads_during(self._with_margin):
                 found.setdefault((cluster_id, row.namespace, row.workload, row.uid), []).append(row)
+        for rows in found.values():
+            if len(rows) > 1:
+                rows.sort(key=lambda row: (row.from_ms, row.basis, row.start_ms or 0))
         return found
 
     @cached_property

@@ -129,37 +129,62 @@ def priced_columns(
     held: Sequence[PricedUsage], keys: Sequence[str], measures: Sequence[Measure], currency: str, cost: int | None
 ) -> dict[str, Iterable[Any]]:
     """Returns the columns of such rows, for any of a holder's measures. The rows are in the order of their keys."""
-    # An entry is one group of usage or, if the group is split, one of its parts.
-    whole, split = [line for line in held if not line.parts], [line for line in held if line.parts]
-    entry_keys = [line.values_of(keys) for line in whole]
-    sizes = [1] * len(whole)
-    for line in split:
-        entry_keys += (own := keys_of_rows(line, keys))
-        sizes.append(len(own))
-    ordered = in_key_order(dict.fromkeys(entry_keys))
-    row_of_key = {key: row for row, key in enumerate(ordered)}
-    row_of_entry = np.fromiter(map(row_of_key.__getitem__, entry_keys), np.int64, len(entry_keys))
+    rows, digits = RowSums(held, keys), minor_digits(currency)
+    columns: dict[str, Iterable[Any]] = {name: [key[place] for key in rows.keys] for place, name in enumerate(keys)}
+    columns |= _measure_columns(measures, {name: rows.sum(name) for name in sums_for(measures)})
+    priced = zip(rows.shares_of_cost(cost), rows.count_prices(), strict=True)
+    columns["cost"] = [as_money(share, digits) if count else None for share, count in priced]
+    return columns
 
-    def sum_by_row(values: np.ndarray) -> list[Any]:
-        totals = np.zeros(len(ordered), values.dtype)
-        np.add.at(totals, row_of_entry, values)
+
+class RowSums:
+    """Adds usage up by some keys, a column at a time. Each result has an element for each of `keys`.
+
+    An *entry* is one group of usage or, if the group is split, one of its parts.
+    """
+
+    def __init__(self, held: Sequence[PricedUsage], keys: Sequence[str]) -> None:
+        self._whole, self._split = [line for line in held if not line.parts], [line for line in held if line.parts]
+        self._lines = [*self._whole, *self._split]
+        entry_keys = [line.values_of(keys) for line in self._whole]
+        self._entry_counts = [1] * len(self._whole)
+        for line in self._split:
+            entry_keys += (own := keys_of_rows(line, keys))
+            self._entry_counts.append(len(own))
+        self.keys = in_key_order(dict.fromkeys(entry_keys))
+        """The distinct values of the keys, in order."""
+        row_of_key = {key: row for row, key in enumerate(self.keys)}
+        self._row_of_entry = np.fromiter(map(row_of_key.__getitem__, entry_keys), np.int64, len(entry_keys))
+
+    def sum(self, name: str) -> list[Any]:
+        return self._add_up(self._sums_of_entries(name))
+
+    def shares_of_cost(self, cost: int | None) -> list[int]:
+        """Returns each row's cost in whole minor units. They add up to `cost`, by default the rows' rounded sum."""
+        unit_cost_at, denominator = unit_costs(self._lines)
+        # A unit cost has a large denominator, so the products are Python's integers.
+        unit_cost = self._spread([unit_cost_at[id(line.unit_price)] for line in self._lines], object)
+        return apportion(self._add_up(self._sums_of_entries("priced_us") * unit_cost), cost, denominator)
+
+    def count_prices(self) -> list[int]:
+        """Returns how many of each row's entries have a price."""
+        return self._add_up(self._spread([line.unit_price is not None for line in self._lines], np.int64))
+
+    def _add_up(self, of_entries: np.ndarray) -> list[Any]:
+        totals = np.zeros(len(self.keys), of_entries.dtype)
+        np.add.at(totals, self._row_of_entry, of_entries)
         return cast(list[Any], totals.tolist())
 
-    def for_each_entry(of_lines: list[Any], dtype: type) -> np.ndarray:
-        return np.repeat(np.array(of_lines, dtype), sizes)
+    def _spread(self, of_lines: list[Any], dtype: type) -> np.ndarray:
+        return np.repeat(np.array(of_lines, dtype), self._entry_counts)
 
-    lines = [*whole, *split]
-    unit_cost_at, denominator = unit_costs(held)
-    # A unit cost has a large denominator, so the products are Python's integers.
-    unit_cost = for_each_entry([unit_cost_at[id(line.unit_price)] for line in lines], object)
-    shares = apportion(sum_by_row(_sums_of_entries(whole, split, "priced_us") * unit_cost), cost, denominator)
-    prices = sum_by_row(for_each_entry([line.unit_price is not None for line in lines], np.int64))
-    sums = {name: sum_by_row(_sums_of_entries(whole, split, name)) for name in sums_for(measures)}
-    columns: dict[str, Iterable[Any]] = {name: [key[place] for key in ordered] for place, name in enumerate(keys)}
-    columns |= _measure_columns(measures, sums)
-    digits = minor_digits(currency)
-    columns["cost"] = [as_money(share, digits) if count else None for share, count in zip(shares, prices, strict=True)]
-    return columns
+    def _sums_of_entries(self, name: str) -> np.ndarray:
+        """Returns one sum of each entry, in a type in which they all add up exactly."""
+        of_whole = list(map(attrgetter(name), self._whole))
+        together = sum(of_whole) + total(self._split, name)
+        dtype = np.int64 if isinstance(together, int) and together <= _MOST_IN_INT64 else object
+        of_parts = (one.parts.sums[one.priced_sum if name == "priced_us" else name] for one in self._split if one.parts)
+        return np.concatenate([np.array(of_whole, dtype), *of_parts], dtype=dtype, casting="unsafe")
 
 
 def keys_of_rows(line: PricedUsage, keys: Sequence[str]) -> list[Key]:
@@ -169,15 +194,6 @@ def keys_of_rows(line: PricedUsage, keys: Sequence[str]) -> list[Key]:
     count = len(parts.sums["time_us"])
     columns = (parts.values[key] if key in parts.values else repeat(line.values[key], count) for key in keys)
     return list(zip(*columns, strict=True))
-
-
-def _sums_of_entries(whole: Sequence[PricedUsage], split: Sequence[PricedUsage], name: str) -> np.ndarray:
-    """Returns one sum of each whole group and then of each part, in a type in which they add up exactly."""
-    own = list(map(attrgetter(name), whole))
-    together = sum(own) + total(split, name)
-    dtype = np.int64 if isinstance(together, int) and together <= _MOST_IN_INT64 else object
-    of_parts = (line.parts.sums[line.priced_sum if name == "priced_us" else name] for line in split if line.parts)
-    return np.concatenate([np.array(own, dtype), *of_parts], dtype=dtype, casting="unsafe")
 
 
 def _measure_columns(

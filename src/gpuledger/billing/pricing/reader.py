@@ -100,6 +100,12 @@ class Pricing:
         """A statement reads one month several times, and each reading needs the same labels and stand-ins."""
         return lru_cache(maxsize=1)(partial(AlikeNodes, supplies=self.supplies))
 
+    @cached_property
+    def key_lookup(self) -> Callable[[Snapshot, Interval], KeyLookup]:
+        """Those readings also need the same records of workloads, with a reading of the month before between them."""
+        settings, alike_nodes = self.settings, self.alike_nodes
+        return lru_cache(maxsize=2)(lambda own, during: KeyLookup(own, settings, during, alike_nodes(own).labels))
+
     def payers(self, snapshot: Snapshot) -> Payers:
         return Payers(snapshot, self.settings, self.rules, self.cost_centres)
 
@@ -124,7 +130,7 @@ class UsageReader:
         self._settings = settings = pricing.settings
         self._clusters = snapshot.catalog.clusters()
         self._rules, self._alike_nodes = pricing.rules, pricing.alike_nodes(snapshot)
-        self._lookup = KeyLookup(snapshot, settings, during, self._alike_nodes.labels)
+        self._lookup = pricing.key_lookup(snapshot, during)
         given = pricing.reassignments
         self._reassigned = ReassignedWorkloads(
             reassignments_in_force(snapshot) if given is None else given, during, self._lookup.attributes

@@ -84,7 +84,7 @@ def _read_usage(month: BilledMonth, rule_keys: Sequence[str] | None, keys: Seque
     if rule_keys is None and not any(times.overlap_ms(one.during_ms, month.interval) for one in reassignments):
         return []
     # The other month's rules are tried on this usage, and may ask about its workloads.
-    lookup = KeyLookup(month.biller.snapshot, month.biller.pricing.settings, month.interval)
+    lookup = month.biller.pricing.key_lookup(month.biller.snapshot, month.interval)
     of_workloads = ["workload"] if "workload" in lookup.columns(rule_keys or ()) else []
     usages = month.biller.lines(month.interval, [*keys, *(rule_keys or ()), *of_workloads])
     return [one for one in usages if one.team is not None and one.price is not None and one.in_books and one.billed_us]

@@ -62,12 +62,14 @@ class Scope:
         The test may ask about `on_card`, `time_us` and `unlabelled_us`, and must pass their sum if it passes any row.
         So rollups can answer it, and a check reads no hourly row of a day that is in order.
         """
-        zone = self.settings.zone
+        usage, zone = self.usage(cluster_id), self.settings.zone
+        if not usage.has_rollups:
+            return usage
         hours = times.hour_starts(*self.during, zone)
         days = [list(own) for _, own in groupby(hours, lambda hour_ms: times.local_date(hour_ms, zone))]
         buckets = {hour_ms: day[0] for day in days for hour_ms in day}
         query = UsageQuery(self.during, ["node"], ["time_us", "unlabelled_us"], buckets)
-        found = self.usage(cluster_id).buckets_with(query, f"status = 'held' AND {test} AND {one_of('node', nodes)}")
+        found = usage.buckets_with(query, f"status = 'held' AND {test} AND {one_of('node', nodes)}")
         intervals = pairwise([*(day[0] for day in days), self.during[1]])
         wanted = [interval for interval in intervals if interval[0] in found]
         return self.usage_within(cluster_id, wanted) if wanted else UsageFiles(self.snapshot, [], self.during)

@@ -157,6 +157,10 @@ class UsageFiles:
         with self._hourly(tables or {}) as scan:
             return pa.table(scan.connection.sql(statement))
 
+    @property
+    def has_rollups(self) -> bool:
+        return bool(self._rollups)
+
     @cached_property
     def _rollups(self) -> dict[str, rollups.Rollup]:
         return rollups.rollups_of(self._snapshot, self._entries)
