@@ -44,8 +44,8 @@ def _report_around(source: Path, nodes: str, gpu_model: str) -> tuple[Cost, Cost
         ledger = Ledger(folder, config=config)
         held = by_team(ledger.report(period_of(PERIOD)))
         require_close("The held hours", {team: hours for team, hours in held.items() if hours}, held_by_team())
-        if gpu_model not in {row["gpu_model"] for row in ledger.report(period_of(PERIOD), by="gpu_model").rows}:
-            raise BenchmarkError(f"The report does not have the inventory's {gpu_model}.")
+        if not ledger.report(period_of(PERIOD), where=f"gpu_model={gpu_model}").totals["capacity_gpu_hours"]:
+            raise BenchmarkError(f"The report has no capacity of the inventory's {gpu_model}.")
     return before, first, second
 
 

@@ -42,8 +42,8 @@ _THINKING_SECONDS = 2
 _LIMIT_SECONDS, _LIMIT_BYTES = 0.5, 10**9
 _WAIT_SECONDS = 300
 _PENDING = re.compile(r'class="empty pending".*?href="(.*?)"')
-_FLEET_PAGES = ("/", "/capacity", "/waste", "/statements", "/data-health")
-_TEAM_PAGES = ("/team", "/waste", "/statements", "/usage", "/data-health")
+FLEET_PAGES = ("/", "/capacity", "/waste", "/statements", "/data-health")
+TEAM_PAGES = ("/team", "/waste", "/statements", "/usage", "/data-health")
 
 
 class _View(NamedTuple):
@@ -54,7 +54,7 @@ class _View(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Service:
+class Service:
     process: subprocess.Popen
     log: Path
     client: httpx.Client
@@ -106,11 +106,11 @@ def measure_on(folder: Path, config: Path, days: int) -> list[Row]:
         ready = float(service.logged(r"views are ready, after (\d+) s"))
         rows = [Row("Preparing the usual views, in the background", seconds([ready]))]
         rows += service.rows("Baseline: `/healthz`", [(admin, "/healthz")] * _ROUNDS)
-        rows += service.rows("Cold: the fleet's pages of the newest month", [(admin, path) for path in _FLEET_PAGES])
-        for path in _TEAM_PAGES:
+        rows += service.rows("Cold: the fleet's pages of the newest month", [(admin, path) for path in FLEET_PAGES])
+        for path in TEAM_PAGES:
             rows += service.rows(f"Cold: each tenant's `{path}`, newest month", [(token, path) for token in tenants])
         rows += _cold(service, admin, tenants, days)
-        again = [*((admin, path) for path in _FLEET_PAGES), *((tenants[0], path) for path in _TEAM_PAGES)]
+        again = [*((admin, path) for path in FLEET_PAGES), *((tenants[0], path) for path in TEAM_PAGES)]
         rows += service.rows("Warm: any page again", again * 5)
         _require_true_hours(service, admin, days)
         rows += _crowd(service, admin, tenants, _more_telemetry(folder, days), folder, config)
@@ -118,7 +118,7 @@ def measure_on(folder: Path, config: Path, days: int) -> list[Row]:
     return [*rows, Row("Peak memory of the service", megabytes([peak]), "under 1 GB", peak < _LIMIT_BYTES)]
 
 
-def _cold(service: _Service, admin: str, tenants: list[str], days: int) -> Iterator[Row]:
+def _cold(service: Service, admin: str, tenants: list[str], days: int) -> Iterator[Row]:
     """Pages that nobody has asked for. No two kinds have a period in common, so none finds another's work done."""
 
     def periods(kind: int) -> list[str]:
@@ -148,7 +148,7 @@ def _cold(service: _Service, admin: str, tenants: list[str], days: int) -> Itera
     yield from service.rows("Cold: every workload of the fleet's newest month", [(admin, "/usage?by=workload")])
 
 
-def _require_true_hours(service: _Service, admin: str, days: int) -> None:
+def _require_true_hours(service: Service, admin: str, days: int) -> None:
     report = service.get(
         admin, "/api/v1/report?" + urlencode(dict(zip(("from", "to"), period(days), strict=True)))
     ).json()
@@ -163,14 +163,14 @@ def _more_telemetry(folder: Path, days: int) -> Path:
     return path
 
 
-def _crowd(service: _Service, admin: str, tenants: list[str], reply: Path, folder: Path, config: Path) -> list[Row]:
+def _crowd(service: Service, admin: str, tenants: list[str], reply: Path, folder: Path, config: Path) -> list[Row]:
     say(f"{_USERS} users beside an ingest")
     with ThreadPoolExecutor(_USERS + 1) as pool:
         ingest = pool.submit(run_on, folder, config, "ingest", reply, "--cluster", "annex")
 
         def browse(user: int) -> list[_View]:
             chance, seen = random.Random(user), []
-            token, pages = (tenants[user], _TEAM_PAGES) if user % 10 else (admin, _FLEET_PAGES)
+            token, pages = (tenants[user], TEAM_PAGES) if user % 10 else (admin, FLEET_PAGES)
             # A few more once it is done, since that is when every answer has gone out of date.
             left = 5
             while (left := left - ingest.done()) >= 0:
@@ -199,7 +199,7 @@ def _rows(measure: str, views: Sequence[_View]) -> list[Row]:
 
 
 @contextmanager
-def serving(folder: Path, config: Path) -> Iterator[_Service]:
+def serving(folder: Path, config: Path) -> Iterator[Service]:
     log = folder.with_name("service.log")
     command = [sys.executable, "-m", "gpuledger", "serve", "--listen", "127.0.0.1:0"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GPULEDGER_")}
@@ -209,7 +209,7 @@ def serving(folder: Path, config: Path) -> Iterator[_Service]:
         httpx.Client(timeout=_WAIT_SECONDS, limits=httpx.Limits(keepalive_expiry=1), trust_env=False) as client,
     ):
         try:
-            service = _Service(process, log, client)
+            service = Service(process, log, client)
             client.base_url = service.logged(r" at (http\S+)")
             yield service
         finally:

@@ -21,8 +21,8 @@ def until(condition, seconds=90):
 
 
 @contextmanager
-def running(ledger):
-    periodic = PeriodicRun(ledger)
+def running(ledger, **options):
+    periodic = PeriodicRun(ledger, **options)
     periodic.start()
     try:
         yield periodic

@@ -1,11 +1,13 @@
 """A real Prometheus, read on a schedule."""
 
+import os
 import signal
 import subprocess
 import sys
 import threading
 from datetime import UTC, datetime, timedelta
 
+import psutil
 import pytest
 
 import gpuledger
@@ -13,6 +15,7 @@ from gpuledger.api.schedule import PeriodicRun
 from gpuledger.pipeline.derive.remeter import remeter
 from gpuledger.pipeline.ingest import commit
 from tests.pipeline.fleets import accounts, period_of, read, small_fleet
+from tests.pipeline.splits import sender_of
 from tests.pipeline.stand_in import Response, forward, stand_in
 from tests.scenario import START
 from tests.schedule.helpers import by_name, one_round, running, series, stored_bytes, until
@@ -115,6 +118,29 @@ def test_a_stop_in_the_middle_of_a_window_commits_none_of_it(server, uninterrupt
     assert books.ledger.verify(deep=True).ok
     one_round(books)
     assert accounts(books.ledger, PERIOD) == accounts(uninterrupted, PERIOD)
+
+
+def test_a_large_ledgers_rounds_run_in_a_process_of_low_priority_that_a_stop_ends(server, uninterrupted, books):
+    open_until, senders = [(PERIOD.start + timedelta(hours=3)).timestamp()], {}
+
+    def answer(request):
+        if not senders and (sender := sender_of(request, [child.pid for child in psutil.Process().children()])):
+            senders[sender] = sender.nice()
+        return None if request.reads_at > open_until[0] else forward(server, request)
+
+    with stand_in(answer) as proxy:
+        ledger = books.configure(source(proxy.url)).ledger
+        with running(ledger, apart_from_rows=0):
+            until(ledger.ingests, 300)
+        ((sender, niceness),) = senders.items()
+        assert niceness == min(19, os.nice(0) + 10) and not sender.is_running()
+        assert [ingest.status for ingest in ledger.ingests()] == ["incomplete"]
+        open_until[0] = float("inf")
+        tasks = by_name(PeriodicRun(ledger, apart_from_rows=0).once())
+    assert [task.state for task in tasks.values()] == ["ok", "ok"] and "compaction" in tasks
+    assert [finding.code for finding in tasks["prom"].findings] == ["source_silent"]
+    assert timedelta(0) < PERIOD.end - tasks["prom"].data_until <= timedelta(minutes=5)
+    assert accounts(ledger, PERIOD) == accounts(uninterrupted, PERIOD) and ledger.verify().ok
 
 
 def test_a_retracted_day_is_not_read_again_and_a_later_ingest_by_hand_skips_nothing(server, books, set_clock):

@@ -19,8 +19,9 @@ class PeriodicRun:
     It is not public, and can be started only once.
     """
 
-    def __init__(self, ledger: "Ledger") -> None:
-        self._ledger, self._settings = ledger, ledger._settings
+    def __init__(self, ledger: "Ledger", apart_from_rows: int | None = None) -> None:
+        """In a ledger of `apart_from_rows` usage rows or more, heavy work runs in a process of low priority."""
+        self._ledger, self._settings, self._apart_from_rows = ledger, ledger._settings, apart_from_rows
         self._changing, self._is_stopped = threading.Lock(), False
         self._runner = self._new_runner()
 
@@ -38,18 +39,19 @@ class PeriodicRun:
 
         own._progress = progress
         folder = ledger._file.absolute().parent if ledger._file else Path()
-        store, lease = ledger._store, ledger._store.schedule_lease()
         context = TaskContext(
-            store,
-            self._settings,
-            folder,
-            own,
-            ledger._clock.now_ms,
-            own._apply_settings_once,
-            progress,
-            stop_signal,
-            lease,
-            lambda: ledger._reopen()._settings,
+            store=ledger._store,
+            settings=self._settings,
+            folder=folder,
+            clock=ledger._clock.now_ms,
+            progress=progress,
+            stop_signal=stop_signal,
+            questions=own,
+            save_settings=own._apply_settings_once,
+            lease=ledger._store.schedule_lease(),
+            reread_settings=lambda: ledger._reopen()._settings,
+            location=ledger._place,
+            apart_from_rows=self._apart_from_rows,
         )
         return Runner(context, self._step_down)
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -91,24 +91,17 @@ class StopSignal:
 
 
 @dataclass(frozen=True)
-class TaskContext:
-    """What all tasks of one runner share."""
+class WorkContext:
+    """What the work of a task needs, which is all that it has when it runs in another process."""
 
     store: Store
     settings: Settings
     folder: Path
     """The folder of the settings file. Relative paths in the settings start there."""
-    questions: Questions
     clock: Callable[[], int]
-    save_settings: Callable[[], None]
-    """Stores the settings in the ledger. It is called after each task, since a task may be what creates the ledger."""
     progress: Progress
     """Reports progress, and raises Stopped once the stop signal is set."""
     stop_signal: StopSignal
-    lease: Lease
-    """The lock whose holder runs the schedule."""
-    reread_settings: Callable[[], Settings]
-    """Returns the settings as their file has them now, or raises an InputError."""
 
     def path(self, name: str) -> Path:
         return path_in(self.folder, name)
@@ -119,6 +112,23 @@ class TaskContext:
 
     def connection(self, access: Access, timeout_seconds: float) -> Connection:
         return connection_for(access, self.folder, timeout_seconds)
+
+
+@dataclass(frozen=True)
+class TaskContext(WorkContext):
+    """What all tasks of one runner share."""
+
+    questions: Questions
+    save_settings: Callable[[], None]
+    """Stores the settings in the ledger. It is called after each task, since a task may be what creates the ledger."""
+    lease: Lease
+    """The lock whose holder runs the schedule."""
+    reread_settings: Callable[[], Settings]
+    """Returns the settings as their file has them now, or raises an InputError."""
+    location: str = field(repr=False)
+    """The ledger's folder or URL, with any password."""
+    apart_from_rows: int | None
+    """From this many usage rows on, heavy work runs in another process. It is None where nobody waits for pages."""
 
 
 def open_mail_server(mail: Mail, folder: Path) -> MailServer:

@@ -5,7 +5,8 @@ from datetime import datetime, time, timedelta
 from gpuledger.core.findings import Finding
 from gpuledger.core.times import HOUR_MS, local_date, parse_duration_ms, to_ms
 from gpuledger.pipeline.maintenance.compact import compact
-from gpuledger.schedule.context import TaskContext
+from gpuledger.schedule.apart import run_apart
+from gpuledger.schedule.context import TaskContext, WorkContext
 from gpuledger.schedule.tasks import Task
 
 
@@ -40,12 +41,7 @@ class HourlyCompaction(Task):
         super().__init__(context, "compaction", HOUR_MS)
 
     def run(self) -> list[Finding]:
-        context = self.context
-        return (
-            compact(context.store, context.settings, context.clock(), context.progress).findings
-            if context.store.exists()
-            else []
-        )
+        return run_apart(self.context, _compact) if self.context.store.exists() else []
 
     def first_ms(self, now_ms: int) -> int:
         """Returns a quarter of an hour from now, since a new process first has sources to read and pages to prepare."""
@@ -53,3 +49,7 @@ class HourlyCompaction(Task):
 
     def is_due(self, now_ms: int) -> bool:
         return not 0 <= now_ms - (self.outcome.success_ms or 0) < self.every_ms
+
+
+def _compact(context: WorkContext) -> list[Finding]:
+    return compact(context.store, context.settings, context.clock(), context.progress).findings

@@ -2,17 +2,20 @@
 
 import threading
 from abc import abstractmethod
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 from gpuledger.core.findings import Finding
 from gpuledger.core.times import SECOND_MS, parse_duration_ms, rfc3339
 from gpuledger.model.settings.sections.schedule import Source as SourceSettings
 from gpuledger.pipeline.ingest.checkpoints import Checkpoint, load_checkpoint
 from gpuledger.pipeline.ingest.run import run_ingest
-from gpuledger.pipeline.ingest.sources.protocol import IngestContext, ReadPlan, Source
+from gpuledger.pipeline.ingest.sources.protocol import IngestContext, Source
 from gpuledger.pipeline.ingest.sources.server import NoGpuData, ServerSource
 from gpuledger.pipeline.ingest.sources.slurm import FinishedRuns, SlurmSource
-from gpuledger.schedule.context import TaskContext
+from gpuledger.schedule.apart import run_apart
+from gpuledger.schedule.context import TaskContext, WorkContext
 from gpuledger.schedule.tasks import Task
 from gpuledger.sources.exporters.normalise import Normaliser
 from gpuledger.sources.prometheus.client import Prometheus
@@ -31,16 +34,7 @@ class SourceTask(Task):
         super().__init__(context, name, parse_duration_ms(entry.every or self.default_every or schedule.every))
         self._entry = entry
         self._reading = threading.Lock()
-        self._ingest_context = IngestContext(
-            store=context.store,
-            settings=context.settings,
-            cluster=entry.cluster,
-            clock=context.clock,
-            progress=context.progress,
-            scheduler=schedule.scheduler,
-            check_stop=context.stop_signal.check,
-            blocking=context.stop_signal.blocking,
-        )
+        self._ingest_context = _make_ingest_context(context, entry)
 
     @staticmethod
     @abstractmethod
@@ -57,15 +51,10 @@ class SourceTask(Task):
         By default it does nothing, which suits a source that is committed every few seconds anyway.
         """
 
-    def _plan_round(self, source: Source) -> tuple[ReadPlan, Checkpoint]:
-        with self.context.store.read() as snapshot:
-            checkpoint = load_checkpoint(snapshot, source.name, self._entry.cluster or "", self.context.clock())
-        self.data_until_ms = checkpoint.last_sample_ms
-        return source.plan_round(checkpoint), checkpoint
-
     def _ingest_round(self, source: Source) -> list[Finding]:
-        plan, checkpoint = self._plan_round(source)
-        return run_ingest(source, plan, checkpoint, self._note_checkpoint).findings
+        checkpoint = _checkpoint_of(self.context, self._entry, source.name)
+        self.data_until_ms = checkpoint.last_sample_ms
+        return run_ingest(source, source.plan_round(checkpoint), checkpoint, self._note_checkpoint).findings
 
     def _note_checkpoint(self, checkpoint: Checkpoint) -> None:
         self.data_until_ms = checkpoint.last_sample_ms
@@ -79,52 +68,19 @@ class ServerTask(SourceTask):
         return bool(entry.url)
 
     def run(self) -> list[Finding]:
-        server = self._connect()
-        with self.context.stop_signal.closing_on_stop(server.close):
-            source = ServerSource(self._ingest_context, server)
-            plan, checkpoint = self._plan_round(source)
-            start_ms, end_ms = plan.period
-            if start_ms >= end_ms:
-                return []
-            try:
-                findings = run_ingest(source, plan, checkpoint, self._note_checkpoint).findings
-            except NoGpuData:
-                if not self._has_samples_since(server, end_ms):
-                    raise
-                message = "The server's GPU data is all newer than telemetry.settle, so none has been read yet."
-                return [Finding("source_new", "info", self.name, message, "A later round reads it.")]
-        settings, newest_ms = self.context.settings, self.data_until_ms or start_ms
-        if end_ms - newest_ms <= settings.telemetry.max_gap_ms:
-            return findings
-        message = f"The server answers, and has no GPU data after {rfc3339(newest_ms, settings.zone)}."
-        remedy = "Check that the exporters run and are scraped. Samples that come later will be read."
-        warnings = [finding for finding in findings if finding.severity != "info"]
-        return [Finding("source_silent", "warning", self.name, message, remedy), *warnings]
+        with closing(_connect(self.context, self._entry)) as server:
+            source_name = server.name
+        try:
+            return run_apart(self.context, partial(_read_server_round, self.name, self._entry))
+        finally:
+            self.data_until_ms = _checkpoint_of(self.context, self._entry, source_name).last_sample_ms
 
     def read_newest(self) -> None:
         """Reads the minutes that a round leaves to settle. The checkpoint stays, so a round reads them again."""
-        server = self._connect()
+        server = _connect(self.context, self._entry)
         with self._reading, self.context.stop_signal.closing_on_stop(server.close):
             source = ServerSource(self._ingest_context, server)
             run_ingest(source, source.plan_read(None))
-
-    def _connect(self) -> Prometheus:
-        entry = self._entry
-        connection = self.context.connection(entry, parse_duration_ms(entry.timeout or "2m") / SECOND_MS)
-        retries = connection.retries if entry.retries is None else entry.retries
-        connection = replace(
-            connection,
-            selector=entry.selector,
-            retries=retries,
-            compress=entry.compress,
-            cloud=entry.cloud,
-            remote_read=entry.remote_read is not False,
-        )
-        return Prometheus(entry.url or "", connection)
-
-    def _has_samples_since(self, server: Prometheus, start_ms: int) -> bool:
-        counter = SampleCounter(server, Normaliser(self.context.settings.telemetry))
-        return counter.count((start_ms, self.context.clock())).samples > 0
 
 
 class SlurmTask(SourceTask):
@@ -148,3 +104,61 @@ class SlurmTask(SourceTask):
     def _note_checkpoint(self, checkpoint: Checkpoint) -> None:
         super()._note_checkpoint(checkpoint)
         self._finished.note_committed(checkpoint.ingest_id)
+
+
+def _make_ingest_context(context: WorkContext, entry: SourceSettings) -> IngestContext:
+    return IngestContext(
+        store=context.store,
+        settings=context.settings,
+        cluster=entry.cluster,
+        clock=context.clock,
+        progress=context.progress,
+        scheduler=context.settings.schedule.scheduler,
+        check_stop=context.stop_signal.check,
+        blocking=context.stop_signal.blocking,
+    )
+
+
+def _checkpoint_of(context: WorkContext, entry: SourceSettings, source_name: str) -> Checkpoint:
+    with context.store.read() as snapshot:
+        return load_checkpoint(snapshot, source_name, entry.cluster or "", context.clock())
+
+
+def _connect(context: WorkContext, entry: SourceSettings) -> Prometheus:
+    connection = context.connection(entry, parse_duration_ms(entry.timeout or "2m") / SECOND_MS)
+    retries = connection.retries if entry.retries is None else entry.retries
+    connection = replace(
+        connection,
+        selector=entry.selector,
+        retries=retries,
+        compress=entry.compress,
+        cloud=entry.cloud,
+        remote_read=entry.remote_read is not False,
+    )
+    return Prometheus(entry.url or "", connection)
+
+
+def _read_server_round(name: str, entry: SourceSettings, context: WorkContext) -> list[Finding]:
+    """Reads a server from its checkpoint on. It keeps nothing but in the ledger, so any process can do it."""
+    server, settings = _connect(context, entry), context.settings
+    with context.stop_signal.closing_on_stop(server.close):
+        source = ServerSource(_make_ingest_context(context, entry), server)
+        checkpoints = [_checkpoint_of(context, entry, source.name)]
+        plan = source.plan_round(checkpoints[0])
+        start_ms, end_ms = plan.period
+        if start_ms >= end_ms:
+            return []
+        try:
+            findings = run_ingest(source, plan, checkpoints[0], checkpoints.append).findings
+        except NoGpuData:
+            if not SampleCounter(server, Normaliser(settings.telemetry)).count((end_ms, context.clock())).samples:
+                raise
+            message = "The server's GPU data is all newer than telemetry.settle, so none has been read yet."
+            return [Finding("source_new", "info", name, message, "A later round reads it.")]
+    newest_ms = checkpoints[-1].last_sample_ms or start_ms
+    if end_ms - newest_ms <= settings.telemetry.max_gap_ms:
+        return findings
+    message = f"The server answers, and has no GPU data after {rfc3339(newest_ms, settings.zone)}."
+    remedy = "Check that the exporters run and are scraped. Samples that come later will be read."
+    warnings = [finding for finding in findings if finding.severity != "info"]
+    return [Finding("source_silent", "warning", name, message, remedy), *warnings]

@@ -75,7 +75,7 @@ class Task(ABC):
         except Exception as error:  # noqa: BLE001 - a fault must not end the schedule in silence.
             if context.stop_signal.event.is_set() and self.kind != "exporters":
                 context.stop_signal.check()
-            error_text = _flags_to_keys(str(error)) if isinstance(error, GpuLedgerError) else _log_fault(error)
+            error_text = _flags_to_keys(str(error)) if isinstance(error, GpuLedgerError) else log_fault(error)
             log.warning("%r failed: %r", self.name, error_text)
             after = replace(
                 before,
@@ -127,7 +127,7 @@ def _flags_to_keys(text: str) -> str:
     return _FLAG.sub(lambda flag: flag[1].replace("-", "_"), text)
 
 
-def _log_fault(error: Exception) -> str:
+def log_fault(error: Exception) -> str:
     """Logs an unexpected error, and returns a message for it. Neither has the error's own text, which may hold a
     secret.
     """

@@ -39,7 +39,7 @@ class AppState:
         self.served = ServedLedger(ledger, self.cache.results, settings_version=1)
         self.served.apply_settings()
         self._was_protected = self.served.read_request_state().has_tokens
-        self.run, self._run_version = PeriodicRun(self.served.ledger), 1
+        self.run, self._run_version = PeriodicRun(self.served.ledger, limits.LARGE_LEDGER_ROWS), 1
 
     @property
     def can_sign_in(self) -> bool:
@@ -87,7 +87,8 @@ class AppState:
         served = self.served
         if served.settings_version != self._run_version:
             self.run.stop()
-            self.run, self._run_version = PeriodicRun(served.ledger), served.settings_version
+            self.run = PeriodicRun(served.ledger, limits.LARGE_LEDGER_ROWS)
+            self._run_version = served.settings_version
             self.run.start()
 
     def _take_up_settings(self) -> None:

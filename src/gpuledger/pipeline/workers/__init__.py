@@ -60,6 +60,10 @@ class Workers:
                 count = processes_allowed(os.environ.get("GPULEDGER_WORKERS"))
                 self._pool = LocalProcesses(count) if count else None
 
+    def start_background_process(self, niceness: int) -> None:
+        """Has all tasks run in one local process of a lower priority, however little work they are."""
+        self._pool = LocalProcesses(1, niceness)
+
     def run(self, function: Callable[[Task], Result], task: Task) -> Result:
         return next(self._spread(self._pool, function, [task])) if self._pool else function(task)
 

@@ -42,13 +42,18 @@ def processes_allowed(given: str | None) -> int:
     with suppress(OSError, ValueError):
         quota, period = map(int, _CPU_LIMIT.read_text().split())
         limits.append(math.ceil(quota / period))
-    # An embedded interpreter has another program as its executable.
-    return min(limits) if min(limits) > 1 and Path(sys.executable or "").name.lower().startswith("python") else 0
+    return min(limits) if min(limits) > 1 and can_start_processes(given) else 0
+
+
+def can_start_processes(given: str | None) -> bool:
+    """Returns whether any work may go to another process. An embedded interpreter has no Python as its executable."""
+    return processes_allowed(given) > 0 if given else Path(sys.executable or "").name.lower().startswith("python")
 
 
 class LocalProcesses(Pool):
-    def __init__(self, count: int) -> None:
-        self.count, self.runner = count, self._run
+    def __init__(self, count: int, niceness: int = 0) -> None:
+        """`niceness` is added to this process's own, and is passed on to any process that a worker starts."""
+        self.count, self.runner, self._niceness = count, self._run, niceness
         self.executor = ThreadPoolExecutor(count, thread_name_prefix="worker")
         self._processes: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
         self._lock = threading.Lock()
@@ -70,7 +75,7 @@ class LocalProcesses(Pool):
                 if self._is_closed:
                     raise CancelledError
                 if thread not in self._processes:
-                    self._processes[thread] = _start_process()
+                    self._processes[thread] = _start_process(self._niceness)
                 _, connection = self._processes[thread]
             with suppress(EOFError, OSError):
                 connection.send_bytes(message)
@@ -91,12 +96,14 @@ class LocalProcesses(Pool):
         return process.returncode
 
 
-def _start_process() -> tuple[subprocess.Popen[bytes], Connection]:
+def _start_process(niceness: int) -> tuple[subprocess.Popen[bytes], Connection]:
     try:
         ours, theirs = socket.socketpair()
         with ours, theirs:
+            # The priority is lowered first, since the imports are much of a short task's work.
+            program = f"import os; os.nice({niceness}); import {__name__} as local; local.serve({theirs.fileno()})"
             process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"import {__name__} as local; local.serve({theirs.fileno()})"],
+                [sys.executable, "-P", "-c", program],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
