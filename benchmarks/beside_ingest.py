@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.bench import Bench
 from benchmarks.cache import served
+from benchmarks.commands import cpu_seconds_of
 from benchmarks.errors import BenchmarkError
 from benchmarks.large_fleet import TEAMS, team_name
 from benchmarks.large_ledger import FLEET, MONTH_DAYS, SETTINGS, large_copy
@@ -30,6 +32,17 @@ _QUIET_SECONDS, _LONGEST_INGEST_SECONDS = 15, 600
 _User = tuple[str, tuple[str, ...]]
 
 
+class _Browsing(NamedTuple):
+    page_seconds: list[float]
+    """How long each page took, with all of its sections."""
+    cpu_seconds: float
+    """What the service's own process used meanwhile."""
+
+    @property
+    def p95_seconds(self) -> float:
+        return float(np.percentile(self.page_seconds, 95))
+
+
 def measure(bench: Bench) -> list[Row]:
     dataset = bench.datasets["ingest"]
     last_hour = dataset.spec.start + timedelta(hours=dataset.spec.hours - 1)
@@ -43,9 +56,8 @@ def measure(bench: Bench) -> list[Row]:
         with _paused(server.pid) as resume, serving(folder, config) as service:
             say("Waiting for the service's usual views, and looking at each page once")
             service.logged(r"views are ready, after (\d+) s")
-            for token, pages in dict.fromkeys(users):
-                for page in pages:
-                    service.view(token, page)
+            with ThreadPoolExecutor(2) as pool:
+                list(pool.map(lambda user: [service.view(user[0], page) for page in user[1]], dict.fromkeys(users)))
             say("Browsing while it is quiet")
             began = time.monotonic()
             quiet = _browse(service, users, lambda: time.monotonic() - began > _QUIET_SECONDS)
@@ -63,7 +75,7 @@ def measure(bench: Bench) -> list[Row]:
     return [
         _describe(f"{_USERS} users, a page every {_THINKING_SECONDS} s each, when quiet", quiet),
         _describe(f"The same beside an ingest of {dataset}", beside),
-        at_most("p95 beside / p95 when quiet", float(np.percentile(beside, 95) / np.percentile(quiet, 95)), 2),
+        at_most("p95 beside / p95 when quiet", beside.p95_seconds / quiet.p95_seconds, 2),
         Row("The ingest", seconds([took])),
     ]
 
@@ -93,9 +105,8 @@ def _paused(pid: int) -> Iterator[Callable[[], None]]:
         os.kill(pid, signal.SIGCONT)
 
 
-def _browse(service: Service, users: list[_User], is_over: Callable[[], bool]) -> list[float]:
-    """Returns the seconds that each page took, with all of its sections."""
-    is_stopping = False
+def _browse(service: Service, users: list[_User], is_over: Callable[[], bool]) -> _Browsing:
+    is_stopping, cpu_seconds = False, cpu_seconds_of(service.process.pid)
 
     def browse(number: int) -> list[float]:
         (token, pages), chance, taken = users[number], random.Random(number), []
@@ -113,9 +124,12 @@ def _browse(service: Service, users: list[_User], is_over: Callable[[], bool]) -
                 time.sleep(0.5)
         finally:
             is_stopping = True
-        return [one for taken in results for one in taken]
+        page_seconds = [one for taken in results for one in taken]
+    return _Browsing(page_seconds, cpu_seconds_of(service.process.pid) - cpu_seconds)
 
 
-def _describe(measure: str, taken: list[float]) -> Row:
-    p95, median = (seconds([float(one)]) for one in np.percentile(taken, [95, 50]))
-    return Row(f"{measure}: p95 of {len(taken)} pages", f"{p95}; median {median}")
+def _describe(measure: str, browsing: _Browsing) -> Row:
+    taken = browsing.page_seconds
+    figures = browsing.p95_seconds, float(np.median(taken)), browsing.cpu_seconds / len(taken)
+    measure = f"{measure}: p95 of {len(taken)} pages; their median; the service's CPU time for each"
+    return Row(measure, "; ".join(seconds([one]) for one in figures))

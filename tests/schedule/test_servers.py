@@ -130,8 +130,10 @@ def test_a_large_ledgers_rounds_run_in_a_process_of_low_priority_that_a_stop_end
 
     with stand_in(answer) as proxy:
         ledger = books.configure(source(proxy.url)).ledger
-        with running(ledger, apart_from_rows=0):
+        with running(ledger, apart_from_rows=0) as periodic:
             until(ledger.ingests, 300)
+            assert periodic.is_ingesting
+        assert not periodic.is_ingesting
         ((sender, niceness),) = senders.items()
         assert niceness == min(19, os.nice(0) + 10) and not sender.is_running()
         assert [ingest.status for ingest in ledger.ingests()] == ["incomplete"]

@@ -89,6 +89,25 @@ def test_a_large_ledger_answers_from_before_an_ingest_and_says_so(own_site, monk
         assert held(**{"Cache-Control": "no-cache"}) == (10, False)
 
 
+def test_an_answer_is_renewed_only_once_in_a_while_during_a_round_of_the_schedule(own_site, monkeypatch):
+    with own_site() as site, site.client("nlp") as client:
+        monkeypatch.setattr("gpuledger.web.background.usual_views", lambda _: ())
+        monkeypatch.setattr(limits, "LARGE_LEDGER_ROWS", 1)
+        monkeypatch.setattr(limits, "RENEW_SECONDS", limits.STALE_SECONDS)
+        monkeypatch.setattr("gpuledger.schedule.runner.Runner.is_ingesting", True)
+
+        def held():
+            return client.get(f"/api/v1/report?month={OPEN}").json()["totals"]["held_gpu_hours"]
+
+        assert held() == 8
+        start, begun, begin = int((FIRST - START).total_seconds()) + 5 * HOUR, [], Cache._start
+        site.books.ingest(Recording().gpu("x", start, start + HOUR, "nlp/late", node="n9"))
+        monkeypatch.setattr(Cache, "_start", lambda *arguments: begun.append(arguments) or begin(*arguments))
+        assert held() == 8 and not begun
+        monkeypatch.setattr(limits, "RENEW_SECONDS", 0)
+        until(lambda: held() == 9)
+
+
 def test_the_cache_keeps_to_its_size_and_keeps_no_failure():
     cache, runs = Cache(most_bytes=50_000), []
 

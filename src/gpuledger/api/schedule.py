@@ -86,6 +86,10 @@ class PeriodicRun:
     def send_tests(self) -> ScheduleStatus:
         return self._runner.send_tests()
 
+    @property
+    def is_ingesting(self) -> bool:
+        return self._runner.is_ingesting
+
     def status(self) -> ScheduleStatus:
         return self._runner.status()
 

@@ -37,6 +37,8 @@ class RequestState(NamedTuple):
     """For each hash that was asked about, its token if that is active."""
     has_stale_settings: bool = False
     """Whether the settings have changed, and the request could not wait until the new ones were in force."""
+    is_ingesting: bool = False
+    """Whether this process's schedule is in the middle of a source's round."""
 
 
 class ServedLedger:

@@ -41,6 +41,10 @@ class SourceTask(Task):
     def handles(entry: SourceSettings) -> bool:
         """Returns whether the entry is for a source of this kind."""
 
+    @property
+    def is_reading(self) -> bool:
+        return self._reading.locked()
+
     def attempt(self) -> int:
         with self._reading:
             return super().attempt()

@@ -151,6 +151,10 @@ class Runner:
             statuses.append(receiver.status(outcome))
         return ScheduleStatus(role=self._role, tasks=statuses)
 
+    @property
+    def is_ingesting(self) -> bool:
+        return any(source.is_reading for source in self._sources)
+
     def status(self) -> ScheduleStatus:
         stored = self._stored() if self._scheduled and self._role != "running" else {}
         tasks = [task.status(stored.get(task.key, task.outcome)) for task in self._scheduled]

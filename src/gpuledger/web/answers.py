@@ -29,6 +29,9 @@ class Answers:
         self._version = state.revision.data, times.hour_end_ms(ledger.now_ms(), ledger.settings.zone)
         self._is_large_ledger = state.revision.usage_rows >= limits.LARGE_LEDGER_ROWS
         self._policy = CachePolicy(limits.STALE_SECONDS if self._is_large_ledger and not fresh else 0)
+        if state.is_ingesting:
+            # Each window that is committed would outdate the new answers again.
+            self._policy = self._policy._replace(renew_seconds=limits.RENEW_SECONDS)
         self._began = time.monotonic()
 
     def if_ready(self, ask: Callable[[], T]) -> T | None:

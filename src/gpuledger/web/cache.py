@@ -25,6 +25,8 @@ class CachePolicy(NamedTuple):
     """For this long an answer of an older version will do, while a new one is computed in the background."""
     deadline: float | None = None
     """A time of `time.monotonic`. What is not ready by then raises `NotReady`, and large work is not even begun."""
+    renew_seconds: float = 0
+    """For this long an answer of an older version does not even have a new one computed."""
 
 
 class Work(NamedTuple):
@@ -66,13 +68,14 @@ class Cache:
         self, key: Hashable, version: Hashable, work: Work, asker: str, policy: CachePolicy | None = None
     ) -> CachedResult:
         """Returns the cached result, or waits until the work has had a slot and computed it."""
-        stale_seconds, deadline = policy or CachePolicy()
+        stale_seconds, deadline, renew_seconds = policy or CachePolicy()
         with self._changed:
             known = self.results.look_up(key, version)
             if known and known.version == version:
                 return known
-            if known and time.monotonic() - known.confirmed_at < stale_seconds:
-                if not any(own == key for own, _ in self._pending) and self._asked[limits.BACKGROUND] < limits.WAITING:
+            if known and (age_seconds := time.monotonic() - known.confirmed_at) < stale_seconds:
+                is_due = age_seconds >= renew_seconds and not any(own == key for own, _ in self._pending)
+                if is_due and self._asked[limits.BACKGROUND] < limits.WAITING:
                     self._start(key, version, work, limits.BACKGROUND)
                 return known
             if deadline is not None and (work.is_large or deadline <= time.monotonic()):

@@ -28,6 +28,8 @@ BACKGROUND = "(background)"
 # In a ledger of this many usage rows, an answer from before the newest ingest is shown while the next is worked out.
 LARGE_LEDGER_ROWS = 250_000
 STALE_SECONDS = 3600
+# While the schedule reads a source, such an answer is worked out again only this often.
+RENEW_SECONDS = 60
 
 
 def slots_of(asker: str) -> int:

@@ -52,7 +52,7 @@ class AppState:
 
     def begin_request(self, token_hashes: Sequence[str] = ()) -> RequestState:
         """Returns the ledger's state now, after taking up any settings that have changed."""
-        state = self.served.read_request_state(token_hashes)
+        state = self.served.read_request_state(token_hashes)._replace(is_ingesting=self.run.is_ingesting)
         # A ledger whose folder goes missing reads as an empty one, and that must not open the service.
         self._was_protected |= state.has_tokens
         stamp = self._settings_stamp(state)
