@@ -146,6 +146,45 @@ def test_any_history_of_settings_gives_the_rows_of_a_full_metering(tmp_path, mon
         require_full_metering(books)
 
 
+def listed(gpus):
+    return Recording().node("status_capacity", gpus, 0, HOUR, resource="nvidia_com_gpu").pod("a/p", 0, HOUR)
+
+
+def two_models():
+    return job_table("1,t,1,0,1,", "2,t,1,0,1,h100", more="gpu_model")
+
+
+RARE_CASES = {
+    "a node that is only listed": ([listed(4)], "", ENTRY.format("n1", "H100", 8)),
+    "a guess of time-slicing": ([listed(4).gpu(0, 0, HOUR)], "", ENTRY.format("n1", H100, 4)),
+    "a Slurm node that is a pod": (
+        [
+            Recording().gpu(0, 0, HOUR).pod("a/slurmd", 0, HOUR),
+            Sacct().run(1, 0, HOUR, nodes="slurmd", tres="gres/shard=1"),
+        ],
+        "",
+        ENTRY.format("slurmd", H100, 1) + "shards_per_gpu = 4",
+    ),
+    "a slice of a renamed model": (
+        [Sacct().run(1, 0, HOUR, tres="gres/gpu:1g.5gb=1")],
+        "",
+        ENTRY.format("n1", "A30", 1),
+    ),
+    "one name that becomes two": ([two_models()], ENTRY.format("n1", "H100", 1), ""),
+    "rows with no node": ([two_models()], "", ENTRY.format("n1", "H100", 1)),
+    "a card with no node": ([Recording().gpu(0, 0, HOUR, node=None)], "", 'model_aliases = { H100 = "*h100*" }'),
+    "idle power": ([Recording().gpu(0, 0, HOUR, util=0, power=100)], "", 'waste.idle_watts = { "*H100*" = 20 }'),
+}
+
+
+@pytest.mark.parametrize("case", RARE_CASES)
+def test_what_random_histories_seldom_reach_is_metered_again_too(books, case):
+    recordings, before, after = RARE_CASES[case]
+    rows = usage_of(books.configure(before).ingest(*recordings, cluster="default").ledger)
+    require_full_metering(store(books, after))
+    assert usage_of(books.ledger) != rows
+
+
 @pytest.fixture
 def two_days(books):
     """`n1` and `n2` have two cards each on both days, and share a job of four GPUs on the second."""
