@@ -164,10 +164,14 @@ class CheckContext:
         return time_us
 
     def claim(self, bits: Ints, by: Ints, cap_us: Ints | None = None) -> Iterator[Occurrence]:
-        """Returns the `occurrences` of the masked minutes that no check has counted yet, and marks them as counted."""
+        """Returns the `occurrences` of the masked minutes that no check has counted yet, and marks them as counted.
+
+        One that the report's filter keeps nothing of is counted too, but is not returned, since it would not be shown.
+        """
         bits = bits & self._uncounted
         self._uncounted &= ~bits
-        return map(self.count, self.occurrences(bits, by, cap_us))
+        counted = map(self.count, self.occurrences(bits, by, cap_us))
+        return (one for one in counted if self.groups.wanted[one.groups].any())
 
     def count(self, occurrence: Occurrence) -> Occurrence:
         """Adds the occurrence's time to what findings have counted, and returns the occurrence."""
