@@ -239,13 +239,11 @@ def test_hours_under_several_faults_are_refunded_once(books):
     assert proposed(certify(books.configure(RATE).ingest(node), HOUR, 2 * HOUR, "failed")) == [("a", 5, "10.00")]
 
 
-def test_a_refund_stays_given_when_later_evidence_puts_it_under_another_fault_or_team(books):
+def test_a_refund_stays_given_when_later_evidence_puts_it_under_another_fault(books):
     node, runs = killed_at_ten("NODE_FAIL")
     (credit,) = books.configure(RATE).ingest(runs).ledger.accept_credits("all")
     (row,) = books.ingest(node).ledger.proposed_credits().rows
     assert not credit.reference.startswith(row.id) and (row.cost, row.credited, row.due) == (480, 480, 0)
-    books.ledger.reassign("1", team="b", reason="It was theirs")
-    assert proposed(books) == [("b", 240, "0.00")] and books.ledger.accept_credits("all") == []
 
 
 def test_a_refund_stays_given_when_a_record_renames_the_job(books):

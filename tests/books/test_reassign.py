@@ -228,9 +228,9 @@ def test_the_command(october, run):
     assert isinstance(october.ledger.undo_reassignment(1, **WHY), gpuledger.ReassignResult)
 
 
-def test_a_refund_warns_of_a_credit_for_the_same_workload(books):
+def test_a_refund_warns_of_a_credit_for_usage_that_includes_the_workload(books):
     ledger = books.configure(RATE).ingest(jobs("1 a 1 10-05 10", "2 a 1 10-06 10")).ledger
-    ledger.credit("a", 5, month="2026-10", where="workload=1", reason="A bad node")
+    ledger.credit("a", 5, month="2026-10", where="day=2026-10-05", reason="A bad node")
     ledger.credit("a", 3, month="2026-10", reason="Goodwill")
     assert ledger.reassign("2", refund=True, **WHY).findings == []
     (warning,) = ledger.reassign("1", refund=True, **WHY).findings

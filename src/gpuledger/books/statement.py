@@ -26,7 +26,7 @@ from gpuledger.books.adjustments import Correction, biller_as_closed, find_corre
 from gpuledger.books.bill import Bill, line_id
 from gpuledger.books.changes.moves import BilledMonth
 from gpuledger.books.changes.parts import split_changes
-from gpuledger.books.corrections.refunds import RefundedUsage
+from gpuledger.books.corrections.refunds import RefundedUsage, fixed_booking
 from gpuledger.books.reconciliation.reconciler import Reconciler, reconcile_month
 from gpuledger.core import times
 from gpuledger.core.errors import InputError, did_you_mean
@@ -172,7 +172,8 @@ def credit_lines(bill: Bill, corrections: Sequence[Correction]) -> Iterator[Stat
         if credit.month == bill.month:
             own_bill = corrected.get(credit.corrects or "", bill)
             usages = refunded.of(credit) if credit.usage else ()
-            for share in own_bill.book(credit.team, int(credit.amount.scaleb(digits)), usages):
+            fixed = fixed_booking(bill.biller.snapshot, credit)
+            for share in fixed or own_bill.book(credit.team, int(credit.amount.scaleb(digits)), usages):
                 key = "credit", credit.id, share.cost_centre
                 yield StatementLine(
                     id=line_id(bill.month, *key, department_path=share.department_path),

@@ -2,7 +2,7 @@
 
 import glob
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -19,7 +19,15 @@ from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.billing.rules.apportion import as_money, as_rate
 from gpuledger.books.bill import line_id
 from gpuledger.books.corrections.credits import add_credit
-from gpuledger.books.corrections.given_credits import Amounts, GivenCredits, Payee, record_amounts, references_to
+from gpuledger.books.corrections.given_credits import (
+    Amounts,
+    GivenCredits,
+    Payee,
+    Traced,
+    deduct,
+    record_amounts,
+    references_to,
+)
 from gpuledger.core import formatting, times
 from gpuledger.core.errors import InputError
 from gpuledger.core.findings import Finding, some_of
@@ -99,7 +107,7 @@ def _propose(biller: Biller, period: Interval) -> tuple[list[_Proposal], list[Fi
     nodes = read_evidence(snapshot, settings, now_ms)
     faults = find_faults(snapshot, nodes, settings, now_ms)
     months = list(times.months_over(*period, settings.zone))
-    proposals, affected = [], []
+    proposals, affected, findings = [], [], list[Finding]()
     for month in months:
         by_proposal = defaultdict(list)
         for loss in Losses(biller, nodes, faults, month):
@@ -109,11 +117,27 @@ def _propose(biller: Biller, period: Interval) -> tuple[list[_Proposal], list[Fi
         own = [one for one in own if not _is_a_sliver(one)]
         own.sort(key=lambda one: (one.incident.during[0], one.team, one.id))
         if own:
-            GivenCredits(biller, nodes, month).deduct({one.id: one.due for one in own})
+            traced = GivenCredits(biller, nodes, month).trace()
+            deduct(traced, {one.id: one.due for one in own})
+            findings += _find_credits_left_behind(traced, own)
         proposals += own
     usage_findings.require_signal(affected)
     hidden = hidden_xid_findings(nodes, (months[0][0], months[-1][1])) if months else ()
-    return proposals, [*usage_findings.unpriced_usage(affected), *hidden]
+    return proposals, [*usage_findings.unpriced_usage(affected), *hidden, *findings]
+
+
+def _find_credits_left_behind(traced: Sequence[Traced], proposals: Sequence[_Proposal]) -> Iterator[Finding]:
+    """Yields a warning for each credit whose workloads have gone to another team by a rule or by later data."""
+    payers = defaultdict(set)
+    for proposal in proposals:
+        for payee in proposal.due:
+            payers[payee].add(proposal.team)
+    for credit, team, amounts in traced:
+        if team and (moved := [payee for payee in +amounts if payee in payers and team not in payers[payee]]):
+            teams, names = {one for payee in moved for one in payers[payee]}, {payee.name for payee in moved}
+            message = f"Credit {credit.id} went to {team}, but {some_of(teams)} now pays for {some_of(names)}."
+            remedy = "Unless that is done, move it with `gpuledger credit`: a --debit and a credit, with no --where."
+            yield Finding("credit_with_other_team", "warning", team, message, remedy)
 
 
 def _proposal_id(loss: Loss, month: Interval) -> str:

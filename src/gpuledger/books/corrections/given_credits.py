@@ -26,6 +26,8 @@ from gpuledger.model.xids import FATAL_XIDS
 
 # This kind of state has the amount that each accepted proposal gave each workload, under the credit's reference.
 _AMOUNTS = "fault-credit"
+# This kind has each credit's `Traced` team and amounts, under its id, once a reassignment has moved any of its month.
+_TRACES = "credit-trace"
 # An accepted proposal of ledger format 1 has only this reason to say what it was for.
 _FORMAT_1_REASON = re.compile(r"\S+ GPU-hours on (?P<place>.+?) after (?P<cause>.+), from (?P<since>[-\d:TZ+]+)")
 _REFERENCE = re.compile(r"\d{4}-\d\d-[0-9a-f]{12}/\d+")
@@ -49,6 +51,20 @@ Amounts = dict[Payee, int]
 """Amounts in the currency's minor unit."""
 
 
+class Traced(NamedTuple):
+    """What a credit still gives each workload."""
+
+    credit: Credit
+    team: str | None
+    """None for amounts that are set aside while nobody pays for the workload. The credit is the debit that did that."""
+    amounts: Counter[Payee]
+
+
+def record_trace(transaction: Transaction, traced: Traced) -> None:
+    amounts = [(payee, amount) for payee, amount in traced.amounts.items() if amount]
+    transaction.state.put(_TRACES, str(traced.credit.id), (traced.team, amounts))
+
+
 def references_to(proposal_id: str, credits: Sequence[Credit]) -> list[Credit]:
     """Returns the credits that have been given for a proposal."""
     return [credit for credit in credits if (credit.reference or "").startswith(f"{proposal_id}/")]
@@ -58,44 +74,64 @@ def record_amounts(transaction: Transaction, reference: str, amounts: Amounts) -
     transaction.state.put(_AMOUNTS, reference, [(payee, amount) for payee, amount in amounts.items() if amount])
 
 
+def deduct(traced: Sequence[Traced], due: Mapping[str, Amounts]) -> None:
+    """Lowers the amounts of each proposal, by its id. A credit goes to its own proposal first, and then to any."""
+    given: dict[str, Counter[Payee]] = defaultdict(Counter)
+    for one in (one for one in traced if one.team is not None):
+        reference = one.credit.reference or ""
+        is_own = _REFERENCE.fullmatch(reference) and one.credit.usage
+        given[reference.partition("/")[0] if is_own else ""].update(one.amounts)
+    for proposal_id, amounts in due.items():
+        _set_off(amounts, given.get(proposal_id, Counter()))
+    left: Counter[Payee] = Counter()
+    for amounts in given.values():
+        left.update(amounts)
+    for amounts in due.values():
+        _set_off(amounts, left)
+
+
 class GivenCredits:
     """The credits for one month's usage that can be traced to workloads."""
 
     def __init__(self, biller: Biller, nodes: Sequence[NodeEvidence], month: Interval) -> None:
         self._biller, self._nodes, self._month, self._settings = biller, nodes, month, biller.pricing.settings
 
-    def deduct(self, due: Mapping[str, Amounts]) -> None:
-        """Lowers the amounts of each proposal, by its id. A credit goes to its own proposal first, and then to any."""
-        given = self._read()
-        for proposal_id, amounts in due.items():
-            _set_off(amounts, given.get(proposal_id, Counter()))
-        left: Counter[Payee] = Counter()
-        for amounts in given.values():
-            left.update(amounts)
-        for amounts in due.values():
-            _set_off(amounts, left)
-
-    def _read(self) -> dict[str, Counter[Payee]]:
-        """Returns what was given under each proposal's id, and under "" what cannot be told by id."""
+    def trace(self) -> list[Traced]:
+        """Returns the credits that can be traced, oldest first."""
         snapshot, name = self._biller.snapshot, times.month_name(times.local_date(self._month[0], self._settings.zone))
         recorded, refunded = snapshot.state.all(_AMOUNTS, list[tuple[Payee, int]]), RefundedUsage(self._biller)
-        given: dict[str, Counter[Payee]] = defaultdict(Counter)
-        of_format_1: Counter[tuple[str, str, bool, str]] = Counter()
+        traces = snapshot.state.all(_TRACES, tuple[str | None, list[tuple[Payee, int]]])
+        found, of_format_1 = [], defaultdict(list)
         for credit in (one for one in snapshot.records.credits() if month_of_use(one) == name):
             reference, amount = credit.reference or "", -int(credit.amount.scaleb(minor_digits(credit.currency)))
-            if reference in recorded:
-                given[reference.partition("/")[0]].update(dict(recorded[reference]))
+            team: str | None = credit.team
+            given: Counter[Payee] = Counter()
+            if str(credit.id) in traces:
+                team, amounts = traces[str(credit.id)]
+                given.update(dict(amounts))
+            elif reference in recorded:
+                given.update(dict(recorded[reference]))
             elif _REFERENCE.fullmatch(reference) and (said := _FORMAT_1_REASON.fullmatch(credit.reason)):
-                of_format_1[credit.team, said["place"], said["cause"].startswith("XID"), said["since"]] += amount
+                fault = credit.team, said["place"], said["cause"].startswith("XID"), said["since"]
+                of_format_1[fault].append((amount, given))
             elif "workload" in credit.usage and (usages := refunded.of(credit, ["workload"])):
                 shares = costs.shares_of_cost([[usage] for usage in usages], abs(amount))
                 for usage, share in zip(usages, shares, strict=True):
-                    given[""][Payee.of(_holder_of(usage))] += share if amount > 0 else -share
-        for (team, place, is_xid, since), amount in of_format_1.items():
-            since_ms = times.to_ms(datetime.fromisoformat(since))
-            for payee, part in _fill(self._costs_in_order(team, place, is_xid, since_ms), amount):
-                given[""][payee] += part
-        return given
+                    given[Payee.of(holder_of(usage))] += share if amount > 0 else -share
+            else:
+                continue
+            found.append(Traced(credit, team, given))
+        for (team, place, is_xid, since), own in of_format_1.items():
+            in_order = self._costs_in_order(team, place, is_xid, times.to_ms(datetime.fromisoformat(since)))
+            # Each credit for one fault went on where the one before had stopped.
+            so_far, earlier = 0, Counter[Payee]()
+            for amount, given in own:
+                so_far += amount
+                for payee, part in _fill(in_order, so_far):
+                    given[payee] += part
+                given.subtract(earlier)
+                earlier.update(given)
+        return found
 
     def _costs_in_order(self, team: str, place: str, is_xid: bool, since_ms: int) -> list[tuple[Payee, int]]:
         """Returns what a credit of format 1 was for: a team's hours on a node, or for a day on its faulty cards."""
@@ -110,21 +146,19 @@ class GivenCredits:
             for usage in self._biller.lines(hours, keys, nodes=names)
             if usage.team == team and (usage.cluster_id, usage.node) in places and (not cards or usage.gpu in cards)
         ]
-        lives = Lives(self._biller.snapshot, hours, self._settings.telemetry.max_gap_ms).of(
-            set(map(_holder_of, usages))
-        )
+        lives = Lives(self._biller.snapshot, hours, self._settings.telemetry.max_gap_ms).of(set(map(holder_of, usages)))
         parts = []
         for usage in usages:
-            hour, life = (usage.bucket_ms, times.hour_end_ms(usage.bucket_ms, zone)), lives.get(_holder_of(usage))
+            hour, life = (usage.bucket_ms, times.hour_end_ms(usage.bucket_ms, zone)), lives.get(holder_of(usage))
             (held,) = times.within([hour], [life[:2]] if life else []) or [hour]
             if faulty_ms := times.overlap_ms(held, during):
-                parts.append((held, Payee.of(_holder_of(usage)), usage.cut_to(faulty_ms, held[1] - held[0])))
+                parts.append((held, Payee.of(holder_of(usage)), usage.cut_to(faulty_ms, held[1] - held[0])))
         parts.sort(key=lambda part: part[:2])
         shares = costs.shares_of_cost([[usage] for _, _, usage in parts])
         return [(payee, share) for (_, payee, _), share in zip(parts, shares, strict=True)]
 
 
-def _holder_of(usage: PricedUsage) -> Holder:
+def holder_of(usage: PricedUsage) -> Holder:
     return Holder(usage.cluster_id, usage.namespace, usage.workload, usage.uid)
 
 

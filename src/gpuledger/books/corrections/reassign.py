@@ -17,6 +17,7 @@ from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.billing.rules.apportion import as_money
 from gpuledger.books.adjustments import next_open
 from gpuledger.books.corrections.credits import require_team
+from gpuledger.books.corrections.moved_credits import MovedCredits
 from gpuledger.books.corrections.reassign_lookup import find_runs, is_over, time_covered
 from gpuledger.books.corrections.refunds import month_of_use
 from gpuledger.core import times
@@ -86,12 +87,17 @@ def reassign(
             raise InputError(f"{payer.grant or payer.team} pays for {new.full_name} already.")
         return _describe(snapshot, pricing, "unchanged", max(repeated, key=lambda one: one.id), before, before)
     findings = [] if all(map(is_over, runs.values())) else [_not_finished(new)]
-    findings += _find_credits_for(Biller(snapshot, pricing), found, new, before)
+    moved = _move_credits(snapshot, pricing, in_force, [*in_force, new], before)
+    findings += [finding for one in moved for finding in one.findings(new.full_name)]
+    traced = {traced.credit.id for one in moved for traced in one.traced}
+    findings += _find_credits_for(Biller(snapshot, pricing), found, new, before, traced)
     if not isinstance(snapshot, Transaction):
         return _describe(snapshot, pricing, "would_reassign", new, before, after, findings)
     save_reassignment(snapshot, new)
     detail = f"reassignment {new.id}, {counted(len(new.runs), 'run')} in {new.cluster}, {new.change}: {reason}"
     snapshot.records.add_to_log(pricing.now_ms, new.made.user, "reassign", new.full_name, detail)
+    for one in moved:
+        one.post(snapshot, reason)
     return _describe(snapshot, pricing, "reassigned", new, before, after, findings)
 
 
@@ -103,14 +109,19 @@ def undo(snapshot: Snapshot, pricing: Pricing, reassignment_id: int, reason: str
     before = _read_usage(snapshot, pricing, in_force, found, old.during_ms)
     if old.undone:
         return _describe(snapshot, pricing, "unchanged", old, before, before)
-    after = _read_usage(snapshot, pricing, [one for one in in_force if one.id != old.id], found, old.during_ms)
+    others = [one for one in in_force if one.id != old.id]
+    after = _read_usage(snapshot, pricing, others, found, old.during_ms)
+    moved = _move_credits(snapshot, pricing, in_force, others, before)
+    findings = [finding for one in moved for finding in one.findings(old.full_name)]
     if not isinstance(snapshot, Transaction):
-        return _describe(snapshot, pricing, "would_undo", old, before, after)
+        return _describe(snapshot, pricing, "would_undo", old, before, after, findings)
     undone = _decide(snapshot, pricing, reason)
     save_reassignment(snapshot, structs.replace(old, undone=undone))
     detail = f"reassignment {old.id} undone: {reason}"
     snapshot.records.add_to_log(pricing.now_ms, undone.user, "reassign", old.full_name, detail)
-    return _describe(snapshot, pricing, "undone", old, before, after)
+    for one in moved:
+        one.post(snapshot, reason)
+    return _describe(snapshot, pricing, "undone", old, before, after, findings)
 
 
 def reassignment_with_id(snapshot: Snapshot, reassignment_id: int) -> Reassignment:
@@ -140,6 +151,19 @@ def _read_usage(
     return [usage for usage in lines if usage.team is not None]
 
 
+def _move_credits(
+    snapshot: Snapshot,
+    pricing: Pricing,
+    old: Sequence[Reassignment],
+    new: Sequence[Reassignment],
+    usages: Sequence[PricedUsage],
+) -> list[MovedCredits]:
+    """Works out what becomes of the workload's credits in each of its months."""
+    before, after = (Biller(snapshot, replace(pricing, reassignments=tuple(some))) for some in (old, new))
+    months = sorted({times.month_name(usage.day) for usage in usages})
+    return [MovedCredits(before, after, month, usages) for month in months]
+
+
 def _require_grant(pricing: Pricing, grant: str, usages: Sequence[PricedUsage]) -> None:
     """Refuses a grant that the team did not hold on one of the days of use."""
     for team, day in sorted({(usage.team or "", usage.day) for usage in usages}):
@@ -161,11 +185,11 @@ def _not_finished(reassignment: Reassignment) -> Finding:
 
 
 def _find_credits_for(
-    biller: Biller, found: FoundWorkload, reassignment: Reassignment, before: Sequence[PricedUsage]
+    biller: Biller, found: FoundWorkload, reassignment: Reassignment, before: Sequence[PricedUsage], traced: set[int]
 ) -> Iterator[Finding]:
-    """Yields a warning for each credit that has given back some of the workload's cost already."""
+    """Yields a warning for each credit for wider usage, such as an account's, that includes the workload."""
     paying = {(usage.team, times.month_name(usage.day)) for usage in before}
-    for credit in biller.snapshot.records.credits():
+    for credit in (one for one in biller.snapshot.records.credits() if one.id not in traced):
         if not credit.usage or credit.amount > 0 or (payer := (credit.team, month_of_use(credit))) not in paying:
             continue
         where, name = Filter(dict(credit.usage), {}), reassignment.full_name

@@ -5,6 +5,7 @@ from dataclasses import replace
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.books.bill import line_id
 from gpuledger.books.corrections.fault_credits import find_refund
+from gpuledger.books.corrections.refunds import MOVED_PREFIX
 from gpuledger.books.explain.explanation import Subject
 from gpuledger.core import times
 from gpuledger.core.formatting import moment, money
@@ -16,6 +17,8 @@ def of_credit(biller: Biller, month: str, line: StatementLine) -> Subject:
     settings, credit = biller.pricing.settings, _find_credit(biller, month, line)
     used = times.month_interval(times.first_day(line.corrects or month), settings.zone)
     subject = Subject(line.id, used, lambda _: False, [], line=line)
+    if credit and (credit.reference or "").startswith(MOVED_PREFIX):
+        return replace(subject, steps=["A workload was reassigned, and an earlier credit for it moved with its cost."])
     proposal_id, has_number, _ = (credit.reference or "").rpartition("/") if credit else ("", "", "")
     if not (credit and has_number and (found := find_refund(biller, used, proposal_id))) or found[0].team != line.team:
         what = "added this charge" if line.amount > 0 else "gave this credit"
