@@ -140,6 +140,23 @@ def test_a_table_that_names_no_cluster_goes_with_the_cluster_of_its_nodes_and_ch
     assert (ledger.report().start, ledger.report().totals["held_gpu_hours"]) == (at(0), 10)
 
 
+@pytest.mark.parametrize(("title", "east"), [("cluster", "east"), ("Cluster Name", "East")])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_column_of_clusters_tells_nodes_of_one_name_apart(books, order, title, east):
+    rows = [(east, "n1", 1, 2), ("west", "n1", 1, 4), ("west", "n1", 5, 6), ("", "n2", 1, 3)]
+    lines = [f"{cluster},{node},{spelled(start * HOUR)},{spelled(end * HOUR)}" for cluster, node, start, end in rows]
+    table = Recording([f"{title},node,start,end", *lines])
+    with pytest.raises(gpuledger.SourceError, match="cannot all be east"):
+        books.ingest(table, cluster="east")
+    west = Sacct("west").run(1, 0, 10 * HOUR).run(2, 0, 10 * HOUR, nodes="n2")
+    report = books.ingest(*[table, Sacct("east").run(1, 0, 10 * HOUR), west][::order]).ledger.reliability(TEN_HOURS)
+    assert sorted((row.cluster, *figures(row)) for row in report.nodes) == [
+        ("east", 9, 1, 1),
+        ("west", 6, 4, 2),
+        ("west", 8, 2, 1),
+    ]
+
+
 def test_the_outage_of_a_node_that_only_the_inventory_knows_goes_with_that_nodes_cluster(books):
     books.configure(FLEET).ingest(Sacct("hpc").run(1, 0, 10 * HOUR), outages(("n2", 1, 2, "Dead on arrival")))
     report = books.ledger.reliability(TEN_HOURS)

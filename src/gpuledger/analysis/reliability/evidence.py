@@ -99,6 +99,7 @@ def read_evidence(snapshot: Snapshot, settings: Settings, until_ms: int) -> list
         nodes |= {
             (cluster, node.name): node for node in gatherer.gather(max(settings.telemetry.max_gap_ms, SPAN_GAP_MS))
         }
+    _join_spellings(snapshot, nodes, tables)
     for cluster in _place_outages(snapshot, settings, nodes):
         tables[cluster] += tables[DEFAULT_CLUSTER]
     for node in nodes.values():
@@ -156,6 +157,26 @@ class _Gatherer:
                     subject.name,
                     [one if one.last_ms <= until_ms else replace(one, last_ms=until_ms) for one in begun],
                 )
+
+
+def _join_spellings(
+    snapshot: Snapshot, nodes: dict[tuple[str, str], NodeEvidence], tables: dict[str, list[Span]]
+) -> None:
+    """Moves the outages of a cluster that only tables name to the cluster of that name in another letter case."""
+    if not any(tables.values()):
+        return
+    ids = snapshot.catalog.cluster_ids()
+    with_data = {name for name in ids if not tables[name]}
+    with_data |= {one.cluster for one in nodes.values() if one.scheduler or one.cards}
+    for typed in sorted(ids.keys() - with_data):
+        if len(homes := [name for name in with_data if name.casefold() == typed.casefold()]) != 1:
+            continue
+        home = homes[0]
+        tables[home] += tables[typed]
+        known = {short_name(name): name for cluster, name in nodes if cluster == home}
+        for key in [key for key in nodes if key[0] == typed]:
+            name = known.get(short_name(key[1]), key[1])
+            nodes.setdefault((home, name), NodeEvidence(ids[home], home, name)).health += nodes.pop(key).health
 
 
 def _place_outages(snapshot: Snapshot, settings: Settings, nodes: dict[tuple[str, str], NodeEvidence]) -> set[str]:

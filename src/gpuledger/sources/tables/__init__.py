@@ -34,13 +34,13 @@ def recognises(head: bytes, options: RecordOptions) -> bool:
 
 
 def read(stream: IO[bytes], options: RecordOptions, notes: Notes) -> Iterator[Batch]:
-    """Yields a table's runs or outages as one batch, so that all rows of a job come together."""
+    """Yields a table's runs as one batch, so that all rows of a job come together, or each cluster's outages."""
     if (data := whole(stream, MAX_BYTES)) is None:
         raise SourceError(f"{notes.where} is a job table of over {MAX_BYTES // 2**20} MiB. Split it, by month say.")
     finder, grid = _open_table(data, options, notes)
     del data
     if finder.layout is outages.OUTAGE_TABLE:
-        yield outages.read(grid, finder, options, notes)
+        yield from outages.read(grid, finder, options, notes)
         return
     columns = job_columns(grid, finder, notes)
     del grid

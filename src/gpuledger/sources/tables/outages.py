@@ -1,4 +1,4 @@
-"""A site's own table of outages, such as its repair log: a node, a start, an end, and perhaps a cause."""
+"""A site's own table of outages, such as its repair log: a node, a start, an end, and perhaps a cause and a cluster."""
 
 import itertools
 import re
@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from gpuledger.core import hostlist, times
 from gpuledger.core.errors import SourceError
-from gpuledger.core.findings import Finding, counted
-from gpuledger.model.evidence import DEFAULT_CLUSTER, OUTAGE_TABLES, Facts, Kind, Span, Subject, pairs
+from gpuledger.core.findings import Finding, counted, some_of
+from gpuledger.model.evidence import DEFAULT_CLUSTER, MOST_CLUSTERS, OUTAGE_TABLES, Facts, Kind, Span, Subject, pairs
 from gpuledger.model.readings import Batch
 from gpuledger.sources.run_options import LONGEST_RUN_DAYS, Notes, RecordOptions
 from gpuledger.sources.tables import conventions
@@ -27,6 +27,7 @@ OUTAGE_TABLE = Layout(
         "start": JOB_TABLE.synonyms["start"] + " from since down downat",
         "end": JOB_TABLE.synonyms["end"] + " to until up upat resolved resolvedat repaired repairedat",
         "cause": "reason rootcause fault faulttype",
+        "cluster": "clustername",
     },
     ("node", "start", "end"),
 )
@@ -42,6 +43,8 @@ class _Outage(NamedTuple):
     start_ms: int
     end_ms: int | None
     cause: str
+    cluster: str
+    """Empty if the row names none."""
 
 
 def make_finder(own_names: Mapping[str, str]) -> HeaderFinder:
@@ -54,15 +57,15 @@ def is_asked_for(options: RecordOptions) -> bool:
 
 
 def may_be_meant(header: Header | None) -> bool:
-    return header is not None and "node" in header.candidates and len(header.candidates) >= 3
+    return header is not None and "node" in header.candidates and len(header.candidates.keys() - {"cluster"}) >= 3
 
 
 def has_titles_of_jobs(header: Header) -> bool:
     return any(map(_OF_JOBS.search, header.titles))
 
 
-def read(grid: Grid, finder: HeaderFinder, options: RecordOptions, notes: Notes) -> Batch:
-    """Returns the outages that overlap the period, with the time for which the table is taken to list them all."""
+def read(grid: Grid, finder: HeaderFinder, options: RecordOptions, notes: Notes) -> list[Batch]:
+    """Returns each cluster's outages that overlap the period, with the time for which the table lists them all."""
     columns = _gather(grid, finder, notes)
     order = options.date_order or conventions.date_order(columns, notes)
     outages = []
@@ -82,7 +85,25 @@ def read(grid: Grid, finder: HeaderFinder, options: RecordOptions, notes: Notes)
         during = " in that period. Give another, or none." if period else ". Save it again, with its rows."
         raise SourceError(f"{notes.where} has no outages{during}")
     notes.findings += _findings(outages, options, notes.where)
-    return Batch(options.cluster or DEFAULT_CLUSTER, facts=_as_facts(outages, options))
+    listed, at_ms = _time_listed(outages, options), max(_instants_ms(outages, options.now_ms))
+    by_cluster = _group_by_cluster(outages, options.cluster, notes.where)
+    return [Batch(cluster, facts=_as_facts(own, listed, at_ms)) for cluster, own in by_cluster.items()]
+
+
+def _group_by_cluster(outages: Sequence[_Outage], given: str | None, where: str) -> dict[str, list[_Outage]]:
+    """Groups the outages by their column of clusters. A given name takes the place of the table's only one."""
+    # A table that people typed may spell one cluster in two letter cases, of which the lower is kept.
+    names = {name.casefold(): name for name in sorted({one.cluster for one in outages}) if name}
+    if len(names) > MOST_CLUSTERS:
+        raise SourceError(f"{where} names over {MOST_CLUSTERS:,} clusters. Check its column of clusters.")
+    if given and len(names) > 1:
+        raise SourceError(
+            f"{where} names the clusters {some_of(names.values())}, which cannot all be {given}. Leave --cluster out."
+        )
+    groups: dict[str, list[_Outage]] = {}
+    for one in outages:
+        groups.setdefault(given or names.get(one.cluster.casefold(), DEFAULT_CLUSTER), []).append(one)
+    return groups
 
 
 def _too_many(notes: Notes) -> SourceError:
@@ -152,7 +173,9 @@ def _read_row(cells: dict[str, Cell], header: Header, order: DateOrder, options:
         relation = "before" if end_ms < start[0] else f"over {LONGEST_RUN_DAYS:,} days after"
         raise BadCell(f"end {times.rfc3339(end_ms, options.zone)} is {relation} start")
     cause = " ".join(_NOT_TEXT.sub(" ", text_of(cells.get("cause", ""))).split())[:_LONGEST_CAUSE]
-    return _Outage(_nodes_in(text_of(cells["node"])), start[0], end_ms, cause)
+    if is_error(cluster := text_of(cells.get("cluster", ""))) or has_control_character(cluster):
+        raise BadCell(f"cluster {quoted(cluster)} is no name")
+    return _Outage(_nodes_in(text_of(cells["node"])), start[0], end_ms, cause, cluster)
 
 
 def _nodes_in(text: str) -> tuple[str, ...]:
@@ -178,22 +201,20 @@ def _time_listed(outages: Sequence[_Outage], options: RecordOptions) -> times.In
     return start_ms, min(end_ms, options.now_ms)
 
 
-def _as_facts(outages: Sequence[_Outage], options: RecordOptions) -> Facts:
+def _as_facts(outages: Sequence[_Outage], listed: times.Interval, at_ms: int) -> Facts:
     # The times go in the detail, since a log of many years must not stretch the period that reports cover by default.
-    at_ms = max(_instants_ms(outages, options.now_ms))
-
     def span(fact: str, start_ms: int, end_ms: int | None, cause: str = "") -> Span:
         return Span(fact, pairs(since_ms=str(start_ms), until_ms=str(end_ms or ""), cause=cause), "", at_ms, at_ms, 0)
 
-    facts: Facts = {OUTAGE_TABLES: [span("listed", *_time_listed(outages, options))]}
-    for nodes, start_ms, end_ms, cause in dict.fromkeys(outages):
+    facts: Facts = {OUTAGE_TABLES: [span("listed", *listed)]}
+    for nodes, start_ms, end_ms, cause, _ in dict.fromkeys(one._replace(cluster="") for one in outages):
         for node in nodes:
             facts.setdefault(Subject(Kind.HEALTH, node), []).append(span("outage", start_ms, end_ms, cause))
     return facts
 
 
 def _findings(outages: Sequence[_Outage], options: RecordOptions, where: str) -> Iterator[Finding]:
-    zone, nodes = options.zone, {node for one in outages for node in one.nodes}
+    zone, nodes = options.zone, {(one.cluster.casefold(), node) for one in outages for node in one.nodes}
     start, end = (times.rfc3339(at_ms, zone) for at_ms in _time_listed(outages, options))
     yield Finding(
         "outages_read",
