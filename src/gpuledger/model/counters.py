@@ -61,6 +61,8 @@ class CounterSeries(Struct, frozen=True, order=True, array_like=True, cache_hash
     stream: str
     """A digest of the scrape job and the Prometheus replica."""
     server: Server
+    variant: str = ""
+    """A digest of the labels that the engine is known not to write itself, if it has any."""
 
 
 @dataclass(frozen=True)

@@ -162,6 +162,44 @@ def test_where_one_of_two_jobs_has_a_gap_the_other_stands_in(books, spans, swap)
     assert counted == pytest.approx(2 * (3 * HOUR - 30), abs=2 * 60)
 
 
+def scraped_by(scrapers, metric=OUTPUT, own="engine"):
+    """Two counters of one pod rise by 1 and 2 a second. Each scraper has a start and an end."""
+    recording = Recording()
+    for site, (start, end) in enumerate(scrapers):
+        for rate in (1, 2):
+            labels = POD | {"job": "pods", "collector": f"site-{site}", own: str(rate)}
+            recording.counter(metric, labels, rate, start, end, since=-DAY)
+    return recording
+
+
+@pytest.mark.parametrize(
+    ("metric", "own", "offsets"),
+    [
+        (OUTPUT, "engine", (0, 7)),
+        (OUTPUT, "engine", (0, 0)),
+        (OUTPUT, "engine", (0, 7, 19)),
+        ("sglang:generation_tokens_total", "tenant", (0, 7)),
+        ("litellm_output_tokens_metric_total", "end_user", (0, 7)),
+    ],
+)
+def test_scrapers_that_differ_only_in_a_label_of_the_sites_count_once(books, metric, own, offsets):
+    books.ingest(scraped_by([(offset, 3 * HOUR) for offset in offsets], metric, own))
+    assert tokens(books, of="called" if own == "end_user" else "served") == {"m": 3 * (3 * HOUR - 30)}
+    assert books.ledger.verify(deep=True).ok
+
+
+@pytest.mark.parametrize("spans", [[(0, 3 * HOUR), (5000, 3 * HOUR)], [(0, 5400), (4807, 3 * HOUR)]])
+def test_such_a_scraper_stands_in_for_the_other(books, spans):
+    assert tokens(books.ingest(scraped_by(spans)))["m"] == pytest.approx(3 * (3 * HOUR - 30), abs=3 * 60)
+
+
+@pytest.mark.parametrize("offset", [0, 7])
+def test_counters_that_an_unknown_label_tells_apart_and_that_do_not_keep_step_both_count(books, offset):
+    recording = Recording().counter(OUTPUT, POD | {"stage": "0"}, 1, 0, HOUR, since=-DAY)
+    recording.counter(OUTPUT, POD | {"stage": "1"}, 2, offset, HOUR, since=-DAY)
+    assert tokens(books.ingest(recording)) == {"m": 3 * (HOUR - 30)}
+
+
 def test_servers_with_no_pod_and_one_address_are_not_taken_for_one(books):
     recording = Recording()
     for site in "ab":

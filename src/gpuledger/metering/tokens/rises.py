@@ -5,6 +5,7 @@ A rise depends only on the samples of the `MARGIN_MS` before it, and on its seri
 """
 
 from collections.abc import Hashable, Iterable
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +14,7 @@ import pyarrow as pa
 
 from gpuledger.core.times import DAY_MS, MINUTE_MS, SECOND_MS, Interval
 from gpuledger.metering.tokens.repeats import choose_repeats, find_rivals
+from gpuledger.metering.tokens.twins import find_twins
 from gpuledger.model.counters import SLOT_SCHEMA, SUMMED, Counters, Figure
 from gpuledger.model.readings import Ints, Mask
 
@@ -79,7 +81,8 @@ def sum_rises(counters: Counters, interval: Interval, slot_ms: int) -> pa.Table:
         joins = ~is_new & (created_ms[first] == _NOT_KNOWN) & _joins_a_scrape(target, samples, is_continuous, first)
         is_new[joins] = _could_be_new(counters, samples, rises, is_continuous, first[joins])
         rises[first[~is_new]] = 0
-    for slot, jobs in find_rivals(counters, interval, slot_ms):
+    rivals = chain(find_rivals(counters, interval, slot_ms), find_twins(counters, interval, slot_ms, MARGIN_MS))
+    for slot, jobs in rivals:
         positions = [_find_samples(samples, np.unique(key[rows]), slot) for rows in jobs]
         rises[choose_repeats(slot, positions, samples.times_ms, gap_ms, has_past, is_continuous)] = 0
     return _sum_by_slot(counters, samples, rises, np.where(is_continuous, gap_ms, 0), interval, slot_ms)

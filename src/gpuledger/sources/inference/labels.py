@@ -23,6 +23,9 @@ _TARGET_LABEL = re.compile(
     r"__name__|(exported_)?(instance|namespace|pod|container|node|cluster)|pod_name|app|pod_template_hash"
     r"|controller_revision_hash|(kubernetes|k8s|helm|llm_d_ai)_.*|.*_(io|sh)_.*"
 )
+# These engines write no label of a client's, and none but these of their own. Ray adds the capitalised ones.
+_ENGINES_WITH_FIXED_LABELS = ("vllm", "tgi", "nim", "trtllm")
+_OF_ENGINES = (*_MODEL_LABELS, "engine", "finished_reason", "method", "ReplicaId", "WorkerId")
 # LiteLLM writes the first for a label that it lacks. The llm-d router writes the others.
 _NO_VALUE, _NO_CALLER = "None", ("default-flow", "other")
 _MAIL_OR_KEY = re.compile(r"(@|%40)[\w-]+(\.[\w-]+)*\.[a-z]{2,}|^(sk-|bearer )|[0-9a-f]{64}", re.IGNORECASE)
@@ -74,7 +77,10 @@ class LabelReader:
         of_stream, own = _sort_names(tuple(labels), known_as_own)
         told_apart = [f"{name}={labels[name]}" for name in own if labels[name] and name not in self._of_target]
         stream = _digest(*(labels[name] for name in of_stream))[:8]
-        return CounterSeries(_digest(meaning.family, target, *told_apart), meaning.figure, target, stream, server)
+        foreign = [pair for pair in told_apart if pair.partition("=")[0] not in (*_OF_ENGINES, *known_as_own)]
+        variant = _digest(*foreign)[:8] if foreign and dialect.name in _ENGINES_WITH_FIXED_LABELS else ""
+        key = _digest(meaning.family, target, *told_apart)
+        return CounterSeries(key, meaning.figure, target, stream, server, variant)
 
 
 def _read_provider(model: str, provider: str) -> tuple[str, str]:
