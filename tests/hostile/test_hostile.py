@@ -34,7 +34,7 @@ def test_a_healthy_site_is_billed_right_and_has_no_break(seed, tmp_path):
 
 
 # Seed 33 has gauges from before the records begin, and seed 146 an allowlist without `gpu-memory`.
-@pytest.mark.parametrize("seed", [*range(len(SCHEDULER_MUTATIONS) - len(MUTATIONS)), 33, 146])
+@pytest.mark.parametrize("seed", [*range(len(SCHEDULER_MUTATIONS) - len(MUTATIONS)), 33, 146, 206, 5039])
 def test_no_wrong_bill_is_silent_under_a_scheduler(seed, tmp_path):
     site = trials.mutated_scheduler_site(seed)
     verdict = trials.try_mutated(site, tmp_path)

@@ -50,6 +50,17 @@ def test_a_completion_time_does_not_count_if_the_pod_ran_on(books, completed, en
     assert books.held() == {"a": exactly(end / HOUR)}
 
 
+@pytest.mark.parametrize(
+    ("named_until", "listed_until", "end"), [(50, 120, 50 * MINUTE), (60, 120, HOUR - 15), (50, 55, HOUR - 15)]
+)
+def test_a_phase_that_lags_behind_the_completion_time_and_the_labels_holds_nothing(
+    books, named_until, listed_until, end
+):
+    recording = with_phases(Recording().pod("a/p", 0, 2 * HOUR), HOUR, 2 * HOUR).gpu(0, 0, named_until * MINUTE, "a/p")
+    recording.series("kube_pod_completion_time", POD, unix(50 * MINUTE), 50 * MINUTE, listed_until * MINUTE)
+    assert books.ingest(recording).held() == {"a": exactly(end / HOUR)}
+
+
 @pytest.mark.parametrize(("listed_until", "named_until", "held"), [(3, 1, 1), (2, 1, 3), (3, 3, 3)])
 def test_with_no_phases_a_completion_time_counts_unless_the_pod_went_on(books, listed_until, named_until, held):
     recording = Recording().pod("a/p", 0, 3 * HOUR).gpu(0, 0, named_until * HOUR, "a/p")

@@ -44,3 +44,12 @@ def test_a_gauge_from_before_the_records_begin_is_a_break_unless_the_pod_has_one
 
 def test_a_stale_gauge_is_no_break_while_the_node_is_listed_and_idle(books):
     assert at_stake(books.ingest(hami_node(listed_from=0).gpu(0, 0, END, util=0))) == {}
+
+
+@pytest.mark.parametrize(("gauged_until", "expected"), [(END, 1), (HOUR + 120, None)])
+def test_a_node_that_only_its_monitor_still_shows_is_a_break(books, gauged_until, expected):
+    recording = Recording().node("status_capacity", 10, 0, HOUR, resource="nvidia_com_gpu")
+    recording.series("hami_gpu_memory_limit_bytes", {"node": "n1", "device_uuid": "GPU-0"}, CARD_MIB * MIB, 0, HOUR)
+    ask(recording, "a/p", end=HOUR, gpumem_percentage=50).pod("b/elsewhere", 0, END, node="n2")
+    books.ingest(gauge(recording, "hami_container_device_utilization_ratio", "a/p", 0, 50, 0, gauged_until))
+    assert at_stake(books).get(("gauge_without_record", None)) == expected

@@ -43,7 +43,8 @@ def end_of_pod(
     if completed_ms:
         # A restart leaves a completion time too, and so does one container of several.
         signs_of_life = facts.get("running") or (facts.get("phases", []) if _has_kept_phases(facts) else everything)
-        if _last_scrape_before(noticed_ms, signs_of_life, max_gap_ms) <= completed_ms + _PHASE_LAG_MS:
+        ran_on = _last_scrape_before(noticed_ms, signs_of_life, max_gap_ms) > completed_ms + _PHASE_LAG_MS
+        if not ran_on or _only_the_phase_lagged(facts, labels, completed_ms, noticed_ms, max_gap_ms):
             return End(min(completed_ms, noticed_ms), min(completed_ms, noticed_ms))
     listed_ms = _last_scrape_before(noticed_ms, everything, max_gap_ms)
     running_ms = _last_scrape_before(noticed_ms, facts.get("running", []), max_gap_ms)
@@ -58,6 +59,18 @@ def end_of_pod(
     if named and noticed_ms - unfinished_ms > max_gap_ms:
         return End(unfinished_ms, min(noticed_ms, max(end_of(span, max_gap_ms) for span in named)))
     return End(unfinished_ms, (unfinished_ms + noticed_ms) // 2)
+
+
+def _only_the_phase_lagged(
+    facts: dict[str, list[Span]], labels: list[Span], completed_ms: int, noticed_ms: int, max_gap_ms: int
+) -> bool:
+    """Returns whether the labels stopped with the completion time, and that still stood when the pod had finished.
+
+    A container that had gone on would have left a later time.
+    """
+    named_ms = max((span.last_ms for span in labels if span.first_ms < noticed_ms), default=None)
+    stood = any(span.last_ms >= noticed_ms and span.get("at_ms") == str(completed_ms) for span in facts["completed"])
+    return stood and named_ms is not None and -max_gap_ms <= named_ms - completed_ms <= _PHASE_LAG_MS
 
 
 def _has_kept_phases(facts: dict[str, list[Span]]) -> bool:

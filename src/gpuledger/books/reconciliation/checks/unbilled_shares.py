@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpuledger.books.reconciliation.doubts import Cause, Doubt
 from gpuledger.books.reconciliation.scope import Scope
-from gpuledger.core.times import Interval, union, within, without
+from gpuledger.core.times import DAY_MS, Interval, union, within, without
 from gpuledger.metering.holdings import build_history, name_of
 from gpuledger.metering.pods.parts import estimate_gpus
 from gpuledger.metering.pods.records import same_pod
@@ -95,7 +95,7 @@ def _check_time_without_fractions(scope: Scope, cluster_id: int) -> Iterator[Dou
 
 
 def _find_unrecorded_time(scope: Scope, cluster_id: int) -> list[Interval]:
-    """Returns the time in which a scheduler offered a node's cards and the node's pods may have gone unrecorded."""
+    """Returns the time in which the pods on a node whose cards a scheduler has offered may have gone unrecorded."""
     working = {row["node"] for row in scope.node_sums if row["cluster_id"] == cluster_id and row["unowned_us"]}
     index, found = scope.snapshot.index(cluster_id), []
     if not (working or index.spans(FRACTIONS)):
@@ -104,7 +104,26 @@ def _find_unrecorded_time(scope: Scope, cluster_id: int) -> list[Interval]:
         if offered := _time_seen(scope, [span for span in spans if span.fact.startswith(OFFERED_MEMORY)]):
             listed = _time_seen(scope, [span for span in spans if span.fact.startswith("capacity ")])
             found += offered if node.name in working else without(offered, listed)
+            cards = {span.fact.removeprefix(OFFERED_MEMORY) for span in spans if span.fact.startswith(OFFERED_MEMORY)}
+            gone = without([(offered[0][0], scope.during[1])], union([*offered, *listed]))
+            for during in _lasting(scope, within(gone, [scope.during])):
+                if _is_in_use(scope, cluster_id, cards, during):
+                    found.append(during)
     return _lasting(scope, within(union(found), [scope.during]))
+
+
+def _is_in_use(scope: Scope, cluster_id: int, cards: set[str], gone: Interval) -> bool:
+    """Tells whether a node's monitor, whose gauges name only cards, shows pods while all else has lost the node.
+
+    Most such nodes have simply left, so for speed only the first day is looked at.
+    """
+    first_day = gone[0], min(gone[1], gone[0] + DAY_MS)
+    index = scope.snapshot.index(cluster_id)
+    facts = index.facts_about(Subject(Kind.POD, name) for name in index.names_during(Kind.POD, first_day))
+    gauged = (
+        [span for span in spans if span.fact == WORKS_ON and span.get("card") in cards] for spans in facts.values()
+    )
+    return bool(_lasting(scope, within(union(one for own in gauged for one in _time_seen(scope, own)), [first_day])))
 
 
 def _check_gauges(scope: Scope, cluster_id: int, intervals: list[Interval]) -> Iterator[Doubt]:
