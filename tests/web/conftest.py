@@ -1,5 +1,6 @@
 """A small ledger of four teams, and real servers on loopback."""
 
+import gc
 import shutil
 import threading
 import time
@@ -80,6 +81,8 @@ def running(ledger, **options):
     ready = threading.Event()
     server = Server(ledger, **{"listen": "127.0.0.1:0", **options}, on_ready=lambda _: ready.set())
     thread = threading.Thread(target=server.run, daemon=True)
+    # A busy service collects garbage every few seconds, and would each time walk all that the test run has in memory.
+    gc.freeze()
     thread.start()
     try:
         assert ready.wait(60)
@@ -87,6 +90,7 @@ def running(ledger, **options):
     finally:
         server.should_exit = True
         thread.join(60)
+        gc.unfreeze()
 
 
 @contextmanager

@@ -13,12 +13,16 @@ from gpuledger.cli import app
 from tests.testbed.servers import require
 from tests.web.conftest import CLOSED, MARKUP, OPEN
 
+# Other hosts are shut out here, since a route of Playwright's would turn off the cache that holds the compiled Plotly.
+# The last two flags spare the time that drawing through an emulated GPU takes.
+FLAGS = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu", "--disable-software-rasterizer"]
+
 
 @pytest.fixture(scope="module")
 def browser():
     require("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
 
 
 @contextmanager
@@ -26,7 +30,7 @@ def signed_in(browser, url, token, **options):
     page, problems = browser.new_page(**options), []
     page.set_default_timeout(90_000)
     own = (f"{url}/", "data:", "blob:")
-    page.route(lambda to: not to.startswith(own), lambda route: (problems.append(route.request.url), route.abort()))
+    page.on("request", lambda request: request.url.startswith(own) or problems.append(request.url))
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda line: problems.append(line.text) if line.type == "error" else None)
     try:

@@ -24,7 +24,12 @@ EVERYTHING = os.environ.get("CRAWL_EVERYTHING") == "1"
 ANSWERS = {"first_day": f"{CLOSED}-01", "last_day": f"{CLOSED}-01", "date": "2099-01-01", "q": "WORK", "label": "app"}
 ANSWERS |= {"amount": "5.00", "team": "vision", "workload": "vision/resnet"}
 # A chart is one picture to a screen reader, and its thousands of shapes would take most of the time.
-RUN_AXE = "axe.run({ exclude: '.chart > *' }, { resultTypes: ['violations'] }).then(result => result.violations)"
+# Only a serious or a critical finding fails the test, so the rules that can give no such finding are not run.
+RUN_AXE = """async () => {
+  const lesser = axe._audit.rules.filter(rule => ["minor", "moderate"].includes(rule.impact));
+  const rules = Object.fromEntries(lesser.map(rule => [rule.id, { enabled: false }]));
+  return (await axe.run({ exclude: ".chart > *" }, { rules, resultTypes: ["violations"] })).violations;
+}"""
 SCOPES = {
     "none": {},
     "closed month": {"month": CLOSED},
@@ -81,7 +86,6 @@ def problems_in_browser(page, address):
     page.wait_for_selector(".chart:not(.drawn), .pending", state="detached")
     if page.evaluate("document.documentElement.scrollWidth > innerWidth"):
         yield f"{address} is wider than the screen"
-    page.evaluate(axe())
     for found in page.evaluate(RUN_AXE):
         if found["impact"] in ("serious", "critical"):
             yield f"{address}: {found['id']} at {found['nodes'][0]['html'][:200]} {found['nodes'][0]['failureSummary']}"
@@ -96,6 +100,7 @@ def test_every_role_reaches_its_pages_with_no_error_lost_scope_or_leak(full_site
         # A role that shares its pages with a later one leaves it half of them.
         own = new[::2] if who in ("department", "finance") and not EVERYTHING else new
         with signed_in(browser, full_site.url, full_site.tokens[who], **options) as page:
+            page.add_init_script(axe())
             for path in own:
                 problems += (f"{who}: {one}" for one in problems_in_browser(page, crawler.pages[path]))
         in_browser.update(own)

@@ -19,6 +19,8 @@ def create_environment(package: str) -> Environment:
     environment = Environment(
         loader=PackageLoader(package),
         autoescape=True,
+        # Templates change only with an upgrade, so no page needs to look at their files again.
+        auto_reload=False,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
