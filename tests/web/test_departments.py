@@ -103,7 +103,7 @@ def test_what_cannot_be_cut_is_given_only_for_a_time_wholly_inside(served):
     served.get("science", "month-to-date", 403, team="mover", month="2026-11")
     assert served.get("science", "timelines/team", name="mover", month="2026-11")["totals"]["held_gpu_hours"] == 7
     assert served.get("science", "timelines/team", name="mover", month="2026-10")["totals"]["held_gpu_hours"] == 1
-    served.get("arts", "timelines/team", 404, name="mover", month="2026-10")
+    served.get("arts", "timelines/team", 404, name="optics", month="2026-10")
     budgets = served.get("science", "budget", month="2026-11")["rows"]
     assert {row["name"]: row["spent"] for row in budgets} == {"science": "34.00", "physics": "34.00", "optics": "20.00"}
     assert [row["team"] for row in served.get("science", "compare", month="2026-11")["rows"]] == ["optics"]
@@ -187,3 +187,16 @@ def test_a_node_has_a_moved_teams_time_in_the_department(books):
     with serving(ledger) as url:
         node = Served(books, tokens, url).get("science", "timelines/node", name="n1", month="2026-11")
     assert [(one["workload"], one["held_gpu_hours"]) for one in node["holders"]] == [("1", 3)]
+
+
+def test_a_period_before_a_team_came_is_empty_and_no_error(served):
+    """The team used one GPU-hour in October, for the job `first`, while it was in another department."""
+    routes = "report", "queue", "waste", "reconcile", "inference", "changes"
+    with served.client("arts", params={"month": "2026-10", "team": "mover"}) as client:
+        team, statement = (client.get(path).raise_for_status().text for path in ("/team", "/statements"))
+        answers = [client.get(f"/api/v1/{route}").raise_for_status().json() for route in routes]
+        assert {client.get(f"/api/v1/{route}").status_code for route in ("budget", "compare", "explain")} == {403}
+    assert "mover has no usage in this period" in team and "No statement of mover" in statement
+    assert not any(one.get("rows") or one.get("held_gpu_hours") for one in answers)
+    assert not served.get("arts", "timelines/team", name="mover", month="2026-10")["totals"]["held_gpu_hours"]
+    assert served.get("arts", "search", q="first", team="mover", month="2026-10")["matches"] == []

@@ -70,7 +70,8 @@ class Scope:
         if self._caller.sees_fleet:
             return None if team is None else frozenset([team])
         own = self.members(during).ever
-        if team is not None and team not in own:
+        # A department's team of another period has no usage within the reach, which is no error.
+        if team is not None and team not in own and team not in self.members(None).ever:
             raise NotFound("You are in no team of that name.")
         return own if team is None else frozenset([team])
 

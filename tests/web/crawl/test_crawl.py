@@ -123,3 +123,12 @@ def test_the_crawl_sees_an_error_a_lost_scope_a_leak_and_a_command():
     crawler.walk("/?month=2026-02", every_subject=True)
     expected = "in another scope", "without {'period'}", "has no #x", "shows ['nlp']", "tells a tenant", "gives 404"
     assert [[what in one for one in crawler.problems].count(True) for what in expected] == [1] * 6
+
+
+def test_the_browser_sees_a_serious_and_a_critical_finding_and_a_wide_page(browser):  # noqa: F811
+    body = '<title>A page</title><html lang="en"><p style="color: #ddd; width: 9000px">Pale</p><img src="data:,">'
+    with browser.new_page() as page:
+        page.route("**/*", lambda route: route.fulfill(body=body, content_type="text/html"))
+        page.add_init_script(axe())
+        found = "\n".join(problems_in_browser(page, "http://127.0.0.1/"))
+    assert all(what in found for what in ("wider than the screen", "color-contrast", "image-alt"))

@@ -21,7 +21,7 @@ def statements(request: Request, views: Scoped, soon: Soon, scope: TeamScope) ->
     try:
         statement = soon(lambda: views.statement(month, team=team))
     except NotFound:
-        if team and team not in (*views.caller.teams, *views.teams()):
+        if team and not views.caller.departments and team not in (*views.caller.teams, *views.teams()):
             raise
         return show(request, views, "statements.html", month=month, team=team, statement=None)
     if not statement:
