@@ -10,7 +10,7 @@ from gpuledger.cli import app
 from tests.scenario import stop_clock
 
 # The hardest moment for the story: last month is in another year, and this one has no data yet.
-NEW_YEAR = datetime(2027, 1, 1, 0, 30, tzinfo=UTC).timestamp()
+NEW_YEAR = datetime(2027, 1, 1, 0, 10, tzinfo=UTC).timestamp()
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +22,8 @@ def built_demo(tmp_path_factory):
     with chdir(home):
         done = CliRunner().invoke(app, ["demo", "--ledger", str(folder), "--all-findings"])
     assert done.exit_code == 0, done.output
-    return SimpleNamespace(home=home, folder=folder, printed=done.stdout, ledger=gpuledger.Ledger(folder))
+    ledger = gpuledger.Ledger(folder)
+    return SimpleNamespace(home=home, folder=folder, printed=done.stdout, advice=done.stderr, ledger=ledger)
 
 
 @pytest.fixture

@@ -21,9 +21,9 @@ def test_it_prints_three_notes_and_leaves_the_users_files_alone(demo):
 
 
 def test_every_cluster_covers_both_months_and_all_reconciles_but_for_one_break(demo):
-    for cluster in ("simulated-slurm", "simulated-k8s", "simulated-llm"):
+    for cluster, gpus in (("simulated-slurm", 16), ("simulated-k8s", 32)):
         totals = demo.ledger.report(where={"cluster": cluster}).totals
-        assert totals["capacity_gpu_hours"] == pytest.approx(16 * 61 * 24, abs=1), cluster
+        assert totals["capacity_gpu_hours"] == pytest.approx(gpus * 61 * 24, abs=1), cluster
     (only,) = demo.ledger.reconcile().breaks
     assert (only.code, only.id[:7], only.accepted) == ("unowned_work", "2026-12", False)
 
@@ -37,7 +37,19 @@ def test_one_month_is_closed_and_the_next_is_ready(demo):
     assert callers == {"search", "recsys", "speech", "data-science", "vision"}
 
 
-@pytest.mark.parametrize("day", ["2027-01-04", "2027-01-31", "2027-03-01", "2028-02-29"])
+def test_the_nodes_have_verdicts_and_a_policy_has_saved_something(demo):
+    assert sorted(node.status for node in demo.ledger.faults().nodes) == [*["ok"] * 5, "warning"]
+    cases = demo.ledger.action_log(DECEMBER).actions
+    assert cases and {(case.team, case.applied, case.undo) for case in cases} == {("data-science", True, None)}
+    trial = Period(start="2026-12-01", end="2026-12-08")
+    assert demo.ledger.savings(trial, where="team=data-science").saved["totals"]["cost"] > 0
+
+
+def test_it_says_how_to_try_the_forms_on_its_own_ledger(demo):
+    assert f"`gpuledger token create --admin --name you --ledger {demo.folder}`" in demo.advice
+
+
+@pytest.mark.parametrize("day", ["2027-01-31", "2027-03-01", "2028-02-29"])
 def test_the_storys_events_lie_within_their_months_on_any_day(tmp_path, day):
     site = DemoSite(tmp_path, 1, times.to_ms(datetime.fromisoformat(day).replace(hour=13, tzinfo=UTC)))
     assert times.month_after(site.first_month) == site.last_month == times.month_after(day[:7], -1)

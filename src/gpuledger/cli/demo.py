@@ -1,5 +1,7 @@
 """The command that bills a simulated fleet."""
 
+import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +13,7 @@ from gpuledger.cli.options import Format
 from gpuledger.cli.output import progress_bar, show
 from gpuledger.cli.report import report_view
 from gpuledger.cli.serve import Listen, run_service
+from gpuledger.core.formatting import printable
 
 
 def demo(
@@ -36,5 +39,17 @@ def demo(
         with progress_bar() as progress:
             result = gpuledger.demo(keep=folder, seed=seed, progress=progress)
         show(report_view(result, "UTC", "GPU chargeback of a simulated fleet"), output, all_findings)
+        print(printable(_what_next(folder, bool(ledger), serve)), file=sys.stderr)
         if serve:
             run_service(gpuledger.Ledger(folder, config=Path(folder, "gpuledger.toml")), listen=listen)
+
+
+def _what_next(folder: str, is_kept: bool, is_served: bool) -> str:
+    """Says how to go on. Without `--ledger`, the commands in the notes would use the reader's own ledger."""
+    own = f"--ledger {shlex.quote(folder)}"
+    token = f"`gpuledger token create --admin --name you {own}`"
+    if is_served:
+        return f"To close the month in the browser, run {token} in another terminal, and sign in with that token."
+    if is_kept:
+        return f"Add `{own}` to any command. `gpuledger serve {own}` shows the pages, and {token} opens their forms."
+    return "`gpuledger demo --serve` shows this as web pages. With `--ledger demo` it is kept for other commands."

@@ -1,18 +1,19 @@
 """Simulates the demo's clusters, and saves what their Prometheus and sacct would have written.
 
-All three have run for the two months before this one, and up to the present hour.
+Both have run for the two months before this one, and up to the present hour.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.resources import files
-from itertools import product
+from itertools import chain
 from pathlib import Path
 from string import Template
 from zoneinfo import ZoneInfo
 
 from gpuledger.core import times
 from gpuledger.core.times import DAY_MS, HOUR_MS, SECOND_MS, to_datetime
+from gpuledger.demo_site.series import METRICS, checked_series, trimmed
 from gpuledger.simulator import (
     FleetSpec,
     ServingSpec,
@@ -22,17 +23,14 @@ from gpuledger.simulator import (
     simulate_slurm,
     write_api_reply,
 )
-from gpuledger.simulator.fleet import Fleet
 from gpuledger.simulator.scrape import Series
-from gpuledger.simulator.serving import ServingCluster
-from gpuledger.simulator.slurm import SlurmCluster
 from gpuledger.simulator.slurm.sacct import sacct_lines
 from gpuledger.simulator.slurm.schedule import Run
 
-SLURM_CLUSTER, BAD_NODE = "simulated-slurm", "gpu001"
-# A longer interval makes fewer samples to simulate, and this one is still within the default `max_gap`.
-_SCRAPE_SECONDS = 240
-_UNUSED_METRICS = ("DCGM_FI_PROF_GR_ENGINE_ACTIVE", "DCGM_FI_PROF_SM_ACTIVE", "DCGM_FI_PROF_DRAM_ACTIVE")
+SLURM_CLUSTER, KUBERNETES_CLUSTER, BAD_NODE = "simulated-slurm", "simulated-k8s", "gpu001"
+# The time to build the demo grows with its samples and its jobs. A still longer interval would be slower again, since
+# the ledger joins only those samples of a fact that are within five minutes of each other.
+_SCRAPE_SECONDS, _JOB_LENGTH = 240, 6
 _UTC = ZoneInfo("UTC")
 
 
@@ -40,17 +38,22 @@ class DemoSite:
     """The demo's simulated clusters, which write their files into `folder`."""
 
     def __init__(self, folder: Path, seed: int, now_ms: int) -> None:
-        self.folder, self._seed = folder, seed
+        self.folder = folder
         this_month = times.month_name(times.local_date(now_ms, _UTC))
         self.first_month, self.last_month = (times.month_after(this_month, back) for back in (-2, -1))
         self._start_ms, self._end_ms = self.day_ms(self.first_month, 1), now_ms - now_ms % HOUR_MS
-        self._clock = to_datetime(self._start_ms), (self._end_ms - self._start_ms) // HOUR_MS
-        self.slurm = simulate_slurm(SlurmSpec(*self._clock, seed, 2, _SCRAPE_SECONDS, SLURM_CLUSTER))
-        self.moved = self._find_largest_job(BAD_NODE, self.first_month, 20)
+        # In a month's first hour there is no usage yet, and a check alone would open that month.
+        self._checked_ms = self._end_ms if self._end_ms == self.day_ms(this_month, 1) else now_ms
+        clock = to_datetime(self._start_ms), (self._end_ms - self._start_ms) // HOUR_MS, seed
+        self.slurm = simulate_slurm(SlurmSpec(*clock, 2, _SCRAPE_SECONDS, SLURM_CLUSTER, job_length=_JOB_LENGTH))
+        training = FleetSpec(*clock, 2, _SCRAPE_SECONDS, 1, KUBERNETES_CLUSTER, job_length=_JOB_LENGTH)
+        self.training = simulate(replace(training, incidents=False, node_kinds=("h100", "a100")))
+        self.serving = simulate_serving(ServingSpec(*clock, _SCRAPE_SECONDS, 1, KUBERNETES_CLUSTER))
+        self.moved = self._find_job(BAD_NODE, self.first_month)
         """The job that is moved to another team once its month is closed."""
-        self.hurt = self._find_largest_job(BAD_NODE, self.last_month, 10)
+        self.hurt = self._find_job(BAD_NODE, self.last_month)
         """The job that has just begun when its node fails a certification."""
-        self.unowned = self._find_largest_job("gpu002", self.last_month, 20)
+        self.unowned = self._find_job("gpu002", self.last_month)
         """The job that stands for work outside the scheduler."""
 
     @staticmethod
@@ -61,14 +64,14 @@ class DemoSite:
         """Returns the time of one of the simulator's seconds."""
         return self._start_ms + (second or 0) * SECOND_MS
 
-    def _find_largest_job(self, node: str, month: str, day: int) -> Run:
-        """Returns the largest job that began on a node in the five days from one day, and ran to its end."""
-        start_ms = self.day_ms(month, day)
+    def _find_job(self, node: str, month: str) -> Run:
+        """Returns the largest job that began on a node in the middle of a month, and ran to its end."""
+        start_ms = self.day_ms(month, 8)
         candidates = (
             run
             for run in self.slurm.runs
             if run.state == "COMPLETED" and not run.request.array_id and {own.name for own, _ in run.cards} == {node}
-            if start_ms <= self.at_ms(run.start) < start_ms + 5 * DAY_MS
+            if start_ms <= self.at_ms(run.start) < start_ms + 14 * DAY_MS
         )
         return max(candidates, key=lambda run: len(run.cards) * ((run.end or 0) - (run.start or 0)))
 
@@ -89,33 +92,31 @@ class DemoSite:
     def write_samples(self) -> Iterator[tuple[Path, float]]:
         """Yields a file for each month and cluster, with the fraction of the work that precedes it.
 
-        The Slurm cluster's first month comes first, and each file is deleted before the next is written.
+        Each file is deleted before the next is written.
         """
-        training = FleetSpec(*self._clock, self._seed, 2, _SCRAPE_SECONDS, replicas=1, cluster="simulated-k8s")
-        clusters: tuple[SlurmCluster | Fleet | ServingCluster, ...] = (
-            self.slurm,
-            simulate(replace(training, incidents=False, node_kinds=("h100", "a100"))),
-            simulate_serving(ServingSpec(*self._clock, self._seed, _SCRAPE_SECONDS, 1, "simulated-llm")),
-        )
         months = list(times.months_over(self._start_ms, self._end_ms, _UTC))
-        for done, (month, cluster) in enumerate(product(months, clusters)):
-            path = self.folder / f"{cluster.spec.cluster}-{times.rfc3339(month[0])[:7]}.json"
-            write_api_reply(self._as_scraped(cluster.series(*month)), path)
-            yield path, done / (len(months) * len(clusters))
-            path.unlink()
+        for done, month in enumerate(months):
+            of_slurm = self._without_unowned_job(self.slurm.series(*month))
+            of_kubernetes = trimmed(chain(self.training.series(*month, METRICS), self.serving.series(*month, METRICS)))
+            for part, cluster, series in ((0, SLURM_CLUSTER, of_slurm), (1 / 3, KUBERNETES_CLUSTER, of_kubernetes)):
+                path = self.folder / f"{cluster}-{times.rfc3339(month[0])[:7]}.json"
+                write_api_reply(series, path)
+                yield path, (done + part) / len(months)
+                path.unlink()
 
-    def _as_scraped(self, series: Iterable[Series]) -> Iterator[Series]:
+    def write_health_checks(self) -> Path:
+        """Saves what each node's agent has just found. The last node has a warning, and the others are sound."""
+        nodes = [(SLURM_CLUSTER, node.name) for node in self.slurm.nodes]
+        nodes += [(KUBERNETES_CLUSTER, node.name) for node in (*self.training.world.nodes, *self.serving.story.nodes)]
+        series = (checked_series(*node, self._checked_ms, has_warning=node == nodes[-1]) for node in nodes)
+        write_api_reply(chain.from_iterable(series), path := self.folder / "simulated-health.json")
+        return path
+
+    def _without_unowned_job(self, series: Iterable[Series]) -> Iterator[Series]:
         """Plants the one break: a job's cards work, but it is in no record and no label names it."""
         unowned = str(self.unowned.request.raw_id)
         for one in series:
             if one.labels.get("hpc_job") == unowned:
                 yield replace(one, labels={name: value for name, value in one.labels.items() if name != "hpc_job"})
-            elif not _is_unused(one):
+            else:
                 yield one
-
-
-def _is_unused(one: Series) -> bool:
-    """Tells whether a series changes nothing that the demo shows, so that it would only make the demo slower."""
-    if one.labels["__name__"] == "kube_pod_status_phase":
-        return not one.values.any()
-    return one.labels["__name__"] in _UNUSED_METRICS or one.labels.get("resource") in ("cpu", "memory")

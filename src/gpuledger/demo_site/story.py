@@ -1,7 +1,8 @@
 """The demo's story, which is the same on any day.
 
 The month before last is closed, and one of its jobs was then moved to another team. Last month is ready to be closed.
-In it, H100s became cheaper, a node failed its certification while jobs ran on it, and someone worked outside Slurm.
+In it, H100s became cheaper, a policy was tried on idle notebooks, a node failed its certification while jobs ran on it,
+and someone worked outside Slurm.
 """
 
 from decimal import Decimal
@@ -15,8 +16,10 @@ from gpuledger.core.formatting import listed, money
 from gpuledger.core.period import Period
 from gpuledger.core.progress import Progress
 from gpuledger.core.times import HOUR_MS, to_datetime
+from gpuledger.demo_site.cases import stopped_notebooks
 from gpuledger.demo_site.certification import certify_simulated
 from gpuledger.demo_site.site import BAD_NODE, SLURM_CLUSTER, DemoSite
+from gpuledger.ledger.cases import save_case
 from gpuledger.model.results.usage import Report
 
 if TYPE_CHECKING:
@@ -29,13 +32,16 @@ _HOURS_TO_REPAIR = 13
 def tell_story(site: DemoSite, ledger: "Ledger", progress: Progress) -> Report:
     """Fills an empty ledger, and returns last month's chargeback with notes on what there is to see."""
     with acting_as("the demo"):
+        # The verdicts come first, since each would have all the usage after it metered again.
+        _certify(site, ledger)
         ledger.ingest(site.write_sacct())
         for path, done in site.write_samples():
             progress("Simulating and ingesting", done)
             ledger.ingest(path)
-            # The nodes are known now. A later verdict would have all the samples after it metered again.
-            if not done:
-                _certify(site, ledger)
+        ledger.ingest(site.write_health_checks())
+        with ledger._store.write() as transaction:
+            for case in stopped_notebooks(site, ledger._settings.policy[0]):
+                save_case(transaction, case)
         progress("Closing a month", 1)
         ledger.close(site.first_month)
         job = site.moved.request
@@ -68,4 +74,5 @@ def _note_refunds(ledger: "Ledger", month: Period) -> Finding:
     due = money(sum((row.due for row in proposed.rows if row.due), Decimal()), proposed.currency)
     teams = listed(sorted({row.team for row in proposed.rows}))
     message = f"{BAD_NODE} failed a certification while in use, so {due} is due to {teams}."
-    return Finding("simulated_fault", "info", BAD_NODE, message, "See `gpuledger certify credits`.")
+    remedy = f"See `gpuledger certify credits --month {month.month}`."
+    return Finding("simulated_fault", "info", BAD_NODE, message, remedy)

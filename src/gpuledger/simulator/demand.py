@@ -87,7 +87,7 @@ def _jobs(spec: FleetSpec, pattern: Jobs, nodes: int, rng: random.Random) -> Ite
     shapes = [shape for shape in pattern.shapes if shape[0] <= nodes]
     mean_slots = fmean(pods * slots for pods, slots in shapes)
     running = pattern.slots * nodes / mean_slots
-    mean_gap = fmean(pattern.minutes) * MINUTE / running
+    mean_gap = fmean(pattern.minutes) * spec.job_length * MINUTE / running
 
     # The fleet fills in the first minute, and a rush in the last hour leaves a queue at the end.
     arrivals = [(rng.randrange(1, MINUTE), shapes[index % len(shapes)]) for index in range(max(1, round(running)))]
@@ -101,7 +101,7 @@ def _jobs(spec: FleetSpec, pattern: Jobs, nodes: int, rng: random.Random) -> Ite
     for number, (created, shape) in enumerate(sorted(arrivals), start=101):
         failed = rng.random() < pattern.failure_ratio
         shortest, longest = pattern.minutes
-        minutes = rng.randint(shortest, (shortest + longest) // 2 if failed else longest)
+        minutes = rng.randint(shortest, (shortest + longest) // 2 if failed else longest) * spec.job_length
         owners = (Owner("Job", f"{pattern.name}-{number}"),)
         yield _job(pattern, owners, shape, created, minutes * MINUTE, "Failed" if failed else "Succeeded")
 

@@ -31,11 +31,12 @@ class FleetSpec:
     occupancy: bool = True
     incidents: bool = True
     node_kinds: tuple[NodeKind, ...] = ()
+    job_length: int = 1
 
     def __post_init__(self) -> None:
         problems = [
             f"{name} must be at least 1, not {getattr(self, name)}"
-            for name in ("hours", "nodes", "replicas")
+            for name in ("hours", "nodes", "replicas", "job_length")
             if getattr(self, name) < 1
         ]
         if self.start.utcoffset() != timedelta(0) or self.start.timestamp() % HOUR:

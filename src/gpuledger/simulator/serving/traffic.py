@@ -76,16 +76,21 @@ class _Balancer:
     """Sends each step's calls to one of the processes that are ready."""
 
     def __init__(self, spec: ServingSpec, processes: Sequence[Process], roles: tuple[str, ...]) -> None:
-        is_ready = np.zeros((len(processes), spec.clock.ticks * STEPS_IN_A_TICK), np.bool_)
-        for row, process in zip(is_ready, processes, strict=True):
-            row[step_at(spec, process.ready) : step_at(spec, process.end)] = process.role in roles
-        self.ready_count: Integers = is_ready.sum(axis=0)
-        self._ready_first = np.argsort(~is_ready, axis=0, kind="stable")
+        step_count = spec.clock.ticks * STEPS_IN_A_TICK
+        ready_steps = [
+            np.arange(step_at(spec, one.ready), min(step_at(spec, one.end), step_count) if one.role in roles else 0)
+            for one in processes
+        ]
+        steps, numbers = np.concatenate(ready_steps), np.arange(len(processes)).repeat(list(map(len, ready_steps)))
+        self.ready_count: Integers = np.bincount(steps, minlength=step_count)
+        # The processes that are ready in one step follow those of the step before.
+        self._ready = np.append(numbers[steps.argsort(kind="stable")], NOBODY)
+        self._first_of_step = self.ready_count.cumsum() - self.ready_count
 
     def choose(self, stream: int) -> Counts:
         steps = np.arange(len(self.ready_count))
         rank = (noise.uniform(stream, steps) * self.ready_count).astype(np.int64)
-        return np.where(self.ready_count > 0, self._ready_first[rank, steps], NOBODY).astype(np.int32)
+        return np.where(self.ready_count > 0, self._ready[self._first_of_step + rank], NOBODY).astype(np.int32)
 
 
 def _draw_calls(

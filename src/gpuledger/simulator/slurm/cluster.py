@@ -19,6 +19,7 @@ class SlurmSpec:
     scrape_seconds: int = 60
     cluster: str = "hpc"
     telemetry: bool = True
+    job_length: int = 1
     clock: FleetSpec = field(init=False, repr=False, compare=False)
     """A fleet spec with the same period and scrape interval and one Prometheus, which converts seconds to ticks."""
 

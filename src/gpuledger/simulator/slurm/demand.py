@@ -51,7 +51,7 @@ def build_requests(spec: SlurmSpec, nodes: tuple[Node, ...]) -> list[Request]:
         patterns = [pattern for pattern in PATTERNS if pattern.partition == partition and pattern.nodes <= size]
         weights = [pattern.weight for pattern in patterns]
         work = sum(h.weight * mean(h.gpus_per_node) * h.nodes * h.tasks * h.minutes * MINUTE for h in patterns)
-        gap = work / sum(weights) / (size * CARDS_PER_NODE * _LOAD_RATIO) or _CPU_JOB_EVERY_SECONDS
+        gap = (work / sum(weights) / (size * CARDS_PER_NODE * _LOAD_RATIO) or _CPU_JOB_EVERY_SECONDS) * spec.job_length
         second = rng.uniform(0, 10 * MINUTE)
         while second < spec.clock.seconds:
             drafts.append(_draw_request(spec, rng, rng.choices(patterns, weights)[0], int(second)))
@@ -71,7 +71,7 @@ def build_requests(spec: SlurmSpec, nodes: tuple[Node, ...]) -> list[Request]:
 
 
 def _draw_request(spec: SlurmSpec, rng: random.Random, pattern: WorkloadPattern, submitted: int) -> Request:
-    seconds = spec.clock.next_round(pattern.minutes * MINUTE * rng.uniform(0.3, 1.7))
+    seconds = spec.clock.next_round(pattern.minutes * spec.job_length * MINUTE * rng.uniform(0.3, 1.7))
     outcome = rng.choices(("COMPLETED", "FAILED", "TIMEOUT"), (17, 2, 1))[0]
     limit_seconds = seconds if outcome == "TIMEOUT" else (seconds // HOUR + 2) * HOUR
     # Some jobs are submitted with --begin.
