@@ -113,3 +113,18 @@ def test_a_repair_ends_the_faults_before_it(office):
     assert preview.confirm().headline == preview.confirm().headline == "Done: record the repair of n1"
     assert office.open("/hardware").headline == "No critical fault is known"
     assert logged(office) == [("ops", "repair")] and office.ledger.verify(deep=True).findings == []
+
+
+def test_a_refund_that_is_due_is_not_forgotten_at_the_close_or_after_it(office):
+    # The card fails after an hour of work in October, and the pod ends with it.
+    start, end = -3 * DAY, -3 * DAY + HOUR
+    recording = Recording().gpu(0, start, end, "nlp/bert").gpu(0, end, end + HOUR, util=0)
+    labels = {"UUID": "GPU-0", "Hostname": "n1", "gpu": "0"}
+    recording.series("DCGM_FI_DEV_XID_ERRORS", labels, lambda at: 79 * (at > end - 120), start, end + HOUR)
+    office.books.ingest(recording)
+    preview = office.open("/forms/close").submit(force="Its telemetry has a gap")
+    assert "Refunds of $2.00 for faulty hardware are due" in preview.text
+    preview.confirm()
+    assert "$2.00 is still due for work on faulty hardware in October 2026" in office.open("/admin").text
+    office.open("/forms/refunds", of="2026-10").submit().confirm()
+    assert "still due" not in office.open("/admin").text

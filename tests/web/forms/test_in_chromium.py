@@ -28,4 +28,6 @@ def test_a_double_click_still_shows_a_tokens_secret(office, browser):  # noqa: F
             clicks = "button => { button.click(); setTimeout(() => button.click()); }"
             page.get_by_role("button", name="Make the token").evaluate(clicks)
         assert page.inner_text("#secret").startswith("gpl_")
+        page.go_back()
+        assert page.inner_text("h1") == "Make a token"
     assert len(office.ledger.tokens()) == 4

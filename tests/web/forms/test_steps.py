@@ -48,6 +48,15 @@ def test_a_preview_that_is_out_of_date_posts_nothing(office):
     assert logged(office) == [("ops", "close")]
 
 
+def test_two_admins_who_answer_one_complaint_learn_of_each_other(office):
+    first, second = (office.open("/forms/credit").submit(**CREDIT | {"reason": words}) for words in ("Outage", "Down"))
+    first.confirm()
+    again = second.confirm()
+    assert "out-of-date" in again.content and "has a credit of $5.00 for that month already: Outage" in again.text
+    assert totals(office)["vision"] == "15.00"
+    assert "below zero" not in again.text and "below zero" in again.submit(step="preview", amount="16").text
+
+
 def test_new_usage_does_not_outdate_a_credit(office):
     preview = office.open("/forms/credit").submit(**CREDIT)
     office.books.ingest(job_table("late,vision,1,-80,-79"))
@@ -57,7 +66,10 @@ def test_new_usage_does_not_outdate_a_credit(office):
 def test_a_mistake_is_a_hint_beside_its_field_and_nothing_typed_is_lost(office):
     form = office.open("/forms/credit")
     for name, typed, words in (
-        *(("amount", text, "is not an amount of USD") for text in ("abc", "1,250", "5,00", "0", "0.001", "€5", "1e99")),
+        *(
+            ("amount", text, "is not an amount of USD")
+            for text in ("abc", "1,250", "1.250", "0", "0.001", "€5", "1e99")
+        ),
         ("team", "visoin", "Did you mean 'vision'?"),
         ("team", "<b>", "No team is called '<b>'."),
         ("reason", " ", "Fill this in."),
@@ -67,7 +79,7 @@ def test_a_mistake_is_a_hint_beside_its_field_and_nothing_typed_is_lost(office):
         page = form.submit(**CREDIT | {"reference": "T-1", name: typed})
         assert page.response.status_code == 200 and words in page.hints[name], page.hints
         assert page.values["reference"] == ["T-1"] and "gpuledger" not in page.hints[name]
-    for copied in ("$1,250.00", "1,250.00", " 1250 "):
+    for copied in ("$1,250.00", "1,250.00", " 1250 ", "1.250,00", "1 250 usd", "-$1250,0"):
         assert form.submit(**CREDIT | {"amount": copied}).headline == "Credit vision $1,250.00?"
     assert form.submit(**CREDIT).submit(step="edit").values["amount"] == ["5"]
     assert logged(office) == []

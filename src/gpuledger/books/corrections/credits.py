@@ -1,5 +1,6 @@
 """Adds a credit or a debit to a team's next open statement."""
 
+import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 
@@ -16,6 +17,7 @@ from gpuledger.core.formatting import money
 from gpuledger.core.money import minor_digits
 from gpuledger.ledger.store import Transaction
 from gpuledger.model.results.statements import PLATFORM, Credit
+from gpuledger.sources.tables.cells import is_number, reads_either_way, tidy
 
 _LARGEST_CREDIT = 10**15
 
@@ -71,7 +73,8 @@ def add_credit(
         _refuse_repeat(added, earlier)
     records.add_credit(added)
     conditions = "".join(f", for {key}={some_of(globs)}" for key, globs in added.usage.items())
-    log_text = f"{money(amount, settings.currency)} in {added.month}{conditions}: {reason}"
+    kind = "a debit of " if amount > 0 else ""
+    log_text = f"{kind}{money(amount, settings.currency)} in {added.month}{conditions}: {reason}"
     records.add_to_log(pricing.now_ms, user_name(), "credit", team, log_text)
     return added
 
@@ -81,9 +84,9 @@ def line_amount(given: object, debit: bool, currency: str) -> Decimal:
 
     Only `debit` raises a bill, so that a misread sign cannot do so.
     """
-    text, digits = str(given).strip(), minor_digits(currency)
+    text, digits = tidy(str(given)), minor_digits(currency)
     try:
-        amount = Decimal(text)
+        amount = Decimal(_plain_number(text, currency) if isinstance(given, str) else text)
     except InvalidOperation:
         amount = Decimal("NaN")
     if not amount.is_finite() or not 0 < amount.copy_abs() <= _LARGEST_CREDIT or amount != round(amount, digits):
@@ -92,6 +95,27 @@ def line_amount(given: object, debit: bool, currency: str) -> Decimal:
     if text.startswith("-" if debit else "+"):
         raise InputError(f"{text} could be meant either way. A credit lowers the bill; with --debit it raises it.")
     return as_money(int(abs(amount).scaleb(digits)) * (1 if debit else -1), digits)
+
+
+def _plain_number(text: str, currency: str) -> str:
+    """Takes the currency and the thousands separators out of an amount as people type it, such as 1.250,50 €."""
+    symbol = re.escape(money(Decimal(), currency).strip("0 "))
+    number = re.sub(rf"^[+-]?\s*(?:{symbol}|{currency})?\s*|\s*(?:{symbol}|{currency})$", "", text, flags=re.I)
+    if number.startswith(("+", "-")) or not is_number(number):
+        return text
+    if not reads_either_way(number):
+        # Only the last mark can be the decimal one, and only if it does not also stand between the thousands.
+        mark = next((one for one in reversed(number) if one in ".,"), "")
+        whole, fraction = number.split(mark) if mark and number.count(mark) == 1 else (number, "")
+        return re.sub("[., '\u2019]", "", whole) + (f".{fraction}" if fraction else "")
+    if "." in number and minor_digits(currency) == 3:
+        return number
+    thousands = re.sub("[.,]", "", number)
+    # A page shows a currency that has no decimals in this way.
+    if not minor_digits(currency) and text.lstrip("+-") == money(Decimal(thousands), currency):
+        return thousands
+    small = Decimal(number.replace(",", ".")).normalize()
+    raise InputError(f"{text!r} is not an amount of {currency} that is clear. Write {thousands} or {small:f}.")
 
 
 def _refuse_repeat(credit: Credit, earlier: list[Credit]) -> None:

@@ -1,12 +1,14 @@
 """The forms that close a month, and mail its statements."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from gpuledger.api import Ledger
 from gpuledger.core.errors import InputError
-from gpuledger.core.findings import counted
+from gpuledger.core.findings import Finding, counted
 from gpuledger.core.formatting import money
-from gpuledger.core.period import parse_month
+from gpuledger.core.period import Period, parse_month
 from gpuledger.model.results.receipts import Effect, Movement, fingerprint
 from gpuledger.model.results.statements import Statement, describe_difference
 from gpuledger.schedule.statement_mail import addresses_by_team
@@ -55,7 +57,7 @@ class Close(Form):
             statement.reconciliation.describe(statement.currency) if statement.reconciliation else None,
             f"It is closed although a check fails: {statement.forced_reason}" if statement.forced_reason else None,
         ]
-        doubts = [one for one in closing.findings if one.severity != "info"]
+        doubts = [*_refunds_due(ledger, statement), *(one for one in closing.findings if one.severity != "info")]
         return Effect(
             headline=f"Close {name} at {money(statement.total, statement.currency)}",
             terms=fingerprint(statement.lines, statement.forced_reason, [(one.code, one.subject) for one in doubts]),
@@ -107,6 +109,13 @@ class Mail(OutsideForm):
             causes = " ".join(one.message for one in mailing.findings if one.code != "no_address")
             raise InputError(f"Not all of the mail went out. {causes} Trying again sends only what is missing.")
         return replace(effect, findings=mailing.findings)
+
+
+def _refunds_due(ledger: Ledger, statement: Statement) -> Iterator[Finding]:
+    if due := sum(row.due for row in ledger.proposed_credits(Period(month=statement.month)).rows if row.due):
+        message = f"Refunds of {money(due, statement.currency)} for faulty hardware are due, and are not on it."
+        remedy = "Accept them first. Once the month is closed, they go on the next statement."
+        yield Finding("refunds_due", "warning", statement.month, message, remedy)
 
 
 def _describe_total(statement: Statement) -> str:

@@ -2,16 +2,18 @@
 
 import glob
 import re
+from collections.abc import Iterator, Sequence
 from datetime import date, timedelta
 from decimal import Decimal
 
 from gpuledger.api import Ledger
 from gpuledger.core.errors import InputError
-from gpuledger.core.findings import counted
+from gpuledger.core.findings import Finding, counted
 from gpuledger.core.formatting import money
 from gpuledger.core.period import Period
 from gpuledger.model.results.reassignments import ReassignResult, describe_change
 from gpuledger.model.results.receipts import Effect, Movement, fingerprint
+from gpuledger.model.results.statements import Credit
 from gpuledger.web.forms.form import (
     Draft,
     Field,
@@ -54,7 +56,7 @@ class GiveCredit(Form):
         logged, is_debit = len(ledger.log()), values["kind"] == "debit"
         credit = ledger.credit(
             values["team"],
-            _plain_amount(values["amount"], ledger._settings.currency),
+            values["amount"],
             reason=values["reason"],
             month=values["month"],
             debit=is_debit,
@@ -65,11 +67,17 @@ class GiveCredit(Form):
             raise FieldError("reference", f"This was posted already, as credit {credit.id}.")
         amount = money(abs(credit.amount), credit.currency)
         corrects = f", since {month_name(credit.corrects)} is closed" if credit.corrects else ""
+        with ledger._store.read() as snapshot:
+            of_team = (one for one in snapshot.records.credits() if one.team == credit.team and one.id != credit.id)
+            earlier = [one for one in of_team if (credit.corrects or credit.month) in (one.month, one.corrects)]
+        (movement,) = movements_of_credits(ledger, [(credit.month, credit.team, credit.amount)])
+        posted = credit.team, credit.amount, credit.currency, credit.month, credit.corrects, credit.usage
         return Effect(
             headline=f"{'Debit' if is_debit else 'Credit'} {credit.team} {amount}",
-            terms=fingerprint(credit.team, credit.amount, credit.currency, credit.month, credit.corrects, credit.usage),
+            terms=fingerprint(*posted, [one.id for one in earlier]),
             sentences=[f"It is on the statement of {month_name(credit.month)}{corrects}, as “{credit.reason}”."],
-            movements=movements_of_credits(ledger, [(credit.month, credit.team, credit.amount)]),
+            movements=[movement],
+            findings=list(_doubts_about_credit(credit, earlier, movement.after)),
         )
 
 
@@ -129,14 +137,15 @@ class UndoReassignment(Form):
         return _describe_reassignment(result, f"Take back the reassignment of {result.workload}")
 
 
-def _plain_amount(text: str, currency: str) -> str:
-    """Reads an amount that was copied from a page, such as $1,250.00. Any other text is left to the ledger to judge."""
-    if figure := re.search(r"[0-9][0-9,]*(\.[0-9]+)?", text):
-        amount = Decimal(figure[0].replace(",", ""))
-        # Without decimals or a symbol, 1,250 is one and a quarter to much of the world.
-        if text == money(amount, currency) or (figure[1] and text == f"{amount:,f}"):
-            return str(amount)
-    return text
+def _doubts_about_credit(credit: Credit, earlier: Sequence[Credit], total: Decimal | None) -> Iterator[Finding]:
+    """Warns of what the team was given already, since two admins may answer one complaint in different words."""
+    for one in earlier:
+        given = f"{'debit' if one.amount > 0 else 'credit'} of {money(abs(one.amount), one.currency)}"
+        message = f"{one.team} has a {given} for that month already: {one.reason}"
+        yield Finding("credited_already", "warning" if one.amount == credit.amount else "info", one.team, message, "")
+    if credit.amount < 0 and total is not None and total < 0:
+        message = f"The statement of {credit.team} falls below zero, so the team is owed money."
+        yield Finding("negative_statement", "warning", credit.team, message, "")
 
 
 def _chosen_days(values: Values) -> Period | None:
@@ -153,12 +162,12 @@ def _chosen_days(values: Values) -> Period | None:
 
 def _describe_reassignment(result: ReassignResult, headline: str) -> Effect:
     adjusted = dict.fromkeys((row.month, row.statement) for row in result.rows if row.statement != row.month)
-    place = " in ".join(filter(None, (result.namespace, result.cluster)))
+    place = " of ".join(filter(None, (result.namespace, result.cluster)))
     return Effect(
         headline=headline,
         terms=fingerprint(result.cluster, result.namespace, result.workload, result.runs, result.rows),
         sentences=[
-            f"This covers {counted(result.runs, 'run')} of {place}.",
+            f"This covers {counted(result.runs, 'run')} in {place}.",
             *(
                 f"{month_name(closed)} is closed, so its part is an adjustment on the statement of {month_name(later)}."
                 for closed, later in adjusted

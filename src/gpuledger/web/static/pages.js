@@ -68,6 +68,8 @@ for (const form of document.querySelectorAll("form[data-once]")) {
   form.addEventListener("submit", (event) => {
     if (event.timeStamp - sentAt < 10_000) event.preventDefault();
     else sentAt = event.timeStamp;
+    // Going back then opens the form, where the browser would show an error and offer to send the preview again.
+    history.replaceState(null, "", location.href);
   });
 }
 

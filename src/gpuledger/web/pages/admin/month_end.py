@@ -13,6 +13,7 @@ router = APIRouter()
 def month_end(request: Request, views: Scoped, soon: Soon) -> Response:
     views.require_fleet("The end of the month")
     month = views.month_to_close() or views.this_month
+    closed = [one.month for one in views.months() if one.status == "closed"]
     return show(
         request,
         views,
@@ -21,6 +22,7 @@ def month_end(request: Request, views: Scoped, soon: Soon) -> Response:
         month=month,
         statement=soon(lambda: views.statement(month)),
         refunds=soon(lambda: views.proposed_credits(Period(month=month))),
-        closed=[one.month for one in views.months() if one.status == "closed"],
+        closed=closed,
+        late_refunds=soon(lambda: views.proposed_credits(Period(month=closed[-1]))) if closed else None,
         reassignments=views.reassignments()[::-1],
     )
