@@ -24,7 +24,7 @@ def test_a_filter_and_a_team_hold_from_page_to_page(read):
     html = read("finance", f"/?month={CLOSED}&gpu_model=NVIDIA+H100+80GB+HBM3")
     assert text_of(html, "held") == "12.0"
     html = read("finance", link_in(html, "vision"))
-    for name in ("Statements", "Data health", "Usage", "Fleet"):
+    for name in ("Statements", "Health", "Usage", "Fleet"):
         html = read("finance", link_in(html, name))
         assert ("does not apply to this page" in html) == (name == "Statements")
     assert (text_of(html, "held"), [row[0] for row in rows_in(html, "teams")]) == ("8.0", ["vision"])
