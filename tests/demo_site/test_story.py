@@ -6,6 +6,7 @@ import pytest
 import gpuledger
 from gpuledger import Period
 from gpuledger.core import times
+from gpuledger.demo_site.cases import stopped_notebooks
 from gpuledger.demo_site.site import DemoSite
 
 DECEMBER = Period(month="2026-12")
@@ -49,9 +50,10 @@ def test_it_says_how_to_try_the_forms_on_its_own_ledger(demo):
     assert f"`gpuledger token create --admin --name you --ledger {demo.folder}`" in demo.advice
 
 
-@pytest.mark.parametrize("day", ["2027-01-31", "2027-03-01", "2028-02-29"])
-def test_the_storys_events_lie_within_their_months_on_any_day(tmp_path, day):
+@pytest.mark.parametrize("day", ["2027-01-31", "2027-02-09", "2027-03-01", "2028-02-29"])
+def test_the_storys_events_lie_within_their_months_on_any_day(demo, tmp_path, day):
     site = DemoSite(tmp_path, 1, times.to_ms(datetime.fromisoformat(day).replace(hour=13, tzinfo=UTC)))
     assert times.month_after(site.first_month) == site.last_month == times.month_after(day[:7], -1)
     for job, month in ((site.moved, site.first_month), (site.hurt, site.last_month), (site.unowned, site.last_month)):
         assert {times.rfc3339(site.at_ms(second))[:7] for second in (job.start, job.end + 86400)} == {month}
+    assert stopped_notebooks(site, demo.ledger._settings.policy[0])

@@ -4,27 +4,31 @@ They are over, and name no lever, so nothing that is done with the demo's ledger
 """
 
 from collections.abc import Iterator
+from itertools import islice
 
 from gpuledger.actions.protocols import Due
 from gpuledger.actions.records import new_case, with_step
 from gpuledger.core.formatting import duration
-from gpuledger.core.times import DAY_MS, SECOND_MS, rfc3339
+from gpuledger.core.times import SECOND_MS, rfc3339
 from gpuledger.demo_site.site import KUBERNETES_CLUSTER, DemoSite
 from gpuledger.model.cases import Case, Change, Member, Subject
 from gpuledger.model.settings.sections.actions import Policy
 from gpuledger.simulator.teams import Notebooks
 
-_TRIAL_DAYS = 7
+_MOST_CASES = 3
 
 
-def stopped_notebooks(site: DemoSite, policy: Policy) -> Iterator[Case]:
-    """Yields a case for each notebook that ended during the trial, after it had been idle for the policy's time."""
-    start_ms = site.day_ms(site.last_month, 1)
+def stopped_notebooks(site: DemoSite, policy: Policy) -> list[Case]:
+    """Returns cases for last month's first notebooks that ended after they had been idle for the policy's time."""
+    return list(islice(_find_cases(site, policy), _MOST_CASES))
+
+
+def _find_cases(site: DemoSite, policy: Policy) -> Iterator[Case]:
+    start_ms, last_ms = site.day_ms(site.last_month, 1), site.day_ms(site.last_month, 28)
     for pod in site.training.world.schedule.pods:
         end_ms = site.at_ms(pod.ended)
         idle_ms, warned_ms = end_ms - policy.act_after_ms, end_ms - policy.grace_ms
-        is_in_trial = start_ms <= idle_ms < start_ms + _TRIAL_DAYS * DAY_MS
-        if not is_in_trial or not isinstance(pod.submission.pattern, Notebooks):
+        if not start_ms <= idle_ms < last_ms or not isinstance(pod.submission.pattern, Notebooks):
             continue
         readings = site.training.series(idle_ms, end_ms, ["DCGM_FI_DEV_GPU_UTIL"])
         if any(one.values.any() for one in readings if pod.name in one.labels.values()):
