@@ -58,6 +58,7 @@ COMMANDS = {
     "move": "postgresql://127.0.0.1:{port}/none --files out",
     "token create": "--admin",
     "token revoke": "dashboard",
+    "certify controller": "--namespace burn-in",
     "certify run": "plan.toml",
 }
 # They take --ledger as every command does, and open none; or refuse any that is a folder.

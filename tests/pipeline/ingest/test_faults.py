@@ -104,7 +104,7 @@ def test_faults_that_pass_are_retried(spoilers, small, undisturbed, tmp_path):
     waiting, asked = list(spoilers), Counter()
 
     def answer(request):
-        asked[key := str(request.form)] += 1
+        asked[key := f"{request.path} {request.form}"] += 1
         good = forward(small, request)
         return waiting.pop()(good) if waiting and asked[key] == 1 and in_second_window(request) else good
 
@@ -202,5 +202,6 @@ def test_every_query_asks_for_whole_raw_data(query_string, dedup, small, tmp_pat
     with stand_in(lambda request: forward(small, request)) as proxy:
         read(tmp_path, proxy.url + query_string)
     names = ("partial_response", "max_source_resolution", "dedup", "deny_partial_response", "nocache")
-    sent = {tuple(request.form.get(name) for name in names) for request in proxy.requests}
+    queries = [request for request in proxy.requests if "/status/" not in request.path]
+    sent = {tuple(request.form.get(name) for name in names) for request in queries}
     assert sent == {("false", "0s", dedup, "1", "1")}
