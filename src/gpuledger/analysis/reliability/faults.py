@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuledger.analysis.reliability.evidence import NodeEvidence
 from gpuledger.analysis.reliability.holders import Place
-from gpuledger.analysis.reliability.sightings import Sightings, Symptom, find_sightings
+from gpuledger.analysis.reliability.observations import Observations, Symptom, find_observations
 from gpuledger.analysis.reliability.work import find_first_work
 from gpuledger.core import times
 from gpuledger.core.times import FOREVER_MS, HOUR_MS, MINUTE_MS, Interval
@@ -55,9 +55,9 @@ class RepairRecord(NamedTuple):
 def find_faults(snapshot: Snapshot, nodes: Sequence[NodeEvidence], settings: Settings, at_ms: int) -> list[FoundFault]:
     """Returns the faults of some nodes, oldest first. The nodes' evidence must have been read up to `at_ms`."""
     histories = [
-        _History(node, symptom, sightings, at_ms)
+        _History(node, symptom, observations, at_ms)
         for node in nodes
-        for symptom, sightings in find_sightings(node).items()
+        for symptom, observations in find_observations(node).items()
     ]
     worked = find_first_work(snapshot, [place for one in histories for place in one.places()], settings)
     faults = [fault for history in histories for fault in history.faults(worked)]
@@ -101,16 +101,16 @@ def _failed_certifications(node: NodeEvidence) -> Iterator[FoundFault]:
 
 
 class _History:
-    """The sightings of one symptom on one node, which make one fault for each time that it came back."""
+    """The observations of one symptom on one node, which make one fault for each time that it came back."""
 
-    def __init__(self, node: NodeEvidence, symptom: Symptom, sightings: Sightings, at_ms: int) -> None:
-        self._node, self._symptom, self._sightings, self._at_ms = node, symptom, sightings, at_ms
+    def __init__(self, node: NodeEvidence, symptom: Symptom, observations: Observations, at_ms: int) -> None:
+        self._node, self._symptom, self._observations, self._at_ms = node, symptom, observations, at_ms
         self._areas = areas_of_fault(symptom.check, symptom.code)
-        self._shown = times.union((first_ms, last_ms + 1) for first_ms, last_ms in sightings.shown)
+        self._shown = times.union((first_ms, last_ms + 1) for first_ms, last_ms in observations.shown)
         endings = sorted(self._endings(), reverse=True)
         self._bursts: list[tuple[int, int, tuple[int, Ending | None]]] = []
-        """Each unbroken run of sightings, with the first thing after it that ends a fault, other than work."""
-        for first_ms, last_ms in sorted(sightings.seen):
+        """Each unbroken run of observations, with the first thing after it that ends a fault, other than work."""
+        for first_ms, last_ms in sorted(observations.seen):
             # Two sources see one event at slightly different times. A state lasts through any silence.
             slack_ms = SPAN_GAP_MS if symptom.is_event else FOREVER_MS
             if self._bursts and first_ms <= min(self._bursts[-1][1] + slack_ms, self._bursts[-1][2][0]):
@@ -122,9 +122,9 @@ class _History:
             self._bursts.append((first_ms, last_ms, ending))
 
     def _endings(self) -> Iterator[tuple[int, int, Ending]]:
-        """Yields each event that ends the fault, as its time, the latest sighting that it overrules, and its kind."""
+        """Yields each event that ends the fault: its time, the latest observation that it overrules, and its kind."""
         node, gpu = self._node, self._symptom.gpu
-        yield from ((at_ms, at_ms - 1, why) for at_ms, why in self._sightings.endings)
+        yield from ((at_ms, at_ms - 1, why) for at_ms, why in self._observations.endings)
         yield from ((one.at_ms, one.at_ms, "repair") for one in repairs_of(node, self._at_ms) if one.gpu in ("", gpu))
         for verdict in node.spans("verdict"):
             if verdict.get("passed") == "1" and covers(areas_in(verdict), self._areas):
@@ -166,7 +166,7 @@ class _History:
     def _is_published(self, start_ms: int, end_ms: int) -> bool:
         """Tells whether the agent still gave the fault as its verdict, which work on the card does not overrule."""
         return bool(
-            times.within([(first, last + 1) for first, last in self._sightings.published], [(start_ms, end_ms)])
+            times.within([(first, last + 1) for first, last in self._observations.published], [(start_ms, end_ms)])
         )
 
     def _fault(self, start_ms: int, seen_ms: int, ending: tuple[int, Ending | None], bad: list[Interval]) -> FoundFault:
@@ -177,8 +177,8 @@ class _History:
             node=self._node,
             symptom=self._symptom,
             cause=self._symptom.cause,
-            action=self._sightings.action,
-            source=self._sightings.source,
+            action=self._observations.action,
+            source=self._observations.source,
             areas=self._areas,
             start_ms=start_ms,
             last_seen_ms=max(seen_ms, shown_ms),

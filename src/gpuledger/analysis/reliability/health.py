@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gpuledger.analysis.reliability.evidence import NodeEvidence, read_evidence
 from gpuledger.analysis.reliability.faults import CERTIFICATION, FoundFault, find_faults, repairs_of
-from gpuledger.analysis.reliability.sightings import new_errors
+from gpuledger.analysis.reliability.observations import new_errors
 from gpuledger.core import times
 from gpuledger.core.findings import Finding, counted, some_of
 from gpuledger.core.hostlist import short_name

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuledger.analysis.reliability.evidence import NodeEvidence
 from gpuledger.analysis.reliability.faults import repairs_of
-from gpuledger.analysis.reliability.sightings import new_errors
+from gpuledger.analysis.reliability.observations import new_errors
 from gpuledger.core import times
 from gpuledger.core.findings import counted, some_of
 from gpuledger.core.formatting import number

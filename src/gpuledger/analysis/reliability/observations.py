@@ -1,4 +1,4 @@
-"""Reads a node's evidence as sightings of faults, and as the events that can end those faults."""
+"""Reads a node's evidence as observations of faults, and as the events that can end those faults."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -48,7 +48,7 @@ class Symptom(NamedTuple):
 
 
 @dataclass
-class Sightings:
+class Observations:
     """All that the sources say of one symptom. Each pair of times is a first and a last instant."""
 
     source: FaultSource
@@ -63,8 +63,8 @@ class Sightings:
     """When a source found it gone."""
 
 
-def find_sightings(node: NodeEvidence) -> dict[Symptom, Sightings]:
-    found: dict[Symptom, Sightings] = {}
+def find_observations(node: NodeEvidence) -> dict[Symptom, Observations]:
+    found: dict[Symptom, Observations] = {}
     _add_verdicts(node, found)
     _add_gauges(node, found)
     for uuid, card in node.cards.items():
@@ -88,12 +88,12 @@ def _was_read_between(card: CardEvidence, after_ms: int, before_ms: int) -> bool
     return before_ms - after_ms > card.gap_ms and bool(times.within([(after_ms + 1, before_ms)], card.seen))
 
 
-def _add_verdicts(node: NodeEvidence, found: dict[Symptom, Sightings]) -> None:
+def _add_verdicts(node: NodeEvidence, found: dict[Symptom, Observations]) -> None:
     """Adds the agent's faults. One is cleared when its check next runs without reporting it."""
     for span in node.spans("fault"):
         gpu = span.get("gpu")
         symptom = Symptom(gpu, span.get("check"), span.get("code"), span.get("status"), "" if gpu else span.get("part"))
-        own, published = found.setdefault(symptom, Sightings("agent", span.get("action"))), _edges(span)
+        own, published = found.setdefault(symptom, Observations("agent", span.get("action"))), _edges(span)
         # A node's clock may be ahead of the one that stamps its samples.
         at_ms = min(int(span.get("at_ms") or 0), span.first_ms)
         own.seen.append((at_ms, at_ms) if at_ms else published)
@@ -104,13 +104,13 @@ def _add_verdicts(node: NodeEvidence, found: dict[Symptom, Sightings]) -> None:
         own.endings += _cleared(own.published, [one for one in runs if one.get("status") != Status.UNKNOWN])
 
 
-def _add_gauges(node: NodeEvidence, found: dict[Symptom, Sightings]) -> None:
+def _add_gauges(node: NodeEvidence, found: dict[Symptom, Observations]) -> None:
     raised: dict[Symptom, list[Interval]] = {}
     for span in node.spans("gauge"):
         if span.get("status") != Status.OK and (gauge := _GAUGE_OF_CODE.get(span.get("code"))):
             raised.setdefault(Symptom(span.get("gpu"), gauge.check, gauge.code, gauge.status), []).append(_edges(span))
     for symptom, during in raised.items():
-        own = found.setdefault(symptom, Sightings("exporter", _GAUGE_OF_CODE[symptom.code].action))
+        own = found.setdefault(symptom, Observations("exporter", _GAUGE_OF_CODE[symptom.code].action))
         own.seen += during
         own.shown += during
         is_ok = symptom.gpu, symptom.code, Status.OK
@@ -134,14 +134,14 @@ def _cleared(shown: list[Interval], runs: list[Span]) -> Iterator[tuple[int, End
             yield run.first_ms if run.first_ms > last_ms else next_ms, "cleared"
 
 
-def _add_xids(uuid: str, card: CardEvidence, found: dict[Symptom, Sightings]) -> None:
+def _add_xids(uuid: str, card: CardEvidence, found: dict[Symptom, Observations]) -> None:
     fatal: dict[int, list[Span]] = {}
     for span in (one for one in new_errors(card) if int(one.get("code")) in FATAL_XIDS):
         fatal.setdefault(int(span.get("code")), []).append(span)
     for code, errors in fatal.items():
         has_events = any(span.fact == "xid_event" for span in errors)
-        sightings = Sightings("agent" if has_events else "exporter", classify_xid(code).action)
-        own = found.setdefault(Symptom(uuid, Check.XID, f"xid_{code}", Status.CRITICAL), sightings)
+        observations = Observations("agent" if has_events else "exporter", classify_xid(code).action)
+        own = found.setdefault(Symptom(uuid, Check.XID, f"xid_{code}", Status.CRITICAL), observations)
         own.seen += (_edges(span) if span.fact == "xid_event" else (span.first_ms, span.first_ms) for span in errors)
         spans = [span for span in card.errors if span.detail == errors[0].detail]
         own.shown += map(_edges, spans)
@@ -156,7 +156,7 @@ def _restarts(card: CardEvidence, showing: list[Interval]) -> Iterator[tuple[int
     return ((back_ms, "restarted") for back_ms, _ in times.without(returns, with_code))
 
 
-def _add_silences(node: NodeEvidence, found: dict[Symptom, Sightings]) -> None:
+def _add_silences(node: NodeEvidence, found: dict[Symptom, Observations]) -> None:
     """Adds the cards that fell silent while others of their model went on, where nothing better explains it.
 
     That is only a warning. A sound card falls silent too when it is repartitioned, passed through to a virtual machine,
@@ -177,7 +177,7 @@ def _add_silences(node: NodeEvidence, found: dict[Symptom, Sightings]) -> None:
             if is_explained or sum(end - start for start, end in missed) < _LOST_AFTER_MS:
                 continue
             symptom = Symptom(uuid, Check.GPU_LOST, NO_READINGS, Status.WARNING)
-            own = found.setdefault(symptom, Sightings("exporter", Action.INSPECT))
+            own = found.setdefault(symptom, Observations("exporter", Action.INSPECT))
             # The silence begins just after the last reading, or when the node comes back without the card.
             lost_ms = missed[0][0] - (missed[0][0] == start_ms)
             own.seen.append((lost_ms, lost_ms))

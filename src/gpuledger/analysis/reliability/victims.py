@@ -21,8 +21,8 @@ from gpuledger.analysis.reliability.holders import (
     read_card_hours,
     read_stints,
 )
+from gpuledger.analysis.reliability.observations import NO_READINGS, new_errors
 from gpuledger.analysis.reliability.outages import NOT_READY, times_lost
-from gpuledger.analysis.reliability.sightings import NO_READINGS, new_errors
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core import hostlist, times
 from gpuledger.core.times import FOREVER_MS, HOUR_MS, MINUTE_MS, Interval
