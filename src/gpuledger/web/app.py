@@ -14,13 +14,14 @@ from starlette.responses import FileResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from gpuledger.core.errors import GpuLedgerError
-from gpuledger.web import actions, hardware, openapi, pages, routes
+from gpuledger.web import openapi, pages
 from gpuledger.web.auth import sign_in
 from gpuledger.web.auth.middleware import AccessMiddleware
 from gpuledger.web.background import BackgroundTasks
 from gpuledger.web.dependencies import Scoped, refuse_unknown_parameters
 from gpuledger.web.forms import routes as forms
 from gpuledger.web.responses import as_json, respond_to_error
+from gpuledger.web.routes import actions, decisions, hardware, reading
 from gpuledger.web.state import AppState
 
 # Each request that waits for a query holds a thread.
@@ -43,7 +44,8 @@ def create_app(app_state: AppState, *, prefix: str = "", host: str = "localhost"
         openapi_url=None, lifespan=lifespan, redirect_slashes=False, dependencies=[Depends(refuse_unknown_parameters)]
     )
     app.state.app_state, app.state.document = app_state, cache(lambda: openapi.build_document(app, prefix))
-    for router in (_probes, routes.router, actions.router, hardware.router, sign_in.router, pages.router, forms.router):
+    of_api = (reading.router, decisions.router, actions.router, hardware.router)
+    for router in (_probes, *of_api, sign_in.router, pages.router, forms.router):
         app.include_router(router)
     static = StaticFiles(directory=Path(__file__).with_name("static"), check_dir=False)
     app.mount("/static", static)

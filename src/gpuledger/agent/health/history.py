@@ -90,7 +90,7 @@ class History:
                 fault = replace(fault, first_ms=fault.last_ms)
             key = _key(fault)
             if (before := standing.get(key) or earlier.get(key)) and before.job == fault.job:
-                # An event keeps the evidence of its first sighting, and any other fault has that of its latest.
+                # An event keeps the evidence of its first observation, and any other fault has that of its latest.
                 last_ms = max(before.last_ms, fault.last_ms)
                 fault = replace(before if fault.is_event else fault, first_ms=before.first_ms, last_ms=last_ms)
             standing[key] = _escalated(fault)
@@ -109,7 +109,7 @@ class History:
 
 
 def _key(fault: Fault) -> tuple[str, str | None, Status | None]:
-    """Returns what makes two sightings the same fault. One code can be logged both as fatal and as not."""
+    """Returns what makes two observations the same fault. One code can be logged both as fatal and as not."""
     return fault.cause, fault.part or fault.gpu_uuid, fault.status if fault.is_event else None
 
 

@@ -19,7 +19,7 @@ from gpuledger.web.dependencies import ChosenPeriod, Scoped, require_csrf
 from gpuledger.web.openapi import describe_list, describe_responses
 from gpuledger.web.pages.rendering import render
 from gpuledger.web.responses import as_json
-from gpuledger.web.routes import Where
+from gpuledger.web.routes.parameters import Where
 from gpuledger.web.state import AppState
 from gpuledger.web.tables.lists import Listed, Paged
 

@@ -14,7 +14,7 @@ from gpuledger.web import limits
 from gpuledger.web.dependencies import ChosenPeriod, Scoped, require_csrf
 from gpuledger.web.openapi import describe_list, describe_responses
 from gpuledger.web.responses import as_json
-from gpuledger.web.routes import Where
+from gpuledger.web.routes.parameters import Where
 from gpuledger.web.tables.lists import Listed
 
 router = APIRouter(prefix="/api/v1", generate_unique_id_function=lambda route: route.name)
