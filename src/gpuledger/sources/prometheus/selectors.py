@@ -4,10 +4,8 @@ Text from users and from labels stays text inside a selector. This module holds 
 does not use promql-parser, which refuses selectors that Prometheus takes, such as {a=~`\d+`} and {a=~"[\\w-.]+"}.
 """
 
-import ast
 import json
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -20,6 +18,7 @@ _MATCHER = re.compile(
     rf"""(?:(?P<string>{_STRING})|(?P<bare>[^\s,"'`{{}}]+))\s*(?:,|$)""",
     re.ASCII,
 )
+_STRING_ESCAPE = re.compile(r"""\\(?:[xuU][0-9a-fA-F]*|[0-3][0-7]{0,2}|[abfnrtv\\'"])""")
 _ESCAPES = str.maketrans({character: "\\" + character for character in r"\.+*?()|[]{}^$"})
 _NAME_CHARACTERS = "0123456789abcdefghijklmnopqrstuvwxyz"
 # Four bits of each of a label's last three characters.
@@ -71,12 +70,8 @@ def _unquote(string: str) -> str:
     """Returns the text of a string of PromQL. A label's name has quotes only if it has unusual characters."""
     if not string.startswith(("'", '"')):
         return string.strip("`")
-    try:
-        # Go's escapes in a quoted string are the same as Python's.
-        with warnings.catch_warnings(action="ignore"):
-            return str(ast.literal_eval(string))
-    except SyntaxError:
-        raise ValueError("not a quoted string") from None
+    # Go's escapes are the same as Python's. `ast.literal_eval` would do, but fails when several threads call it.
+    return _STRING_ESCAPE.sub(lambda escape: escape[0].encode().decode("unicode_escape"), string[1:-1])
 
 
 def _split_matchers(body: str, allow_bare_values: bool) -> tuple[str, ...]:
