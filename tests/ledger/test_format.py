@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import gpuledger
 from gpuledger.cli import app
 from gpuledger.ledger import tokens
+from gpuledger.ledger.catalog.expiry import LABEL_FACTS_FILE
 from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.storage import parquet
 from gpuledger.model.usage import KEY_COLUMNS, USAGE_COLUMNS
@@ -94,6 +95,12 @@ def test_format_1_has_every_kind_of_file():
         kinds = set(catalog.execute("SELECT kind, path LIKE '%.compacted%' FROM files"))
     both = (FileKind.READINGS, FileKind.FACTS, FileKind.RUNS, FileKind.USAGE)
     assert kinds == {("jobs", 0), ("rollups", 0), *((kind, is_compacted) for kind in both for is_compacted in (0, 1))}
+
+
+def test_the_label_facts_of_format_1_are_found_by_their_stored_name():
+    with closing(sqlite3.connect(f"{(FORMAT_1 / 'catalog.sqlite').as_uri()}?immutable=1", uri=True)) as catalog:
+        kinds = catalog.execute("SELECT DISTINCT kind FROM files WHERE fingerprint = ?", [LABEL_FACTS_FILE]).fetchall()
+    assert kinds == [(FileKind.FACTS,)]
 
 
 def test_format_1_can_be_checked_rebuilt_changed_and_backed_up(ledger, tmp_path):

@@ -5,9 +5,9 @@ from gpuledger.ledger.catalog.files import FileEntry, FileKind
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.usage import Unsettled
 
-# This is the fingerprint of a file of facts that keeps what the labels of dropped samples said. "observations" is the
+# This is the fingerprint of a file of facts that keeps what the labels of dropped samples said. "sightings" is the
 # stored name for label facts.
-LABEL_FACTS_FILE = "observations"
+LABEL_FACTS_FILE = "sightings"
 # This is the fingerprint of an empty file of counters, which stands for those that were dropped.
 DROPPED_FILE = "dropped"
 # Under any settings, metering an hour needs no sample from further away than this.
