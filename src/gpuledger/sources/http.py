@@ -12,7 +12,6 @@ import weakref
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus
 
@@ -23,6 +22,7 @@ import tenacity
 from gpuledger import __version__
 from gpuledger.core.connection import Connection
 from gpuledger.core.errors import InputError, SourceError
+from gpuledger.core.retry_after import parse_retry_after_seconds
 from gpuledger.sources.credentials import cloud_auth_for, headers_for, is_loopback, tls_context_for
 from gpuledger.sources.prometheus.replies import Incomplete
 
@@ -314,7 +314,10 @@ class HttpClient:
             return SourceError(f"{answered}. Check --selector, and the names under [telemetry] in the settings.")
         # 422 is any failure while a query runs, such as a store that does not answer.
         if status in _TRANSIENT_STATUSES or (status == 422 and api_error):
-            return _Transient(f"{answered}. Try again when it has recovered.", _asked_wait_seconds(response.headers))
+            asked_seconds = parse_retry_after_seconds(response.headers.get("retry-after", ""))
+            return _Transient(
+                f"{answered}. Try again when it has recovered.", min(asked_seconds, _LONGEST_WAIT_SECONDS)
+            )
         if "HTTP request to an HTTPS server" in server_message:
             return SourceError(f"{answered}. Write its address with https://.")
         return Refused(f"{answered}. {_CHECK_THE_ADDRESS}")
@@ -348,15 +351,6 @@ def _limit_error(server_message: str, answered: str) -> TooLarge | None:
         if words.search(server_message):
             return kind(f"{answered}.")
     return None
-
-
-def _asked_wait_seconds(headers: Mapping[str, str]) -> float:
-    """Returns the wait that Retry-After asks for, as a number of seconds or as a date."""
-    asked = headers.get("retry-after", "")
-    with contextlib.suppress(ValueError, OverflowError):
-        seconds = float(asked) if asked.isdecimal() else parsedate_to_datetime(asked).timestamp() - time.time()
-        return min(seconds, _LONGEST_WAIT_SECONDS)
-    return 0.0
 
 
 def _api_error(body: bytes) -> str | None:

@@ -9,9 +9,7 @@ import gzip
 import os
 import re
 import ssl
-import time
 import urllib.request
-from email.utils import parsedate_to_datetime
 from http.client import HTTPException
 from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
@@ -19,6 +17,7 @@ from urllib.parse import unquote, urlsplit
 from gpuledger.agent.sinks import values
 from gpuledger.agent.sinks.outbox import Refused, Unavailable
 from gpuledger.core.errors import InputError
+from gpuledger.core.retry_after import parse_retry_after_seconds
 
 _DEFAULT_TIMEOUT_SECONDS = 10
 # The standard counts the time-out in milliseconds, and GCM and the Python SDK in seconds.
@@ -33,14 +32,6 @@ def pairs_in(variable: str) -> dict[str, str]:
     if not all(key.strip() and equals for key, equals, _ in pairs):
         raise InputError(f"{variable} is not a list of pairs. Write it as key=value,key=value.")
     return {key.strip(): unquote(value.strip()) for key, _, value in pairs}
-
-
-def _retry_after_seconds(header: str) -> float:
-    """Returns how long a Retry-After header asks us to wait. It holds either seconds or a date."""
-    try:
-        return float(header) if header.strip().isdecimal() else parsedate_to_datetime(header).timestamp() - time.time()
-    except (ValueError, OverflowError):
-        return 0
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -82,7 +73,7 @@ class Exporter:
             error.close()
             cause = f"{self._shown} answered {error.code}."
             if error.code in _WORTH_RETRYING:
-                wait_seconds = _retry_after_seconds(error.headers.get("Retry-After", ""))
+                wait_seconds = parse_retry_after_seconds(error.headers.get("Retry-After", ""))
                 raise Unavailable(f"{cause} Check that server.", wait_seconds) from None
             if error.code >= 500 or error.code in (401, 403, 408):
                 raise Refused(f"{cause} Check that server, and {self._variable('HEADERS')}.") from None
