@@ -5,42 +5,29 @@ import signal
 import sys
 from pathlib import Path
 
-from benchmarks import (
-    act,
-    against,
-    agent,
-    answers,
-    beside_ingest,
-    books,
-    capacity,
+from benchmarks import against
+from benchmarks.fleets.datasets import FULL_NODES, Dataset, datasets
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.cache import served
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.progress import say
+from benchmarks.harness.table import markdown
+from benchmarks.ingests import (
     cpu_pods,
-    doctor,
-    health,
     inference,
     ingest,
-    inventory,
-    isolation,
     job_table,
     kubernetes,
     memory,
-    month,
-    panels,
-    reconcile,
     replay,
-    report,
     sacct,
     scale,
-    service,
     storage,
-    waste,
     workers,
 )
-from benchmarks.bench import Bench
-from benchmarks.cache import served
-from benchmarks.datasets import FULL_NODES, Dataset, datasets
-from benchmarks.errors import BenchmarkError
-from benchmarks.progress import say
-from benchmarks.table import markdown
+from benchmarks.operations import agent, doctor, health, isolation, panels
+from benchmarks.pages import beside_ingest, service
+from benchmarks.queries import act, answers, books, inventory, month, reconcile, report
 
 BENCHMARKS = {
     "ingest": ingest,
@@ -59,8 +46,6 @@ BENCHMARKS = {
     "kubernetes": kubernetes,
     "books": books,
     "reconcile": reconcile,
-    "capacity": capacity,
-    "waste": waste,
     "act": act,
     "inference": inference,
     "service": service,

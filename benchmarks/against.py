@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.bench import Bench
-from benchmarks.cache import CACHE, served
-from benchmarks.commands import GPULEDGER, Cost, run_on
-from benchmarks.errors import BenchmarkError
-from benchmarks.large_fleet import jobs_of, sacct_lines
-from benchmarks.large_ledger import MONTH, MONTH_DAYS, SETTINGS
-from benchmarks.table import Row, at_most, ratio, seconds
+from benchmarks.fleets.large_fleet import jobs_of, sacct_lines
+from benchmarks.fleets.large_ledger import MONTH, MONTH_DAYS, SETTINGS
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.cache import CACHE, served
+from benchmarks.harness.commands import GPULEDGER, Cost, run_on
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.table import Row, at_most, ratio, seconds
 
 TITLE = "this build and the one that --against names"
 _MOST_RATIO = 1.1

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from pyarrow import csv
 
-from benchmarks.forecast import hourly_demand
+from benchmarks.queries.forecast import hourly_demand
 from gpuledger.analysis.capacity.forecast import WEEK, project
 from tests.analysis.capacity.fleets import inventory, plan, table_of
 from tests.scenario import MINUTE

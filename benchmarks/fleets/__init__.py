@@ -1,0 +1,1 @@
+"""The generated fleets and ledgers that the benchmarks read."""

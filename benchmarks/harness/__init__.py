@@ -1,0 +1,1 @@
+"""What all benchmarks use to run, check and print."""

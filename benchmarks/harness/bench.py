@@ -1,0 +1,37 @@
+"""What the benchmarks of one run share."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.fleets.datasets import Dataset
+from benchmarks.harness.cache import served
+from benchmarks.harness.commands import IngestRun, checked_ingest
+from benchmarks.harness.progress import say
+
+
+@dataclass
+class Bench:
+    datasets: dict[str, Dataset]
+    repeat: int
+    against: Path | None = None
+    """The command of another build, to compare with."""
+    ingests: list[IngestRun] = field(default_factory=list)
+    """Those of the ingest data so far, for the benchmarks that quote their size."""
+
+    def interleaved(self, tasks: Mapping[str, Callable[[], Any]]) -> Iterable[list[Any]]:
+        """Each task's results. Every other round is backwards, so that a drifting machine favours no task."""
+        results: dict[str, list[Any]] = {name: [] for name in tasks}
+        for number in range(self.repeat):
+            for name in list(tasks)[:: -1 if number % 2 else 1]:
+                say(f"Round {number + 1} of {self.repeat}: {name}")
+                results[name].append(tasks[name]())
+        return results.values()
+
+    def some_ingests(self) -> list[IngestRun]:
+        if not self.ingests:
+            with served(dataset := self.datasets["ingest"]) as server:
+                say("One ingest, for its size")
+                self.ingests.append(checked_ingest(server.url, dataset))
+        return self.ingests

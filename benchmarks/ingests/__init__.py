@@ -1,0 +1,1 @@
+"""Benchmarks of reading and storing evidence."""

@@ -1,0 +1,1 @@
+"""Benchmarks of the questions that a ledger answers."""

@@ -1,0 +1,58 @@
+"""A month's report by team, against the PromQL range query that a dashboard would send."""
+
+import time
+from statistics import median
+
+from benchmarks.fleets.datasets import Dataset
+from benchmarks.harness.baselines import Panel, gpu_hours_panel
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.cache import served
+from benchmarks.harness.checks import by_team, period_of, require_close
+from benchmarks.harness.commands import fresh_ledger, run
+from benchmarks.harness.progress import say
+from benchmarks.harness.table import Row, ratio, seconds
+from gpuledger import Ledger
+
+_TIMES_FASTER = 100
+_RATE = "3.50"
+# One call is so short that a hiccup would decide it.
+_CALLS_A_ROUND = 5
+
+
+def measure(bench: Bench) -> list[Row]:
+    dataset = bench.datasets["report"]
+    with served(dataset) as server, fresh_ledger() as ledger:
+        say("Ingesting the month")
+        run(ledger, dataset.period(), "ingest", server.url)
+        _report_seconds(ledger, dataset)  # Untimed, to warm the process.
+        panels, calls, commands = bench.interleaved(
+            {
+                "PromQL": lambda: gpu_hours_panel(server.url, dataset),
+                "Ledger.report": lambda: median(_report_seconds(ledger, dataset) for _ in range(_CALLS_A_ROUND)),
+                "gpuledger report": lambda: run(ledger, dataset.period(), "report", "--by", "team", "--rate", _RATE),
+            }
+        )
+        _require_same_answer(server.url, ledger, dataset, panels[0])
+    promql = [panel.seconds for panel in panels]
+    faster = ratio(promql, calls)
+    return [
+        Row("PromQL range query", seconds(promql)),
+        Row("`Ledger.report`, in a warm process", seconds(calls)),
+        Row("The whole `gpuledger report` command", seconds([command.seconds for command in commands])),
+        Row("PromQL / `Ledger.report`", f"{faster:.1f}x", f"at least {_TIMES_FASTER}x", faster >= _TIMES_FASTER),
+    ]
+
+
+def _report_seconds(ledger: Ledger, dataset: Dataset) -> float:
+    started = time.perf_counter()
+    ledger.report(period_of(dataset.period()), by="team", rate=_RATE)
+    return time.perf_counter() - started
+
+
+def _require_same_answer(url: str, ledger: Ledger, dataset: Dataset, panel: Panel) -> None:
+    """On whole cards only: PromQL counts each pod on a time-sliced card as a GPU, and the ledger shares the card."""
+    sliced = gpu_hours_panel(url, dataset, 'vgpu!=""').gpu_hours
+    promql = {team: round(hours - sliced.get(team, 0), 3) for team, hours in panel.gpu_hours.items()}
+    shared_nodes = [f"node!={node.name}" for node in dataset.fleet.world.nodes if not node.whole_cards]
+    report = ledger.report(period_of(dataset.period()), by="team", where=shared_nodes)
+    require_close("PromQL's answer, beside the ledger's,", promql, by_team(report))
