@@ -5,7 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
-from benchmarks import against
+from benchmarks import against, targets
 from benchmarks.fleets.datasets import FULL_NODES, Dataset, datasets
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.cache import served
@@ -30,6 +30,7 @@ from benchmarks.pages import beside_ingest, service
 from benchmarks.queries import act, answers, books, inventory, month, reconcile, report
 
 BENCHMARKS = {
+    "targets": targets,
     "ingest": ingest,
     "cpu-pods": cpu_pods,
     "memory": memory,
@@ -67,7 +68,8 @@ def main() -> None:
         if options.serve:
             _serve(datasets(options.nodes)[options.names[0]])
         else:
-            names = options.names or [name for name in BENCHMARKS if name != "against" or options.against]
+            left_out = [*targets.PARTS, *([] if options.against else [against])]
+            names = options.names or [name for name, module in BENCHMARKS.items() if module not in left_out]
             _measure(names, Bench(datasets(options.nodes), options.repeat, options.against))
     except BenchmarkError as error:
         sys.exit(f"error: {error}")

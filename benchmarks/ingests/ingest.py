@@ -7,7 +7,7 @@ from benchmarks.harness.baselines import fetch_all_and_discard
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.cache import served
 from benchmarks.harness.commands import IngestRun, checked_ingest, cpu_seconds_of
-from benchmarks.harness.table import Row, at_most, megabytes, ratio, seconds
+from benchmarks.harness.table import Comparison, Row, seconds
 
 _TARGET_OF_QUERY_API = 1.5
 
@@ -17,13 +17,15 @@ class _Run(NamedTuple):
     server_cpu_seconds: float
 
 
-def measure(bench: Bench) -> list[Row]:
-    rows, runs = _compare(bench, bench.datasets["ingest"], "With kube-state-metrics", 0.6)
+def measure(bench: Bench) -> list[Row | Comparison]:
+    rows, runs = _compare(bench, bench.datasets["ingest"], "with kube-state-metrics", 0.6)
     bench.ingests += runs
-    return rows + _compare(bench, bench.datasets["noisy"], "Four noisy metrics", 1.0)[0]
+    return rows + _compare(bench, bench.datasets["noisy"], "four noisy metrics alone", 1.0)[0]
 
 
-def _compare(bench: Bench, dataset: Dataset, title: str, target: float) -> tuple[list[Row], list[IngestRun]]:
+def _compare(
+    bench: Bench, dataset: Dataset, title: str, target: float
+) -> tuple[list[Row | Comparison], list[IngestRun]]:
     with served(dataset) as server:
 
         def ingest(*flags: str) -> _Run:
@@ -38,13 +40,14 @@ def _compare(bench: Bench, dataset: Dataset, title: str, target: float) -> tuple
             }
         )
     fetched, samples = [fetch.seconds for fetch in fetches], remote[0].ingest.samples
-    rows = [Row(f"{title}: fetch of {samples:,} GPU samples, {fetches[0].reply_bytes / 1e6:,.0f} MB", seconds(fetched))]
+    size = f"{samples:,} GPU samples, {fetches[0].reply_bytes / 1e6:,.0f} MB of JSON"
+    rows: list[Row | Comparison] = [Row(f"The data {title}", size)]
     for way, runs, most in (("remote read", remote, target), ("the query API", queried, _TARGET_OF_QUERY_API)):
-        took = [run.ingest.seconds for run in runs]
+        work, took = f"Ingest of {dataset}, {title}, by {way}", [run.ingest.seconds for run in runs]
         ours, theirs = [run.ingest.cpu_seconds for run in runs], [run.server_cpu_seconds for run in runs]
+        peak_bytes = max(run.ingest.peak_bytes for run in runs)
         rows += [
-            Row(f"Ingest by {way}", f"{seconds(took)}, {megabytes([run.ingest.peak_bytes for run in runs])}"),
-            Row("CPU time of gpuledger; of Prometheus", f"{seconds(ours)}; {seconds(theirs)}"),
-            at_most("Ingest / fetch", ratio(took, fetched), most),
+            Comparison(work, took, "Fetching its JSON", fetched, most, peak_bytes),
+            Row(f"By {way}: CPU time of gpuledger; of Prometheus", f"{seconds(ours)}; {seconds(theirs)}"),
         ]
     return rows, [run.ingest for run in remote]

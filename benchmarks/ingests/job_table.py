@@ -15,7 +15,7 @@ from benchmarks.harness.cache import CACHE
 from benchmarks.harness.checks import by_team, period_of, require_close
 from benchmarks.harness.commands import Cost, fresh_ledger, run
 from benchmarks.harness.progress import say
-from benchmarks.harness.table import Row, at_most, megabytes, ratio, seconds
+from benchmarks.harness.table import Comparison, Row, megabytes
 
 RUNS = 500_000
 TITLE = f"{RUNS:,} runs in a year"
@@ -45,16 +45,22 @@ class _Run(NamedTuple):
         return int((self.end - self.start).total_seconds())
 
 
-def measure(bench: Bench, count: int = RUNS) -> list[Row]:
+def measure(bench: Bench, count: int = RUNS) -> list[Row | Comparison]:
     CACHE.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="job-table-", dir=CACHE) as folder:
         say("Writing the files")
         files, gpu_hours = write_files(Path(folder), count)
         baseline, *tables = bench.interleaved({name: partial(_ingest, path, gpu_hours) for name, path in files.items()})
-    rows = [Row("Ingest of sacct's output, with no steps", _describe(baseline))]
+    sacct = [cost.seconds for cost in baseline]
+    rows: list[Row | Comparison] = [Row("Memory for sacct's output", megabytes([cost.peak_bytes for cost in baseline]))]
     for name, costs in zip(_SPELLINGS, tables, strict=True):
-        rows.append(Row(f"Ingest of a CSV table with times such as {name}", _describe(costs)))
-        rows.append(at_most("That / sacct", ratio(*([one.seconds for one in own] for own in (costs, baseline))), 2))
+        work, peak_bytes = (
+            f"A job table of {count:,} rows, with times such as `{name}`",
+            max(one.peak_bytes for one in costs),
+        )
+        rows.append(
+            Comparison(work, [cost.seconds for cost in costs], "A sacct file of those runs", sacct, 2, peak_bytes)
+        )
     return rows
 
 
@@ -107,7 +113,3 @@ def _ingest(path: Path, gpu_hours: Counter[str]) -> Cost:
         cost = run(ledger, _PERIOD, "ingest", str(path))
         require_close("The ledger's held hours", by_team(ledger.report(period_of(_PERIOD))), gpu_hours)
     return cost
-
-
-def _describe(costs: list[Cost]) -> str:
-    return f"{seconds([cost.seconds for cost in costs])}, {megabytes([cost.peak_bytes for cost in costs])}"

@@ -20,7 +20,7 @@ from benchmarks.harness.cache import served
 from benchmarks.harness.commands import cpu_seconds_of
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.progress import say
-from benchmarks.harness.table import Row, at_most, seconds
+from benchmarks.harness.table import Comparison, Row, seconds
 from benchmarks.pages.service import FLEET_PAGES, TEAM_PAGES, Service, serving
 from gpuledger import Ledger
 
@@ -43,7 +43,7 @@ class _Browsing(NamedTuple):
         return float(np.percentile(self.page_seconds, 95))
 
 
-def measure(bench: Bench) -> list[Row]:
+def measure(bench: Bench) -> list[Row | Comparison]:
     dataset = bench.datasets["ingest"]
     last_hour = dataset.spec.start + timedelta(hours=dataset.spec.hours - 1)
     with served(dataset) as server, large_copy() as (folder, config):
@@ -75,7 +75,7 @@ def measure(bench: Bench) -> list[Row]:
     return [
         _describe(f"{_USERS} users, a page every {_THINKING_SECONDS} s each, when quiet", quiet),
         _describe(f"The same beside an ingest of {dataset}", beside),
-        at_most("p95 beside / p95 when quiet", beside.p95_seconds / quiet.p95_seconds, 2),
+        Comparison("Pages beside an ingest, p95", [beside.p95_seconds], "The same when quiet", [quiet.p95_seconds], 2),
         Row("The ingest", seconds([took])),
     ]
 

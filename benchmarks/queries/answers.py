@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 from urllib.parse import urlencode
 
 import numpy as np
 
-from benchmarks.fleets.large_fleet import START, team_name
+from benchmarks.fleets.large_fleet import GPUS, START, team_name
 from benchmarks.fleets.large_ledger import FLEET, MONTH, MONTH_DAYS, POOL, SETTINGS, held_by_team, large_copy
 from benchmarks.fleets.large_repeats import repeated_ledger
 from benchmarks.fleets.large_truth import require_true_peak, require_true_waste
@@ -19,7 +18,7 @@ from benchmarks.harness.bench import Bench
 from benchmarks.harness.checks import require_close
 from benchmarks.harness.commands import run_bare_query, run_on
 from benchmarks.harness.errors import BenchmarkError
-from benchmarks.harness.table import Row, megabytes, ratio, seconds
+from benchmarks.harness.table import Comparison, Row, megabytes, seconds
 from benchmarks.pages.service import serving
 from gpuledger import Ledger, Period
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS
@@ -51,7 +50,7 @@ class _Case(NamedTuple):
 
 _REPORT, _CSV = ("report", "--month", MONTH), ("--format", "csv")
 _CASES = (
-    _Case("A month by team", _REPORT, 2),
+    _Case(f"A month of {GPUS:,} GPUs by team", _REPORT, 2),
     _Case("By `workload`, as CSV", (*_REPORT, "--by", "workload", *_CSV), 4, "workload", most_bytes=500_000_000),
     _Case("By `gpu`", (*_REPORT, "--by", "gpu"), 4, "gpu", most_bytes=500_000_000),
     _Case("By `hour`", (*_REPORT, "--by", "hour"), 4, "hour_ms", most_bytes=500_000_000),
@@ -64,7 +63,7 @@ _CASES = (
 )
 
 
-def measure(bench: Bench) -> list[Row]:
+def measure(bench: Bench) -> list[Row | Comparison]:
     with large_copy() as (folder, config):
         _label_jobs(folder)
         _require_true_reports(folder, config)
@@ -75,7 +74,7 @@ def measure(bench: Bench) -> list[Row]:
         return [*rows, *_measure_pages(bench, folder, config)]
 
 
-def _measure_command(bench: Bench, case: _Case, folder: Path, config: Path) -> Iterator[Row]:
+def _measure_command(bench: Bench, case: _Case, folder: Path, config: Path) -> Iterator[Row | Comparison]:
     own = _with_rule(config, case.rule) if case.rule else config
     costs, baselines = bench.interleaved(
         {
@@ -84,17 +83,12 @@ def _measure_command(bench: Bench, case: _Case, folder: Path, config: Path) -> I
         }
     )
     taken, bare = ([cost.seconds for cost in some] for some in (costs, baselines))
-    peak_bytes, cpu_seconds = max(cost.peak_bytes for cost in costs), median(cost.cpu_seconds for cost in costs)
-    yield Row(
-        case.name,
-        f"{ratio(taken, bare):.1f}x: {seconds(taken)} against {seconds(bare)}; "
-        f"{cpu_seconds:.1f} CPU-s; {megabytes([peak_bytes])}",
-        f"at most {case.limit:g}x" + (f", under {megabytes([case.most_bytes])}" if case.most_bytes else ""),
-        ratio(taken, bare) <= case.limit and (not case.most_bytes or peak_bytes < case.most_bytes),
-    )
+    peak_bytes = max(cost.peak_bytes for cost in costs)
+    yield Comparison(case.name, taken, "DuckDB alone", bare, case.limit, peak_bytes, case.most_bytes)
+    yield Row(f"{case.name}: CPU time", seconds([cost.cpu_seconds for cost in costs]))
 
 
-def _measure_pages(bench: Bench, folder: Path, config: Path) -> Iterator[Row]:
+def _measure_pages(bench: Bench, folder: Path, config: Path) -> Iterator[Row | Comparison]:
     days = _PAGE_MONTHS * MONTH_DAYS
     token = Ledger(folder, config=config).create_token(admin=True)[1]
     # Each view leaves out one more hour at both ends, so none finds another's period worked out.
@@ -115,12 +109,8 @@ def _measure_pages(bench: Bench, folder: Path, config: Path) -> Iterator[Row]:
         bare, *pages = bench.interleaved({"DuckDB": lambda: run_bare_query(folder, "account").seconds, **tasks})
         peak_bytes = service.peak_bytes()
     for path, taken in zip(_PAGES, pages, strict=True):
-        yield Row(
-            f"The whole page `{path.partition('?')[0]}`, for a new period of {days} days",
-            f"{ratio(taken, bare):.1f}x: {seconds(taken)} against {seconds(bare)}",
-            f"at most {_PAGE_LIMIT}x",
-            ratio(taken, bare) <= _PAGE_LIMIT,
-        )
+        work = f"The whole page `{path.partition('?')[0]}`, for a new period of {days} days"
+        yield Comparison(work, taken, f"DuckDB alone, over {days} days", bare, _PAGE_LIMIT)
     yield Row("The service's peak memory", megabytes([peak_bytes]))
 
 

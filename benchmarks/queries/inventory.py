@@ -18,7 +18,7 @@ from benchmarks.harness.bench import Bench
 from benchmarks.harness.checks import by_team, period_of, require_close
 from benchmarks.harness.commands import Cost, run_on
 from benchmarks.harness.errors import BenchmarkError
-from benchmarks.harness.table import Row, at_most, ratio, seconds
+from benchmarks.harness.table import Comparison, Row, seconds
 from gpuledger import Ledger
 
 TITLE = f"{FLEET}, {MONTH_DAYS} days"
@@ -30,15 +30,18 @@ _ENTRIES = {
 }
 
 
-def measure(bench: Bench) -> list[Row]:
+def measure(bench: Bench) -> list[Row | Comparison]:
     source = large_ledger()
     rounds = bench.interleaved({name: partial(_report_around, source, *entry) for name, entry in _ENTRIES.items()})
-    rows = []
+    rows: list[Row | Comparison] = []
     for name, costs in zip(_ENTRIES, rounds, strict=True):
         before, first, second = ([cost.seconds for cost in own] for own in zip(*costs, strict=True))
-        times = "; ".join(map(seconds, (before, first, second)))
-        rows.append(Row(f"An entry of {name}: the report before it, the first after it, and the second", times))
-        rows.append(at_most("The first / the one before", ratio(first, before), 3))
+        work, peak_bytes = (
+            f"The first report after an inventory entry of {name}",
+            max(own[1].peak_bytes for own in costs),
+        )
+        rows.append(Comparison(work, first, "The report before it", before, 3, peak_bytes))
+        rows.append(Row(f"The second report after an entry of {name}", seconds(second)))
     return rows
 
 

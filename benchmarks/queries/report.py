@@ -10,7 +10,7 @@ from benchmarks.harness.cache import served
 from benchmarks.harness.checks import by_team, period_of, require_close
 from benchmarks.harness.commands import fresh_ledger, run
 from benchmarks.harness.progress import say
-from benchmarks.harness.table import Row, ratio, seconds
+from benchmarks.harness.table import Comparison
 from gpuledger import Ledger
 
 _TIMES_FASTER = 100
@@ -19,7 +19,7 @@ _RATE = "3.50"
 _CALLS_A_ROUND = 5
 
 
-def measure(bench: Bench) -> list[Row]:
+def measure(bench: Bench) -> list[Comparison]:
     dataset = bench.datasets["report"]
     with served(dataset) as server, fresh_ledger() as ledger:
         say("Ingesting the month")
@@ -33,13 +33,11 @@ def measure(bench: Bench) -> list[Row]:
             }
         )
         _require_same_answer(server.url, ledger, dataset, panels[0])
-    promql = [panel.seconds for panel in panels]
-    faster = ratio(promql, calls)
+    work, baseline = f"GPU-hours by team of {dataset}", ("A PromQL range query", [panel.seconds for panel in panels])
+    whole, peak_bytes = [cost.seconds for cost in commands], max(cost.peak_bytes for cost in commands)
     return [
-        Row("PromQL range query", seconds(promql)),
-        Row("`Ledger.report`, in a warm process", seconds(calls)),
-        Row("The whole `gpuledger report` command", seconds([command.seconds for command in commands])),
-        Row("PromQL / `Ledger.report`", f"{faster:.1f}x", f"at least {_TIMES_FASTER}x", faster >= _TIMES_FASTER),
+        Comparison(f"{work}: `Ledger.report`, in a warm process", calls, *baseline, 1 / _TIMES_FASTER),
+        Comparison(f"{work}: the whole command", whole, *baseline, peak_bytes=peak_bytes),
     ]
 
 
