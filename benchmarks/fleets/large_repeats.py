@@ -21,8 +21,8 @@ from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.store import Store, Transaction
 from gpuledger.metering.runs import run_records
 from gpuledger.model.settings.schema import Settings
+from gpuledger.pipeline.derive.freshness import fingerprint
 from gpuledger.pipeline.derive.rollups import put_rollup
-from gpuledger.pipeline.derive.tasks import fingerprint
 
 _START_MS = int(START.astype("datetime64[ms]").astype(np.int64))
 _MONTH_MS = MONTH_DAYS * DAY_MS

@@ -106,4 +106,4 @@ def test_a_report_loads_no_other_subject(tmp_path):
     imported = set(re.findall(r"\| +gpuledger\.([\w.]+)", stderr))
     assert "analysis.usage.usage" in imported
     others = "actions", "analysis.capacity", "analysis.waste", "certification", "monitoring", "schedule", "sources"
-    assert not imported & {*others, "books.statement", "cli.certify_tables"}
+    assert not imported & {*others, "analysis.inference", "books.bill", "cli.certify_tables", "metering.meter"}

@@ -23,8 +23,7 @@ from gpuledger.core.progress import Progress, quietly
 from gpuledger.core.times import Interval
 from gpuledger.ledger.store import Snapshot, Store, Transaction
 from gpuledger.model.settings.schema import BillingModel, Settings
-from gpuledger.pipeline.derive import remeter
-from gpuledger.pipeline.derive.metered_reading import whole_months
+from gpuledger.pipeline.derive.freshness import whole_months
 from gpuledger.setup.apply import GivenSettings, apply_file
 from gpuledger.setup.load import read_settings
 
@@ -118,6 +117,8 @@ class LedgerBase:
     @contextmanager
     def _writing(self, *intervals: Interval) -> Iterator[Transaction]:
         """Applies the settings, and opens a transaction in which the usage of the intervals is true to them."""
+        from gpuledger.pipeline.derive import remeter
+
         self._require_ledger()
         self._apply_settings()
         with self._store.write() as transaction:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from typing import TYPE_CHECKING
 
-from gpuledger.analysis.reliability.evidence import NodeEvidence
 from gpuledger.api.arguments import Conditions, Where, parse_where
 from gpuledger.api.base import LedgerBase
 from gpuledger.billing.pricing.keys import split_list
@@ -15,6 +15,9 @@ from gpuledger.core.period import Period, instant_ms
 from gpuledger.model.results.faults import FAULT_KEYS, HealthReport, NodeEvent, ProposedCredits, Repair
 from gpuledger.model.results.reliability import RELIABILITY_KEYS, ReliabilityReport
 from gpuledger.model.results.statements import Credit
+
+if TYPE_CHECKING:
+    from gpuledger.analysis.reliability.evidence import NodeEvidence
 
 _LONGEST_NOTE = 1000
 
@@ -95,7 +98,7 @@ def parse_node_conditions(where: Where, keys: Sequence[str]) -> Conditions:
     return conditions
 
 
-def _find_nodes(known: list[NodeEvidence], hostlists: str | Iterable[str]) -> list[NodeEvidence]:
+def _find_nodes(known: list["NodeEvidence"], hostlists: str | Iterable[str]) -> list["NodeEvidence"]:
     """Returns the nodes that some host lists name, or raises InputError if a name fits none or several."""
     try:
         names = [
@@ -124,7 +127,7 @@ def _find_nodes(known: list[NodeEvidence], hostlists: str | Iterable[str]) -> li
     return list(found.values())
 
 
-def _find_card(nodes: list[NodeEvidence], gpu: str) -> str:
+def _find_card(nodes: list["NodeEvidence"], gpu: str) -> str:
     if len(nodes) > 1:
         raise InputError("--gpu names a card of one node. Give only that node.")
     cards = {*nodes[0].cards, *(span.get("gpu") for span in nodes[0].health)} - {""}

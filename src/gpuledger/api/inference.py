@@ -1,16 +1,19 @@
 """The call of `Ledger` that says what tokens cost."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from gpuledger.analysis.inference.figures import ApiPrice
 from gpuledger.api.arguments import Names, Price, Where, parse_where
 from gpuledger.api.base import LedgerBase
-from gpuledger.api.queries.inference import InferenceQuery
 from gpuledger.billing.pricing.keys import split_list
 from gpuledger.core.errors import InputError, did_you_mean
 from gpuledger.core.period import Period
 from gpuledger.model.results.inference import CALLER_KEYS, INFERENCE_KEYS, POD_KEYS, InferenceReport
 from gpuledger.model.settings.validation import HIGHEST_RATE, exact_number
+
+if TYPE_CHECKING:
+    from gpuledger.analysis.inference.figures import ApiPrice
+    from gpuledger.api.queries.inference import InferenceQuery
 
 ApiPrices = Price | Sequence[Price] | None
 
@@ -26,9 +29,10 @@ class Serving(LedgerBase):
         return self._ask(make_inference_query(self._period_or_all(period), by, where, api_price))
 
 
-def make_inference_query(period: Period, by: Names, where: Where, api_price: ApiPrices) -> InferenceQuery:
+def make_inference_query(period: Period, by: Names, where: Where, api_price: ApiPrices) -> "InferenceQuery":
     """Returns the query for these arguments, or raises InputError."""
     from gpuledger.analysis.inference.report import InferenceLayout
+    from gpuledger.api.queries.inference import InferenceQuery
 
     conditions = parse_where(where, INFERENCE_KEYS)
     by = tuple(split_list(by)) or ("model",)
@@ -46,7 +50,9 @@ def make_inference_query(period: Period, by: Names, where: Where, api_price: Api
     return InferenceQuery(period, layout)
 
 
-def _parse_api_price(given: ApiPrices) -> ApiPrice | None:
+def _parse_api_price(given: ApiPrices) -> "ApiPrice | None":
+    from gpuledger.analysis.inference.figures import ApiPrice
+
     if given is None:
         return None
     # A comma would be ambiguous, since "0,60" is also how many people write one price.

@@ -19,7 +19,6 @@ from gpuledger.model.results.changes import Changes
 from gpuledger.model.results.statements import Closing, Credit, LogEntry, Statement
 from gpuledger.model.results.usage import BudgetReport, Comparison, Explanation
 from gpuledger.model.results.workload_costs import WorkloadCosts
-from gpuledger.pipeline.derive.remeter import refresh_in
 from gpuledger.setup.apply import unapplied_own_file
 
 
@@ -91,6 +90,7 @@ class Books(Mailings):
         """
         from gpuledger.api.queries.books import StatementQuery
         from gpuledger.books import close as closing
+        from gpuledger.pipeline.derive.remeter import refresh_in
 
         if mail:
             # A close cannot be undone, so what is missing for the mail is said before it.

@@ -22,7 +22,7 @@ from gpuledger.books.shares import split_units
 from gpuledger.core import times
 from gpuledger.core.findings import Finding, counted, some_of
 from gpuledger.core.formatting import money
-from gpuledger.ledger.catalog.books import ClosedMonth, Records
+from gpuledger.ledger.catalog.books import ClosedMonth, Records, months_corrected_in
 from gpuledger.ledger.reassignments import reassignments_at_close, reassignments_in_force
 from gpuledger.metering import RULES_VERSION
 from gpuledger.model.results.reassignments import Reassignment
@@ -80,14 +80,6 @@ class Correction:
     lines: list[StatementLine]
     accepted_unpriced_us: int
     """The unpriced time that the month's latest settlement already let pass."""
-
-
-def months_corrected_in(month: str, closed: Mapping[str, ClosedMonth]) -> list[str]:
-    """Returns the closed months directly before this one, whose adjustments go on its statement."""
-    months: list[str] = []
-    while (month := times.month_after(month, -1)) in closed:
-        months.insert(0, month)
-    return months
 
 
 def biller_as_closed(biller: Biller, month: str) -> Biller:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.reader import Pricing
-from gpuledger.books.adjustments import REPRICING_CAUSES, months_corrected_in
+from gpuledger.books.adjustments import REPRICING_CAUSES
 from gpuledger.books.close_checks import run_close_checks
 from gpuledger.books.statement import OpenMonth, add_numbers
 from gpuledger.books.workload_costs import add_spenders, store_workload_costs, workload_costs_of
@@ -17,7 +17,7 @@ from gpuledger.core.errors import InputError
 from gpuledger.core.findings import Finding, counted
 from gpuledger.core.formatting import money
 from gpuledger.core.times import Interval
-from gpuledger.ledger.catalog.books import ClosedMonth
+from gpuledger.ledger.catalog.books import ClosedMonth, months_corrected_in
 from gpuledger.ledger.settings_history import record, require_same_books
 from gpuledger.ledger.store import Snapshot, Transaction
 from gpuledger.metering import RULES_VERSION

@@ -5,10 +5,10 @@ from decimal import Decimal
 
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.reader import Pricing
-from gpuledger.books.adjustments import months_corrected_in
 from gpuledger.core import times
 from gpuledger.core.formatting import listed, money
 from gpuledger.core.times import Interval
+from gpuledger.ledger.catalog.books import months_corrected_in
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.results.statements import PLATFORM, part_of_statement
 

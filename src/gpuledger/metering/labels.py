@@ -16,8 +16,7 @@ from gpuledger.metering.holdings import History, Holding, Unrecorded
 from gpuledger.metering.placement.device_allocations import Named
 from gpuledger.metering.pods.records import same_pod
 from gpuledger.metering.readings.timelines import Naming, Timelines
-from gpuledger.metering.runs.allocations import workloads_of
-from gpuledger.metering.runs.run_records import held_intervals
+from gpuledger.metering.runs.run_records import held_intervals, workloads_of
 from gpuledger.metering.spans import Nearby, Timeline
 from gpuledger.model.evidence import Kind, Origin, Subject
 from gpuledger.model.usage import Workload

@@ -18,7 +18,7 @@ from gpuledger.metering.changes import Changes, differences
 from gpuledger.metering.meter import listed_gpus, time_with_cards
 from gpuledger.metering.nodes.fleet import Fleet
 from gpuledger.metering.nodes.node_state import Card
-from gpuledger.metering.readings.minute_masks import basis_of_masks
+from gpuledger.metering.readings.mask_basis import basis_of_masks
 from gpuledger.metering.spans import T, Timeline
 from gpuledger.model.hardware import configured_slices, idle_watts_of, slice_share
 from gpuledger.model.runs import gres_in, profile_of, without_profile

@@ -17,7 +17,7 @@ from gpuledger.ledger.store import Store
 from gpuledger.metering.runs.current_records import replay
 from gpuledger.metering.runs.run_records import ORDER
 from gpuledger.model.runs import RUN_SCHEMA, RunDoubt, gres_text, with_all_columns
-from gpuledger.pipeline.derive import remeter
+from gpuledger.pipeline.derive import freshness, remeter
 from gpuledger.pipeline.maintenance.copy import catalog_checksum
 from tests.books.months import errors
 from tests.ledger.test_format import FORMAT_1, HELD, held
@@ -130,7 +130,7 @@ def test_new_rules_rebuild_the_index_and_leave_expired_usage(old_folder):
     remeter.refresh(store, (0, 1), settings, quietly)
     with store.read() as snapshot:
         kept = set(before) & set(snapshot.catalog.files(FileKind.USAGE))
-        assert not remeter.is_index_stale(snapshot, settings)
+        assert not freshness.is_index_stale(snapshot, settings)
     assert [entry.path[:19] for entry in kept] == ["usage/2025-01/31-c1"]
     # The team red is known by its pod's label, which only a rebuilt index has.
     assert held(gpuledger.Ledger(old_folder)) == HELD

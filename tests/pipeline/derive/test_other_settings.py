@@ -16,9 +16,10 @@ from gpuledger.core.times import BEGINNING_MS, DAY_MS, FOREVER_MS
 from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.storage import parquet
 from gpuledger.model.settings.schema import InventoryEntry, Settings
-from gpuledger.pipeline.derive import other_settings, remeter
+from gpuledger.pipeline.derive import freshness, other_settings, remeter
 from gpuledger.pipeline.derive.cache import MeteringCache
-from gpuledger.pipeline.derive.tasks import ClusterMeter, fingerprint
+from gpuledger.pipeline.derive.freshness import fingerprint
+from gpuledger.pipeline.derive.tasks import ClusterMeter
 from gpuledger.setup.apply import store_settings
 from tests.metering.test_properties import FIRST, LAST, records, telemetry
 from tests.pipeline.splits import files_of, usage_of
@@ -49,7 +50,7 @@ def require_full_metering(books):
     ledger = books.ledger
     remeter.refresh(ledger._store, ALL_TIME, ledger._settings, quietly)
     with ledger._store.read() as snapshot:
-        assert remeter.is_fresh(snapshot, ALL_TIME, ledger._settings)
+        assert freshness.is_fresh(snapshot, ALL_TIME, ledger._settings)
         cluster = ClusterMeter(snapshot, 1, ledger._settings, MeteringCache(ledger._settings.telemetry.max_gap_ms))
         for day_ms in (unix(0) * 1000, unix(DAY) * 1000):
             day = int(day_ms), int(day_ms) + DAY_MS

@@ -9,8 +9,7 @@ from gpuledger.books.reconciliation.doubts import Cause, Doubt
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.hostlist import expand
 from gpuledger.ledger.query.jobs import JobFiles, JobFileSummary
-from gpuledger.metering.runs.allocations import workloads_of
-from gpuledger.metering.runs.run_records import codes, held_intervals
+from gpuledger.metering.runs.run_records import codes, held_intervals, workloads_of
 from gpuledger.model.hardware import slice_share
 from gpuledger.model.readings import Floats, Ints
 from gpuledger.model.runs import RUN_SCHEMA, gres_in, profile_of, without_profile

@@ -2,11 +2,13 @@
 
 import hashlib
 import zlib
+from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from gpuledger.core import times
 from gpuledger.core.errors import LedgerError
 from gpuledger.core.times import SECOND_MS, to_datetime
 from gpuledger.ledger.catalog.protocol import Sql, insert_numbered
@@ -123,3 +125,11 @@ def without_secrets(settings: Settings) -> Settings:
 
 def _checksum(statement: bytes, settings: str, settled: str) -> str:
     return hashlib.sha256(b"\n".join((statement, settings.encode(), settled.encode()))).hexdigest()
+
+
+def months_corrected_in(month: str, closed: Mapping[str, ClosedMonth]) -> list[str]:
+    """Returns the closed months directly before this one, whose adjustments go on its statement."""
+    months: list[str] = []
+    while (month := times.month_after(month, -1)) in closed:
+        months.insert(0, month)
+    return months

@@ -15,7 +15,7 @@ from gpuledger.metering.readings.series import STRIDE
 from gpuledger.metering.readings.steps import Steps, merge_intervals
 from gpuledger.metering.readings.timelines import Device, Timelines
 from gpuledger.metering.segments import Segment
-from gpuledger.model.hardware import CARD_KINDS, idle_watts_of
+from gpuledger.model.hardware import idle_watts_of
 from gpuledger.model.metrics import RATIO, UNITS, Signal
 from gpuledger.model.readings import DROPPED, Floats, Ints, Mask, offsets_of, spread
 from gpuledger.model.settings.sections.waste import Waste
@@ -25,12 +25,6 @@ _LOADED_OVER_IDLE = 1.5
 _LOADED_WATTS_OF_UNKNOWN_MODEL = 300
 # Many cards work at less than that, so an unknown model is not called idle unless it draws far less.
 _MOST_IDLE_WATTS_OF_UNKNOWN_MODEL = 120
-
-
-def basis_of_masks(waste: Waste) -> object:
-    """Returns all that decides the masks, besides the evidence. The usage fingerprint hashes the value's `repr`."""
-    watts = [*waste.idle_watts.items(), *((kind.pattern, kind.idle_watts) for kind in CARD_KINDS)]
-    return waste.idle_below, waste.saturated_above, waste.hot_celsius, waste.frozen_for, watts
 
 
 def bits_between(first: Ints, stop: Ints) -> Ints:

@@ -17,24 +17,21 @@ from gpuledger.metering.holdings import Holding
 from gpuledger.metering.placement.device_allocations import ACTIVE_ABOVE
 from gpuledger.metering.readings.minute_masks import minutes_of
 from gpuledger.metering.runs.billing_tres import BillingPart, fractions_of_groups, part_between
-from gpuledger.metering.runs.run_records import SUSPENSION, codes, held_intervals, ints, uids
+from gpuledger.metering.runs.run_records import (
+    SUSPENSION,
+    codes,
+    held_intervals,
+    ints,
+    uids,
+    workload_columns,
+    workloads_of,
+)
 from gpuledger.model.hardware import slice_share
 from gpuledger.model.metrics import RATIO
 from gpuledger.model.readings import Floats, Ints, Mask, offsets_of, spread
 from gpuledger.model.runs import gres_in, profile_of, without_profile
 from gpuledger.model.settings.inventory import Inventory
 from gpuledger.model.usage import USAGE_COLUMNS, Status, Workload
-
-_ATTRIBUTES = ("account", "team", "user", "partition", "qos")
-
-
-def workloads_of(runs: pa.Table) -> list[Workload]:
-    return [Workload(*values) for values in zip(*(one.to_pylist() for one in _workload_columns(runs)), strict=True)]
-
-
-def _workload_columns(runs: pa.Table) -> list[pa.ChunkedArray]:
-    scheduler = pc.if_else(pc.equal(runs["table"], ""), "slurm", "table")
-    return [pa.repeat("", len(runs)), runs["job"], uids(runs), scheduler, *(runs[name] for name in _ATTRIBUTES)]
 
 
 def mark_suspensions_unavailable(rows: pa.Table, runs: pa.Table) -> pa.Table:
@@ -167,7 +164,7 @@ class RunAllocations:
             pa.array([unit.model or None for unit in hardware], pa.string()).take(which),
             pa.array([unit.profile or None for unit in hardware], pa.string()).take(which),
             pa.repeat(Status.HELD.value, len(run)),
-            *(column.take(run) for column in _workload_columns(self._runs)),
+            *(column.take(run) for column in workload_columns(self._runs)),
         ]
         columns = dict(zip(USAGE_COLUMNS, [pa.array(hours_ms[hour]), *keys], strict=False))
         columns |= _measures(time_us, ints(self._runs, "utilization", -1)[run]) | {"minutes": pa.array(minutes)}

@@ -14,8 +14,7 @@ import pyarrow as pa
 
 from gpuledger.core.hostlist import expand
 from gpuledger.metering.placement.device_allocations import Named
-from gpuledger.metering.runs.allocations import workloads_of
-from gpuledger.metering.runs.run_records import LABEL_LAG_MS, held_intervals, lacks_raw_id
+from gpuledger.metering.runs.run_records import LABEL_LAG_MS, held_intervals, lacks_raw_id, workloads_of
 from gpuledger.metering.spans import Nearby
 from gpuledger.model.usage import Workload
 

@@ -14,10 +14,12 @@ from gpuledger.metering.readings.steps import merge_intervals
 from gpuledger.model.evidence import SPAN_GAP_MS
 from gpuledger.model.readings import Ints, Mask
 from gpuledger.model.runs import RunDoubt, gres_in, with_values
+from gpuledger.model.usage import Workload
 
 # This column has the id of the ingest that brought a record. A later ingest corrects an earlier one.
 ORDER = "ingest_id"
 _IDS_PER_JOB_FILE = 2**16
+_HOLDER_ATTRIBUTES = ("account", "team", "user", "partition", "qos")
 _BILLED = ("table", "job", "raw_id", "start_ms", "user", "account", "team", "partition", "qos", "nodes", "gres")
 # This is the state of the entries that `with_suspensions` adds. No record has it, since Slurm's states are in capitals.
 SUSPENSION = "suspension"
@@ -194,3 +196,13 @@ def changed_time(before: pa.Table, after: pa.Table) -> list[Interval]:
     order = np.flatnonzero(start < end)
     order = order[np.argsort(start[order])]
     return list(zip(*(edges.tolist() for edges in merge_intervals(start[order], end[order])), strict=True))
+
+
+def workloads_of(runs: pa.Table) -> list[Workload]:
+    return [Workload(*values) for values in zip(*(one.to_pylist() for one in workload_columns(runs)), strict=True)]
+
+
+def workload_columns(runs: pa.Table) -> list[pa.ChunkedArray]:
+    """Returns a column for each field of the runs' `Workload`."""
+    scheduler = pc.if_else(pc.equal(runs["table"], ""), "slurm", "table")
+    return [pa.repeat("", len(runs)), runs["job"], uids(runs), scheduler, *(runs[name] for name in _HOLDER_ATTRIBUTES)]

@@ -23,9 +23,10 @@ from gpuledger.metering.holdings import History
 from gpuledger.metering.labels import job_histories
 from gpuledger.model.evidence import TESTS, Subject
 from gpuledger.pipeline.derive.cache import MeteringCache
+from gpuledger.pipeline.derive.freshness import fingerprint
 from gpuledger.pipeline.derive.index import possible_usage_time, whole_days
 from gpuledger.pipeline.derive.rollups import put_usage
-from gpuledger.pipeline.derive.tasks import ClusterMeter, fingerprint, meter_hours
+from gpuledger.pipeline.derive.tasks import ClusterMeter, meter_hours
 from gpuledger.pipeline.derive.usage_files import from_ipc
 
 

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from gpuledger.core.times import DAY_MS, HOUR_MS, Interval, within
-from gpuledger.ledger.catalog import expiry
+from gpuledger.core.times import HOUR_MS, Interval, within
 from gpuledger.ledger.catalog.files import FileEntry, FileKind
-from gpuledger.ledger.store import Snapshot, Transaction
+from gpuledger.ledger.store import Transaction
 from gpuledger.metering.runs.run_records import held_intervals, needed_to_meter
 from gpuledger.metering.setting_changes import (
     Allocation,
@@ -26,7 +25,8 @@ from gpuledger.metering.setting_changes import (
 from gpuledger.model.evidence import Kind
 from gpuledger.model.settings.inventory import Inventory
 from gpuledger.model.settings.schema import Settings
-from gpuledger.pipeline.derive.tasks import ClusterMeter, fingerprint, inventories
+from gpuledger.pipeline.derive.freshness import day_of, fingerprint, inventories, stale_files
+from gpuledger.pipeline.derive.tasks import ClusterMeter
 from gpuledger.pipeline.derive.usage_files import has_rows_to_rename
 
 # Usage that has not been read through this many changes of settings is metered again whole.
@@ -42,16 +42,6 @@ class _Comparison(NamedTuple):
     after: Inventory
 
 
-def stale_files(
-    snapshot: Snapshot, during: Interval, settings: Settings, cluster_id: int | None = None
-) -> list[FileEntry]:
-    """Returns the usage files that other rules or settings made, leaving out those of expired days."""
-    names = snapshot.catalog.clusters()
-    current = cache(lambda day_ms, own_id: fingerprint(day_ms, names[own_id], settings))
-    entries = expiry.unexpired(snapshot, snapshot.catalog.files(FileKind.USAGE, during, cluster_id))
-    return [entry for entry in entries if entry.fingerprint != current(_day_of(entry)[0], entry.cluster_id)]
-
-
 def carry_over(transaction: Transaction, cluster: ClusterMeter, days: list[Interval]) -> Reach:
     """Marks the stale files of some UTC days as current, and returns what must be done to make that true.
 
@@ -60,7 +50,7 @@ def carry_over(transaction: Transaction, cluster: ClusterMeter, days: list[Inter
     reach, catalog, settings = Reach(), transaction.catalog, cluster.settings
     stale = stale_files(transaction, (days[0][0], days[-1][1]), settings, cluster.cluster_id) if days else []
     settings_with_id, comparisons = cache(transaction.records.settings), list[_Comparison]()
-    for day in sorted(day for day in set(map(_day_of, stale)) if within([day], days)):
+    for day in sorted(day for day in set(map(day_of, stale)) if within([day], days)):
         stored = catalog.files(FileKind.USAGE, day, cluster.cluster_id)
         current = fingerprint(day[0], cluster.name, settings)
         earlier = _find_settings_of(stored, cluster, settings_with_id)
@@ -84,11 +74,6 @@ def carry_over(transaction: Transaction, cluster: ClusterMeter, days: list[Inter
             for part in within([during], [entry.interval])
         ]
     return reach
-
-
-def _day_of(usage: FileEntry) -> Interval:
-    start_ms = usage.start_ms - usage.start_ms % DAY_MS
-    return start_ms, start_ms + DAY_MS
 
 
 def _find_settings_of(

@@ -22,24 +22,22 @@ from gpuledger.ledger.catalog.damaged import DAMAGED
 from gpuledger.ledger.catalog.files import FileEntry, FileKind
 from gpuledger.ledger.catalog.packed_facts import pack_facts
 from gpuledger.ledger.catalog.revision import RENAMED
-from gpuledger.ledger.store import Snapshot, Store, Transaction
-from gpuledger.metering import RULES_VERSION
+from gpuledger.ledger.store import Store, Transaction
 from gpuledger.metering.changes import Changes
 from gpuledger.metering.setting_changes import Reach, Renaming
 from gpuledger.model.settings.schema import Settings
 from gpuledger.pipeline.derive.cache import MeteringCache
 from gpuledger.pipeline.derive.expired_usage import bill_late_runs, restore_lost_statuses
+from gpuledger.pipeline.derive.freshness import INDEX_BASIS, basis_of, fingerprint, index_basis, is_fresh, stale_files
 from gpuledger.pipeline.derive.index import possible_usage_time, read_facts, time_with_runs, update_index, whole_days
 from gpuledger.pipeline.derive.jobs import nodes_in, read_all_runs, upsert_jobs
-from gpuledger.pipeline.derive.other_settings import carry_over, stale_files
+from gpuledger.pipeline.derive.other_settings import carry_over
 from gpuledger.pipeline.derive.shards import samples_during
-from gpuledger.pipeline.derive.tasks import ClusterMeter, MeteringTask, fingerprint, meter_hours
+from gpuledger.pipeline.derive.tasks import ClusterMeter, MeteringTask, meter_hours
 from gpuledger.pipeline.derive.tokens import recount_all
 from gpuledger.pipeline.derive.usage_files import ChangedHours, UsageFileTask, file_intervals, write_usage
 from gpuledger.pipeline.workers import Workers
 
-# This entry of the state holds the version of the rules, and the `max_gap`, that every cluster's index was made under.
-_INDEX_BASIS = "index", "basis"
 # Writing a usage row again takes as long as metering this many samples.
 _SAMPLES_A_ROW = 8
 
@@ -102,31 +100,14 @@ def refresh(store: Store, during: Interval, settings: Settings, progress: Progre
     store.collect_garbage()
 
 
-def is_fresh(snapshot: Snapshot, during: Interval, settings: Settings) -> bool:
-    """Returns whether the index and the interval's usage were made under today's rules and these settings."""
-    return not is_index_stale(snapshot, settings) and not stale_files(snapshot, during, settings)
-
-
-def meter_alike(snapshot: Snapshot, during: Interval, one: Settings, other: Settings) -> bool:
-    """Returns whether two settings give the same index and usage. Prices and teams, for example, play no part."""
-    names = snapshot.catalog.clusters()
-    days = {(entry.start_ms, names[entry.cluster_id]) for entry in snapshot.catalog.files(FileKind.USAGE, during)}
-    same_days = all(fingerprint(*day, one) == fingerprint(*day, other) for day in days)
-    return same_days and _basis_of(one) == _basis_of(other)
-
-
-def is_index_stale(snapshot: Snapshot, settings: Settings) -> bool:
-    return _index_basis(snapshot) != _basis_of(settings) and bool(snapshot.catalog.clusters())
-
-
 def refresh_index(
     transaction: Transaction, settings: Settings, progress: Progress = quietly, with_usage: bool = True
 ) -> None:
     """Rebuilds every cluster if other rules or another `max_gap` made its index."""
-    if _index_basis(transaction) != _basis_of(settings):
+    if index_basis(transaction) != basis_of(settings):
         for cluster_id in transaction.catalog.clusters():
             rebuild(transaction, cluster_id, settings, progress, with_usage)
-        transaction.state.put(*_INDEX_BASIS, _basis_of(settings))
+        transaction.state.put(*INDEX_BASIS, basis_of(settings))
 
 
 def prepare_index(transaction: Transaction, settings: Settings, progress: Progress = quietly) -> None:
@@ -143,16 +124,8 @@ def prepare_index(transaction: Transaction, settings: Settings, progress: Progre
 
 def _forget_other_basis(transaction: Transaction, settings: Settings) -> None:
     """Marks an index of other rules as unknown. The next refresh rebuilds it, even if the settings are changed back."""
-    if _index_basis(transaction) != _basis_of(settings):
-        transaction.state.remove(*_INDEX_BASIS)
-
-
-def _index_basis(snapshot: Snapshot) -> tuple[int, int] | None:
-    return snapshot.state.get(*_INDEX_BASIS, tuple[int, int])
-
-
-def _basis_of(settings: Settings) -> tuple[int, int]:
-    return RULES_VERSION, settings.telemetry.max_gap_ms
+    if index_basis(transaction) != basis_of(settings):
+        transaction.state.remove(*INDEX_BASIS)
 
 
 def refresh_in(transaction: Transaction, during: Interval, settings: Settings, progress: Progress) -> None:

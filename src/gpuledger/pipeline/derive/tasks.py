@@ -1,6 +1,5 @@
 """Splits the metering of one cluster into tasks. Each task carries all that it needs from the catalog."""
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
@@ -10,25 +9,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuledger.core.hostlist import expand, short_name
-from gpuledger.core.times import DAY_MS, Interval, hour_starts, local_date, midnight_ms
+from gpuledger.core.times import Interval, hour_starts
 from gpuledger.ledger.catalog.files import FileEntry, FileKind
 from gpuledger.ledger.catalog.packed_facts import Packed, unpack
 from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.storage.folder import Files
 from gpuledger.ledger.store import Snapshot
-from gpuledger.metering import RULES_VERSION
 from gpuledger.metering.holdings import name_of
 from gpuledger.metering.meter import Evidence, meter, readings_needed
 from gpuledger.metering.nodes.certification import mark_tests_unavailable
 from gpuledger.metering.nodes.fleet import Fleet
-from gpuledger.metering.readings.minute_masks import basis_of_masks
 from gpuledger.metering.runs.allocations import mark_suspensions_unavailable
 from gpuledger.metering.runs.run_records import LABEL_LAG_MS, job_files_for_label, needed_to_meter, started
 from gpuledger.model.evidence import TESTS, Kind, Span, Subject
 from gpuledger.model.settings.inventory import Inventory
 from gpuledger.model.settings.schema import Settings
 from gpuledger.pipeline.derive.cache import MeteringCache
+from gpuledger.pipeline.derive.freshness import inventories
 from gpuledger.pipeline.derive.shards import (
     SAMPLES_A_CARD_HOUR,
     Contents,
@@ -41,38 +39,6 @@ from gpuledger.pipeline.derive.usage_files import from_ipc, to_ipc
 from gpuledger.pipeline.workers import Workers
 
 _SAMPLES_AT_ONCE = 3_000_000
-
-
-def fingerprint(instant_ms: int, cluster: str, settings: Settings) -> str:
-    """Returns a hash of all that decides the usage of the instant's UTC day, besides the evidence.
-
-    Time zones with the same whole hours share a fingerprint. It is stored with each usage file, so any change to the
-    order or types of what is hashed makes every ledger's usage stale.
-    """
-    day_ms = instant_ms - instant_ms % DAY_MS
-    hours = hour_starts(day_ms, day_ms + DAY_MS, settings.zone)
-    basis = RULES_VERSION, settings.telemetry.max_gap_ms, sorted(settings.telemetry.exporter_pods), hours
-    declared = [
-        (
-            start_ms,
-            [(e.nodes, e.gpu_model, e.gpus_per_node, e.shards_per_gpu, e.mps_per_gpu) for e in inventory.entries],
-        )
-        for (start_ms, _), inventory in inventories((day_ms, day_ms + DAY_MS), cluster, settings)
-    ]
-    marks = basis_of_masks(settings.waste)
-    models = settings.model_aliases, settings.slices_per_card
-    return hashlib.sha256(repr((basis, declared, models, marks)).encode()).hexdigest()[:16]
-
-
-def inventories(interval: Interval, cluster: str, settings: Settings) -> Iterator[tuple[Interval, Inventory]]:
-    """Yields the inventory for a part of a UTC day. The part is cut at local midnight if the inventory changes then."""
-    days = [local_date(instant_ms, settings.zone) for instant_ms in (interval[0], interval[1] - 1)]
-    first, last = (Inventory(settings, cluster, day) for day in days)
-    if first.entries == last.entries:
-        yield interval, first
-    else:
-        change_ms = midnight_ms(days[1], settings.zone)
-        yield from (((interval[0], change_ms), first), ((change_ms, interval[1]), last))
 
 
 @dataclass(frozen=True)

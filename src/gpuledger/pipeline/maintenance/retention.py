@@ -19,9 +19,9 @@ from gpuledger.ledger.store import Snapshot, Store
 from gpuledger.metering.label_facts import label_facts_in
 from gpuledger.model.settings.schema import Settings
 from gpuledger.pipeline.derive.blocked_time import format_intervals
+from gpuledger.pipeline.derive.freshness import fingerprint
 from gpuledger.pipeline.derive.index import whole_days
 from gpuledger.pipeline.derive.remeter import refresh_in
-from gpuledger.pipeline.derive.tasks import fingerprint
 from gpuledger.pipeline.derive.tokens import days_needing_counters, recount_stale
 from gpuledger.pipeline.maintenance import merge
 from gpuledger.pipeline.maintenance.counter_retention import drop_counters

@@ -34,9 +34,10 @@ from gpuledger.model.usage import Status
 from gpuledger.pipeline.derive import rollups
 from gpuledger.pipeline.derive.cache import MeteringCache
 from gpuledger.pipeline.derive.expired_usage import replace_lost_usage
+from gpuledger.pipeline.derive.freshness import fingerprint
 from gpuledger.pipeline.derive.index import possible_usage_time, whole_days
 from gpuledger.pipeline.derive.remeter import rebuild
-from gpuledger.pipeline.derive.tasks import ClusterMeter, fingerprint
+from gpuledger.pipeline.derive.tasks import ClusterMeter
 from gpuledger.pipeline.derive.tokens import days_with_wrong_sums
 from gpuledger.pipeline.maintenance import merge, repair
 

@@ -25,7 +25,6 @@ from gpuledger.books.reconciliation.checks import (
     skipped_rows,
     slurm_shares,
     suspensions,
-    token_totals,
     two_clusters,
     unbilled_shares,
     unconfirmed_account,
@@ -38,6 +37,16 @@ from gpuledger.books.reconciliation.checks import (
 )
 from gpuledger.books.reconciliation.doubts import Doubt
 from gpuledger.books.reconciliation.scope import Scope
+
+
+def _check_tokens(scope: Scope) -> Iterable[Doubt]:
+    """Checks the token counters if any cost is spread by them. Other sites' reports need not load that subject."""
+    if not any(rule.spread == "tokens" for rule in scope.settings.team):
+        return ()
+    from gpuledger.books.reconciliation.checks import token_totals
+
+    return token_totals.check(scope)
+
 
 CHECKS: tuple[Callable[[Scope], Iterable[Doubt]], ...] = (
     busy_without_holder.check,
@@ -67,5 +76,5 @@ CHECKS: tuple[Callable[[Scope], Iterable[Doubt]], ...] = (
     unsized_pods.check,
     unbilled_shares.check,
     repeated_runs.check,
-    token_totals.check,
+    _check_tokens,
 )

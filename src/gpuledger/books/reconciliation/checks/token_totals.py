@@ -42,9 +42,8 @@ MODEL_NOT_KNOWN = Cause(
 
 
 def check(scope: Scope) -> Iterator[Doubt]:
+    """Yields the doubts of a site that spreads some cost by tokens."""
     snapshot, settings = scope.snapshot, scope.settings
-    if not any(rule.spread == "tokens" for rule in settings.team):
-        return
     # A month's last readings last until the next scrape was due, which is a moment into the next month.
     if not (data := snapshot.catalog.all_data()) or data[1] - scope.during[0] < times.MINUTE_MS:
         return
