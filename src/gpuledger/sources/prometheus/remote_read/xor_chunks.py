@@ -19,13 +19,12 @@ from gpuledger.model.readings import Floats, Ints, Mask, gather_groups, offsets_
 Words = NDArray[np.uint64]
 
 # The arrays of this many chunks stay in the processor's cache.
-_CHUNKS_AT_ONCE = 4096
+_CHUNKS_AT_ONCE = 8192
 _COUNT_BYTES = 2
 _LONGEST_VARINT_BYTES = 10
 # A time code's first four bits give the length of its prefix, and of the number that follows the prefix.
 _TIME_PREFIX_BITS = np.array([1] * 8 + [2] * 4 + [3] * 2 + [4, 4], np.uint64)
 _TIME_NUMBER_BITS = np.array([0] * 8 + [14] * 4 + [17] * 2 + [20, 64], np.uint64)
-_START_OF_LONG_TIME_CODE = 0b1111
 # A sample with the same step and value as the last is two zero bits.
 # This table gives how many such samples any 16 bits begin with.
 _REPEATS_IN_16_BITS = (16 - np.frexp(np.arange(2**16))[1].astype(np.int64)) // 2
@@ -84,9 +83,8 @@ class _Decoder:
 
     def __init__(self, chunks: Sequence[bytes], counts: Ints, times_ms: Ints, value_bits: Words) -> None:
         self._times_ms, self._value_bits = times_ms, value_bits
-        stream = b"".join([*chunks, bytes(8)])
-        # For each byte, this has the 64 bits that begin with it.
-        self._words = np.ndarray((len(stream) - 7,), ">u8", stream, strides=(1,)).astype(np.uint64)
+        stream = b"".join([*chunks, bytes(16)])
+        self._words = np.frombuffer(stream, ">u8", len(stream) // 8).astype(np.uint64)
         edges, offsets = offsets_of([len(chunk) for chunk in chunks]).astype(np.uint64), offsets_of(counts)
         self._at = _Cursors(
             bit=8 * (edges[:-1] + _COUNT_BYTES),
@@ -103,13 +101,13 @@ class _Decoder:
         at.keep(at.sample <= at.last_sample)
         zigzag = self._read_varints()
         first_times_ms = (zigzag >> 1).view(np.int64) ^ -(zigzag & 1).view(np.int64)
-        self._value_bits[at.sample] = self._peek_64(at.bit)
+        self._value_bits[at.sample] = self._peek(at.bit)
         at.bit += 64
         self._finish_sample()
         self._times_ms[at.sample] = self._read_varints().view(np.int64)
         self._read_value_codes(self._peek(at.bit))
         while self._finish_sample():
-            # One word has room for the repeats, a short time code and the start of a value code.
+            # One word has room for the repeats, an unchanged step and the start of a value code.
             upcoming = self._peek(at.bit)
             self._skip_repeats(upcoming)
             self._read_time_codes(upcoming)
@@ -126,7 +124,7 @@ class _Decoder:
             at.keep(goes_on)
         return len(at.sample) > 0
 
-    def _advance(self, upcoming: Words, bits: Words) -> None:
+    def _advance(self, upcoming: Words, bits: Words | np.uint64) -> None:
         self._at.bit += bits
         upcoming <<= bits
 
@@ -138,19 +136,21 @@ class _Decoder:
         self._advance(upcoming, 2 * repeats.view(np.uint64))
 
     def _read_time_codes(self, upcoming: Words) -> None:
+        """Reads `0` for the same step, which nearly every sample has, or else a prefix and the change of step."""
         at = self._at
-        starts = (upcoming >> 60).view(np.int64)
-        self._advance(upcoming, _TIME_PREFIX_BITS.take(starts))
-        length = _TIME_NUMBER_BITS.take(starts)
-        has_long_code = starts.max() == _START_OF_LONG_TIME_CODE
-        numbers = (self._peek_64(at.bit) if has_long_code else upcoming) >> (64 - length)
-        # The numbers above the middle of their range are negative. For 64 bits, the shift gives 0, as it should.
-        size = np.uint64(1) << length
-        numbers -= size * (numbers > size >> 1)
-        self._times_ms[at.sample] = numbers.view(np.int64)
-        self._advance(upcoming, length)
-        if has_long_code:
-            upcoming[:] = self._peek(at.bit)
+        changed = np.flatnonzero(upcoming.view(np.int64) < 0)
+        prefixes = (upcoming[changed] >> 60).view(np.int64)
+        self._advance(upcoming, np.uint64(1))
+        if len(changed):
+            start = at.bit[changed] + _TIME_PREFIX_BITS.take(prefixes) - 1
+            length = _TIME_NUMBER_BITS.take(prefixes)
+            numbers = self._peek(start) >> (64 - length)
+            # The numbers above the middle of their range are negative. For 64 bits, the shift gives 0, as it should.
+            size = np.uint64(1) << length
+            numbers -= size * (numbers > size >> 1)
+            self._times_ms[at.sample[changed]] = numbers.view(np.int64)
+            at.bit[changed] = start + length
+            upcoming[changed] = self._peek(start + length)
 
     def _read_value_codes(self, code: Words) -> None:
         """Reads `0` for the same value, `10` and the changed bits, or `11`, a new run of bits, and the changed bits."""
@@ -166,7 +166,7 @@ class _Decoder:
             at.changed_bits[new_run], at.trailing_bits[new_run] = length, 64 - leading - length
             at.bit[new_run] += 11
         length = at.changed_bits * has_changed
-        self._value_bits[at.sample] = self._peek_64(at.bit) >> (64 - length) << at.trailing_bits
+        self._value_bits[at.sample] = self._peek(at.bit) >> (64 - length) << at.trailing_bits
         at.bit += length
 
     def _read_varints(self) -> Words:
@@ -182,14 +182,11 @@ class _Decoder:
         raise ValueError("a chunk has a time of over 64 bits")
 
     def _peek(self, bit: Words) -> Words:
-        """Returns words whose first 57 bits are those at the given places."""
-        words: Words = self._words.take((bit >> 3).view(np.int64), mode="clip")
-        words <<= bit & 7
-        return words
-
-    def _peek_64(self, bit: Words) -> Words:
-        words = self._peek(bit)
-        words |= self._words.take((bit >> 3).view(np.int64) + 8, mode="clip") >> (64 - (bit & 7))
+        """Returns the 64 bits that begin at each of the given places."""
+        index, shift = (bit >> 6).view(np.int64), bit & 63
+        words: Words = self._words.take(index, mode="clip")
+        words <<= shift
+        words |= self._words[1:].take(index, mode="clip") >> (64 - shift)
         return words
 
     def _sum_changes(self, first_times_ms: Ints) -> None:
