@@ -55,8 +55,6 @@ def datasets(nodes: int) -> dict[str, Dataset]:
         # These values change at every scrape, so they compress least.
         Dataset("noisy", replace(day, kube_state=False, incidents=False), _NOISY_METRICS),
         Dataset("cpu-pods", replace(day, cpu_pods_per_gpu_pod=10)),
-        # As many pods, series and windows as at 30 s, for a quarter of the loading.
-        Dataset("memory", replace(day, hours=240, scrape_seconds=120)),
         # Without the exporter's upgrade, one metric name covers the month.
         Dataset("report", replace(day, hours=720, kube_state=False, incidents=False), (UTILIZATION,)),
     )

@@ -1,13 +1,11 @@
 """What the benchmarks of one run share."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.fleets.datasets import Dataset
-from benchmarks.harness.cache import served
-from benchmarks.harness.commands import IngestRun, checked_ingest
 from benchmarks.harness.progress import say
 
 
@@ -17,8 +15,6 @@ class Bench:
     repeat: int
     against: Path | None = None
     """The command of another build, to compare with."""
-    ingests: list[IngestRun] = field(default_factory=list)
-    """Those of the ingest data so far, for the benchmarks that quote their size."""
 
     def interleaved(self, tasks: Mapping[str, Callable[[], Any]]) -> Iterable[list[Any]]:
         """Each task's results. Every other round is backwards, so that a drifting machine favours no task."""
@@ -28,10 +24,3 @@ class Bench:
                 say(f"Round {number + 1} of {self.repeat}: {name}")
                 results[name].append(tasks[name]())
         return results.values()
-
-    def some_ingests(self) -> list[IngestRun]:
-        if not self.ingests:
-            with served(dataset := self.datasets["ingest"]) as server:
-                say("One ingest, for its size")
-                self.ingests.append(checked_ingest(server.url, dataset))
-        return self.ingests

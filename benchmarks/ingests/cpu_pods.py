@@ -15,7 +15,6 @@ def measure(bench: Bench) -> list[Row]:
                 "ingest with CPU pods": lambda: checked_ingest(crowded_server.url, crowded),
             }
         )
-    bench.ingests += plain_runs
     without, with_them = ([run.seconds for run in runs] for runs in (plain_runs, crowded_runs))
     return [
         Row(f"Ingest with {crowded.spec.cpu_pods_per_gpu_pod} CPU pods for each GPU pod", seconds(with_them)),

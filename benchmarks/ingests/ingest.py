@@ -18,14 +18,13 @@ class _Run(NamedTuple):
 
 
 def measure(bench: Bench) -> list[Row | Comparison]:
-    rows, runs = _compare(bench, bench.datasets["ingest"], "with kube-state-metrics", 0.6)
-    bench.ingests += runs
-    return rows + _compare(bench, bench.datasets["noisy"], "four noisy metrics alone", 1.0)[0]
+    return [
+        *_compare(bench, bench.datasets["ingest"], "with kube-state-metrics", 0.6),
+        *_compare(bench, bench.datasets["noisy"], "four noisy metrics alone", 1.0),
+    ]
 
 
-def _compare(
-    bench: Bench, dataset: Dataset, title: str, target: float
-) -> tuple[list[Row | Comparison], list[IngestRun]]:
+def _compare(bench: Bench, dataset: Dataset, title: str, target: float) -> list[Row | Comparison]:
     with served(dataset) as server:
 
         def ingest(*flags: str) -> _Run:
@@ -50,4 +49,4 @@ def _compare(
             Comparison(work, took, "Fetching its JSON", fetched, most, peak_bytes),
             Row(f"By {way}: CPU time of gpuledger; of Prometheus", f"{seconds(ours)}; {seconds(theirs)}"),
         ]
-    return rows, [run.ingest for run in remote]
+    return rows

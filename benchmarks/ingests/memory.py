@@ -1,35 +1,35 @@
-"""The ingest command's peak memory, for a period and for ten times that period."""
+"""The ingest command's time and peak memory, for a period and for ten times that period."""
 
+from benchmarks.fleets.datasets import thousands_of_gpus
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.cache import served
 from benchmarks.harness.commands import Cost, checked_ingest, fresh_ledger, run
-from benchmarks.harness.table import Row, at_most, megabytes, ratio
+from benchmarks.harness.table import Row, at_most, megabytes, ratio, seconds
 
-_LIMIT_BYTES = 10**9
-_ABOUT_THE_SAME = 1.2
+TITLE = "two copies of a simulated fleet of 1,000 GPUs at 30 s, with kube-state-metrics, in a real Prometheus"
+# The shorter period has two windows, so that in both periods one is fetched while another is committed.
+_SHORT_HOURS = 2
+_LINEAR = 11
+_NO_MORE = 1
 
 
 def measure(bench: Bench) -> list[Row]:
-    dataset = bench.datasets["memory"]
-    hours = dataset.spec.hours
+    dataset = thousands_of_gpus(2, 10 * _SHORT_HOURS)
     with served(dataset) as server:
 
         def first_tenth() -> Cost:
             # The simulator has a truth only for the whole period, which the longer run is held to.
             with fresh_ledger() as ledger:
-                return run(ledger, dataset.period(hours // 10), "ingest", server.url)
+                return run(ledger, dataset.period(_SHORT_HOURS), "ingest", server.url)
 
-        results = bench.interleaved(
-            {f"ingest {hours // 10} h": first_tenth, f"ingest {hours} h": lambda: checked_ingest(server.url, dataset)}
+        short, long = bench.interleaved(
+            {"a tenth of the period": first_tenth, "the whole period": lambda: checked_ingest(server.url, dataset)}
         )
-    short, long, dense = ([one.peak_bytes for one in runs] for runs in (*results, bench.some_ingests()))
+    times = [[one.seconds for one in runs] for runs in (long, short)]
+    peaks = [[one.peak_bytes for one in runs] for runs in (long, short)]
     return [
-        _peak(f"Peak for the first {hours // 10} h", short),
-        _peak(f"Peak for all {hours} h", long),
-        at_most("Ten times the period / the period", ratio(long, short), _ABOUT_THE_SAME),
-        _peak(f"Peak for {bench.datasets['ingest']}", dense),
+        Row(str(dataset), f"{seconds(times[0])}, {megabytes(peaks[0])}"),
+        Row(f"Its first {_SHORT_HOURS} h", f"{seconds(times[1])}, {megabytes(peaks[1])}"),
+        at_most("Time for ten times the period", ratio(*times), _LINEAR),
+        at_most("Peak memory for ten times the period", ratio(*peaks), _NO_MORE),
     ]
-
-
-def _peak(what: str, peaks: list[int]) -> Row:
-    return Row(what, megabytes(peaks), "under 1 GB", max(peaks) < _LIMIT_BYTES)

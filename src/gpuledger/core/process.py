@@ -32,6 +32,8 @@ def tune_process() -> None:
     """Tunes memory allocation and threads for ingests. Call it before NumPy and PyArrow are imported."""
     # No linear algebra is done here, and OpenBLAS would start a thread for every core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # httpx would import its own command line, and with it much of Rich and Pygments. It does without if that fails.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     # An ingest makes millions of small objects, and few cycles.
     gc.set_threshold(200_000, 20, 20)
     # All threads and libraries share one heap, so that the next window of an ingest reuses what the last one freed.
