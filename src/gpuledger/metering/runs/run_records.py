@@ -52,6 +52,11 @@ def job_files_for_label(job: str) -> list[str]:
     return [slurm_job_file(int(number[:15]) + ahead) for ahead in (0, _IDS_PER_JOB_FILE)] if number.isdecimal() else []
 
 
+def table_job_file(table: str) -> str:
+    """Returns the name of the job file that holds all rows of a job table."""
+    return f"table:{table}"
+
+
 def split_by_job_file(runs: pa.Table) -> Iterator[tuple[str, pa.Table]]:
     """Yields the name of each job file with the runs that belong in it.
 
@@ -60,7 +65,7 @@ def split_by_job_file(runs: pa.Table) -> Iterator[tuple[str, pa.Table]]:
     for name in pc.unique(runs["table"]).to_pylist():
         own = runs.filter(pc.equal(runs["table"], name))
         if name:
-            yield f"table:{name}", own
+            yield table_job_file(name), own
             continue
         digits = own["raw_id"]
         if not pc.all(pc.ascii_is_decimal(digits)).as_py() or pc.max(pc.binary_length(digits)).as_py() > 15:

@@ -8,9 +8,12 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO
 
+import pyarrow as pa
+
 from gpuledger.core.errors import SourceError
 from gpuledger.model.evidence import DEFAULT_CLUSTER
 from gpuledger.model.readings import Batch
+from gpuledger.model.runs import RUN_SCHEMA
 from gpuledger.sources.formats.detect import whole
 from gpuledger.sources.run_options import Notes, RecordOptions
 from gpuledger.sources.tables import delimited, outages, workbook
@@ -34,7 +37,7 @@ def recognises(head: bytes, options: RecordOptions) -> bool:
 
 
 def read(stream: IO[bytes], options: RecordOptions, notes: Notes) -> Iterator[Batch]:
-    """Yields a table's runs as one batch, so that all rows of a job come together, or each cluster's outages."""
+    """Yields each cluster's runs as one batch, so that all rows of a job come together, or each cluster's outages."""
     if (data := whole(stream, MAX_BYTES)) is None:
         raise SourceError(f"{notes.where} is a job table of over {MAX_BYTES // 2**20} MiB. Split it, by month say.")
     finder, grid = _open_table(data, options, notes)
@@ -44,11 +47,13 @@ def read(stream: IO[bytes], options: RecordOptions, notes: Notes) -> Iterator[Ba
         return
     columns = job_columns(grid, finder, notes)
     del grid
-    runs = read_jobs(columns, options, notes)
+    by_cluster = read_jobs(columns, options, notes)
     del columns
-    if not len(runs) and not notes.bad_rows:
+    if not by_cluster and not notes.bad_rows:
         raise SourceError(f"{notes.where} has a header and no jobs. Save it again, with its rows.")
-    yield Batch(options.cluster or DEFAULT_CLUSTER, runs=runs, covered=covered_by(runs, options.zone))
+    by_cluster = by_cluster or {options.cluster or DEFAULT_CLUSTER: RUN_SCHEMA.empty_table()}
+    covered = covered_by(pa.concat_tables(by_cluster.values()), options.zone)
+    yield from (Batch(cluster, runs=runs, covered=covered) for cluster, runs in by_cluster.items())
 
 
 def _open_table(data: bytes, options: RecordOptions, notes: Notes) -> tuple[HeaderFinder, Grid]:

@@ -37,6 +37,7 @@ _SYNONYMS = {
     "qos": "",
     "account": "",
     "state": "status",
+    "cluster": "clustername",
 }
 STANDARD_COLUMNS = tuple(_SYNONYMS)
 REQUIRED_COLUMNS = STANDARD_COLUMNS[:5]
@@ -145,7 +146,7 @@ class HeaderFinder:
         """Returns whether the file is meant as a job table, if only because its rows have two dates."""
         if header is None:
             return False
-        if len(header.missing) <= 3 or len(header.candidates) >= 3:
+        if len(header.missing) <= 3 or len(header.candidates.keys() - {"cluster"}) >= 3:
             return True
         return header.fit[2] >= 4 and any(number > header.number and _dates_in(cells) >= 2 for number, cells in top)
 

@@ -52,6 +52,7 @@ class JobValues:
     qos: pa.Array
     account: pa.Array
     state: pa.Array
+    cluster: pa.Array
 
 
 def read_values(columns: Columns, options: RecordOptions, notes: Notes) -> tuple[JobValues, dict[int, str]]:
@@ -62,6 +63,8 @@ def read_values(columns: Columns, options: RecordOptions, notes: Notes) -> tuple
         "gpus": partial(_gpus, decimal_mark=conventions.decimal_mark(columns, notes)),
         "utilization": partial(_utilization, in_percent=header.says_percent("utilization")),
         "state": _state,
+        # A given name takes the column's place, so no cell of it can be bad.
+        "cluster": text_of if options.cluster else _name,
     }
     arrays: dict[str, Any] = {}
     faults: dict[int, str] = {}

@@ -16,10 +16,12 @@ import pyarrow.compute as pc
 
 from gpuledger.core.findings import Finding, counted, some_of
 from gpuledger.core.times import DAY_MS, Interval, local_date, midnight_ms, rfc3339
+from gpuledger.model.evidence import DEFAULT_CLUSTER
 from gpuledger.model.readings import Ints, Mask
 from gpuledger.model.runs import RUN_SCHEMA, RunDoubt, gres_text, with_values
 from gpuledger.sources.run_options import LONGEST_RUN_DAYS, Notes, RecordOptions
 from gpuledger.sources.tables.cells import has_no_value, quoted, text_of
+from gpuledger.sources.tables.clusters import cluster_names
 from gpuledger.sources.tables.job_values import JobValues, read_values
 from gpuledger.sources.tables.rows import Columns
 
@@ -43,13 +45,14 @@ class _Lives(NamedTuple):
         return is_open
 
 
-def read_jobs(columns: Columns, options: RecordOptions, notes: Notes) -> pa.Table:
-    """Returns the runs of a table's good rows, in RUN_SCHEMA."""
+def read_jobs(columns: Columns, options: RecordOptions, notes: Notes) -> dict[str, pa.Table]:
+    """Returns the runs of a table's good rows, in RUN_SCHEMA, for each cluster that has any."""
     values, faults = read_values(columns, options, notes)
     lives = _work_out_lives(values)
-    for is_faulty, describe in _checks(values, lives, options.zone):
+    clusters = _clusters_of(values, options.cluster, notes)
+    for is_faulty, describe in _checks(values, lives, clusters, options.zone):
         faults = {index: describe(index) for index in np.flatnonzero(is_faulty).tolist()} | faults
-    is_kept, is_repeat = _find_repeats(values, lives, columns, faults)
+    is_kept, is_repeat = _find_repeats(values, lives, clusters, columns, faults)
     for index in sorted(faults):
         notes.reject(columns.location(index), faults[index])
     _reject_days_without_length(values, lives, is_kept, columns, options.zone, notes)
@@ -62,7 +65,9 @@ def read_jobs(columns: Columns, options: RecordOptions, notes: Notes) -> pa.Tabl
     if _has_ambiguous_scale(columns):
         doubts |= (values.utilization > 0) * RunDoubt.AMBIGUOUS_SCALE.value
     lives = lives._replace(end_ms=np.where(lives.is_open, np.maximum(lives.start_ms, latest_ms), lives.end_ms))
-    return _unify_team_case(_build_runs(values, lives, doubts, options).filter(is_kept), notes)
+    runs = _unify_team_case(_build_runs(values, lives, doubts, options).filter(is_kept), notes)
+    clusters = clusters.filter(is_kept)
+    return {name: runs.filter(pc.equal(clusters, name)) for name in clusters.unique().to_pylist()}
 
 
 def covered_by(runs: pa.Table, zone: ZoneInfo) -> Interval | None:
@@ -77,6 +82,20 @@ def covered_by(runs: pa.Table, zone: ZoneInfo) -> Interval | None:
 
 def _is_in(texts: pa.Array, wanted: tuple[str, ...]) -> Mask:
     return np.asarray(pc.is_in(texts, pa.array(wanted)).to_numpy(zero_copy_only=False), bool)
+
+
+def _clusters_of(values: JobValues, given: str | None, notes: Notes) -> pa.Array:
+    """Returns each row's cluster, which is "" if only other rows name one. A given name takes the column's place."""
+    column = values.cluster.dictionary_encode()
+    spellings = column.dictionary.to_pylist()
+    if given and len({name.casefold() for name in spellings if name}) > 1:
+        message = f"The table names the clusters {some_of(filter(None, spellings))}, and all its rows went to {given}."
+        remedy = "To keep them apart, retract this ingest and repeat it without --cluster."
+        notes.findings.append(Finding("table_clusters_joined", "warning", notes.where, message, remedy))
+    if given or not any(spellings):
+        return pa.repeat(given or DEFAULT_CLUSTER, len(column))
+    names = cluster_names(spellings, notes.where)
+    return pa.array([names.get(name.casefold(), "") for name in spellings]).take(column.indices)
 
 
 def _work_out_lives(values: JobValues) -> _Lives:
@@ -102,7 +121,9 @@ def _not_before(moments: Ints, earlier_ms: Ints) -> Ints:
     return np.where((first_ms < earlier_ms) & (earlier_ms <= other_ms), other_ms, first_ms)
 
 
-def _checks(values: JobValues, lives: _Lives, zone: ZoneInfo) -> Iterator[tuple[Mask, Callable[[int], str]]]:
+def _checks(
+    values: JobValues, lives: _Lives, clusters: pa.Array, zone: ZoneInfo
+) -> Iterator[tuple[Mask, Callable[[int], str]]]:
     """Yields the rows that make no sense in some way, with what words the cause. A row's first cause is reported."""
     has_started, length_ms = lives.start_ms > 0, lives.end_ms - lives.start_ms
 
@@ -113,6 +134,7 @@ def _checks(values: JobValues, lives: _Lives, zone: ZoneInfo) -> Iterator[tuple[
         return rfc3339(int(lives.end_ms[index]), zone)
 
     yield _is_in(values.job, ("",)), lambda _: "job is empty"
+    yield _is_in(clusters, ("",)), lambda _: "cluster is empty, though other rows name one"
     yield has_started & np.isnan(values.gpus), lambda _: "gpus is empty; write 0 for a job without GPUs"
     yield lives.is_open & _is_in(lives.state, _ENDED), lambda at: f"end is empty, but the state is {lives.state[at]}"
     yield ~lives.is_open & (length_ms < 0), lambda at: f"end {end(at)} is before start {start(at)}"
@@ -122,17 +144,20 @@ def _checks(values: JobValues, lives: _Lives, zone: ZoneInfo) -> Iterator[tuple[
     )
 
 
-def _find_repeats(values: JobValues, lives: _Lives, columns: Columns, faults: dict[int, str]) -> tuple[Mask, Mask]:
+def _find_repeats(
+    values: JobValues, lives: _Lives, clusters: pa.Array, columns: Columns, faults: dict[int, str]
+) -> tuple[Mask, Mask]:
     """Marks the first good row of each run, and the rows that repeat it. Any other row of the run joins `faults`."""
     count = len(columns.numbers)
     good = np.delete(np.arange(count), list(faults))
-    run = values.job.dictionary_encode().indices.to_numpy().astype(np.int64) * 2**42 + lives.start_ms
+    job = pc.binary_join_element_wise(clusters, values.job, "\n")
+    run = job.dictionary_encode().indices.to_numpy().astype(np.int64) * 2**42 + lives.start_ms
     _, firsts, which = np.unique(run[good], return_index=True, return_inverse=True)
     first, fingerprints = good[firsts][which], np.array(columns.fingerprints, np.int64)
     is_same = fingerprints[good] == fingerprints[first]
     for index, other in zip(good[~is_same].tolist(), first[~is_same].tolist(), strict=True):
-        job = quoted(values.job[index].as_py())
-        faults[index] = f"job {job} has the same start on {columns.location(other)}, with other values"
+        name = quoted(values.job[index].as_py())
+        faults[index] = f"job {name} has the same start on {columns.location(other)}, with other values"
     is_kept, is_repeat = np.zeros((2, count), bool)
     is_kept[good], is_repeat[good] = good == first, (good != first) & is_same
     return is_kept, is_repeat

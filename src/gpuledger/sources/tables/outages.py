@@ -9,11 +9,12 @@ from typing import NamedTuple
 from gpuledger.core import hostlist, times
 from gpuledger.core.errors import SourceError
 from gpuledger.core.findings import Finding, counted, some_of
-from gpuledger.model.evidence import DEFAULT_CLUSTER, MOST_CLUSTERS, OUTAGE_TABLES, Facts, Kind, Span, Subject, pairs
+from gpuledger.model.evidence import DEFAULT_CLUSTER, OUTAGE_TABLES, Facts, Kind, Span, Subject, pairs
 from gpuledger.model.readings import Batch
 from gpuledger.sources.run_options import LONGEST_RUN_DAYS, Notes, RecordOptions
 from gpuledger.sources.tables import conventions
 from gpuledger.sources.tables.cells import BadCell, Cell, Grid, Row, has_control_character, is_error, quoted, text_of
+from gpuledger.sources.tables.clusters import cluster_names
 from gpuledger.sources.tables.dates import DateOrder, moment_in
 from gpuledger.sources.tables.header import HEADER_WITHIN_ROWS, JOB_TABLE, Header, HeaderFinder, Layout
 from gpuledger.sources.tables.rows import RULE, Columns, has_digit, says_total
@@ -92,10 +93,7 @@ def read(grid: Grid, finder: HeaderFinder, options: RecordOptions, notes: Notes)
 
 def _group_by_cluster(outages: Sequence[_Outage], given: str | None, where: str) -> dict[str, list[_Outage]]:
     """Groups the outages by their column of clusters. A given name takes the place of the table's only one."""
-    # A table that people typed may spell one cluster in two letter cases, of which the lower is kept.
-    names = {name.casefold(): name for name in sorted({one.cluster for one in outages}) if name}
-    if len(names) > MOST_CLUSTERS:
-        raise SourceError(f"{where} names over {MOST_CLUSTERS:,} clusters. Check its column of clusters.")
+    names = cluster_names((one.cluster for one in outages), where)
     if given and len(names) > 1:
         raise SourceError(
             f"{where} names the clusters {some_of(names.values())}, which cannot all be {given}. Leave --cluster out."

@@ -12,6 +12,7 @@ from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import MINUTE_MS
 from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.metering.runs.run_records import ORDER, codes, has_doubt, ints
+from gpuledger.model.evidence import DEFAULT_CLUSTER
 from gpuledger.model.readings import Ints, Mask
 from gpuledger.model.runs import RunDoubt
 
@@ -46,15 +47,17 @@ def check(scope: Scope) -> Iterator[Doubt]:
         job_files = JobFiles(scope.snapshot, cluster_id)
         if any(summary.is_table for _, summary in job_files.summaries(scope.during)):
             yield from _check_tables(scope, cluster_id, job_files)
-            yield from _check_against_slurm(scope, cluster_id)
+            yield from _check_other_clusters(scope, cluster_id)
 
 
-def _check_against_slurm(scope: Scope, cluster_id: int) -> Iterator[Doubt]:
-    """Finds table rows that repeat another cluster's Slurm runs, which happens because a table names no cluster."""
+def _check_other_clusters(scope: Scope, cluster_id: int) -> Iterator[Doubt]:
+    """Finds table rows that repeat another cluster's Slurm runs, or the rows of a table that named no cluster."""
     for other_id in sorted(scope.clusters.keys() - {cluster_id}):
         others = JobFiles(scope.snapshot, other_id)
         parts = [
-            part for entry, part in others.columns(_IDENTITY, scope.during) if entry.fingerprint.startswith("slurm:")
+            part
+            for entry, part in others.columns(_IDENTITY, scope.during)
+            if entry.fingerprint.startswith("slurm:") or scope.clusters[other_id] == DEFAULT_CLUSTER
         ]
         if not parts:
             continue

@@ -16,6 +16,7 @@ from gpuledger.pipeline.ingest.commit import Committed, Window
 from gpuledger.pipeline.ingest.encode import Staging
 from gpuledger.pipeline.ingest.records import check_records, read_records
 from gpuledger.pipeline.ingest.sources.protocol import AddressedSource, IngestContext, IngestRequest, ReadPlan
+from gpuledger.pipeline.ingest.table_clusters import refuse_moved_rows
 from gpuledger.pipeline.workers import Workers
 from gpuledger.sources.exporters.normalise import Normaliser
 from gpuledger.sources.formats.detect import Document, head_of, open_document
@@ -79,6 +80,8 @@ class FileSource(AddressedSource):
         with open_document(self._path) as (stream, finished):
             if records := read_records(stream, head_of(stream), options, self._notes):
                 batches = check_records(records, options, self._notes, context.settings, context.clock)
+                if not options.cluster:
+                    batches = refuse_moved_rows(batches, options.table, context.store)
             else:
                 batches = self._normalise(self._document.read_plain(stream), period)
             for batch in batches:
