@@ -16,6 +16,11 @@ PREFILL, DECODE = "prefill", "decode"
 OUTSIDE = "outside"
 # The layers that a request passes, from the GPUs outwards.
 ENGINE, FRONTEND, ROUTER, GATEWAY = LAYERS = "engine", "frontend", "router", "gateway"
+# These servers put no label of a client's on a counter, other than the caller.
+DIALECTS_WITH_FIXED_LABELS = (
+    *("vllm", "tgi", "nim", "trtllm", "triton", "dynamo"),
+    *("llm-d", "llm-d-objective", "llm-d-model"),
+)
 
 
 class Figure(StrEnum):
@@ -62,7 +67,7 @@ class CounterSeries(Struct, frozen=True, order=True, array_like=True, cache_hash
     """A digest of the scrape job and the Prometheus replica."""
     server: Server
     variant: str = ""
-    """A digest of the labels that the engine is known not to write itself, if it has any."""
+    """A digest of the labels that the server is known not to write itself, if it has any."""
 
 
 @dataclass(frozen=True)

@@ -205,6 +205,33 @@ def test_servers_with_no_pod_and_one_address_are_not_taken_for_one(books):
     for site in "ab":
         recording.vllm(None, "m", 0, 630, output=1, instance="localhost:8000", prometheus=site, site=site)
     assert tokens(books.ingest(recording)) == {"m": 1200}
+    assert "counters_alike" in {one.code for one in books.last.findings}
+
+
+@pytest.mark.parametrize(("offset", "since", "expected"), [(0, 0, 600), (7, 0, 600), (0, -DAY, 1200)])
+def test_scrapers_of_a_server_with_no_pod_count_once_if_they_keep_step(books, offset, since, expected):
+    recording = Recording().vllm(None, "m", 0, 630, output=1, instance="h:8000", site="a")
+    recording.vllm(None, "m", offset, 630, output=1, since=since, instance="h:8000", site="b")
+    assert tokens(books.ingest(recording)) == {"m": expected}
+    assert "counters_alike" not in {one.code for one in books.last.findings}
+
+
+@pytest.mark.parametrize(
+    ("metric", "lead", "expected", "is_in_doubt"),
+    [
+        ("nv_llm_output_token_len_sum", 7, 600, False),
+        ("dynamo_frontend_output_tokens_total", 7, 600, False),
+        ("llm_d_epp_request_output_tokens_sum", 7, 600, False),
+        ("sglang:generation_tokens_total", 7, 1200, True),
+        ("litellm_output_tokens_metric_total", 7, 1200, True),
+        ("litellm_output_tokens_metric_total", DAY, 1200, False),
+    ],
+)
+def test_two_scrapers_in_a_range_query_count_once_or_are_warned_of(books, metric, lead, expected, is_in_doubt):
+    recording = Recording().counter(metric, POD | {"site": "a"}, 1, 0, 630)
+    books.ingest(recording.counter(metric, POD | {"site": "b"}, 1, 0, 630, since=-lead))
+    assert (tokens(books) or tokens(books, of="called")) == {"m": expected}
+    assert ("counters_alike" in {one.code for one in books.last.findings}) == is_in_doubt
 
 
 @pytest.mark.parametrize(("metric", "figure"), [("cached", "cached_tokens"), ("generation", "output_tokens")])

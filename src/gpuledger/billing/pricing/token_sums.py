@@ -13,7 +13,8 @@ from gpuledger.ledger.storage.counter_files import counters_from_bytes, series_i
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering import RULES_VERSION
 from gpuledger.metering.tokens.rises import LONGEST_GAP_MS, MARGIN_MS, keys_without_past, sum_rises
-from gpuledger.model.counters import SLOT_SCHEMA, Counters
+from gpuledger.metering.tokens.twins import find_lookalikes
+from gpuledger.model.counters import SLOT_SCHEMA, UNKNOWN, Counters
 
 _SAMPLES_AT_ONCE = 2_000_000
 
@@ -49,6 +50,12 @@ def count_tokens(snapshot: Snapshot, cluster_id: int, hours: Interval, zone: Zon
             counters = Counters.concatenate([earlier, counters])
         tables.append(sum_rises(counters, part, slot_ms))
     return pa.concat_tables(tables)
+
+
+def models_with_lookalikes(snapshot: Snapshot, cluster_id: int, during: Interval) -> set[str]:
+    """Returns the models whose tokens may count twice, because two of a server's counters look like one."""
+    parts = _parts(counter_files(snapshot, cluster_id, during), _whole_hours(during))
+    return {server.model or UNKNOWN for part in parts for server in find_lookalikes(_read(snapshot, cluster_id, part))}
 
 
 def _whole_hours(interval: Interval) -> Interval:

@@ -1,22 +1,25 @@
-"""Finds the counters of a pod that two scrapers read under one job's name, and told apart by a label of the site's.
+"""Finds the counters of a server that two scrapers read under one job's name, and told apart by a label of the site's.
 
 Nothing in such a label says that it is the scraper's and not the server's, so the samples decide. Two sets of series
-are twins if they come from different scrapes, or differ in a label that the engine never writes, and if their totals
+are twins if they come from different scrapes, or differ in a label that the server never writes, and if their totals
 keep step as only those of one counter do.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuledger.core.times import Interval
-from gpuledger.model.counters import SUMMED, Counters
+from gpuledger.model.counters import DIALECTS_WITH_FIXED_LABELS, SUMMED, Counters, Figure, Server
 from gpuledger.model.readings import Ints
 
 # A restart, or a scrape that overtakes the other, puts a few of a twin's samples out of step.
 _LEAST_IN_STEP = 0.75
+# Counters that rise less often than this can keep step by chance.
+_FEWEST_RISES = 5
 
 
 class _Series(NamedTuple):
@@ -54,14 +57,52 @@ def find_twins(
             yield from ((slot, [one.rows for one in own]) for own in sets if len(own) > 1)
 
 
+def find_lookalikes(counters: Counters) -> set[Server]:
+    """Returns the servers with two counters that keep step and yet both count, since they may be two after all."""
+    by_figure = defaultdict(list)
+    for row, one in enumerate(counters.series):
+        if one.figure in (Figure.INPUT, Figure.OUTPUT):
+            by_figure[one.target, one.server, one.figure].append(row)
+    servers = set()
+    for group in _with_samples(counters, by_figure.values()):
+        # Twins end at nearly the same value, so only neighbours are compared.
+        rising = sorted(
+            (one for one in group if np.count_nonzero(np.diff(one.values)) >= _FEWEST_RISES),
+            key=lambda one: int(one.values[-1]),
+        )
+        for one, other in pairwise(rising):
+            if _both_count(counters, one, other) and _keep_step(_add_up([one]), _add_up([other])):
+                servers.add(counters.series[one.row].server)
+    return servers
+
+
+def _both_count(counters: Counters, one: _Series, other: _Series) -> bool:
+    """Tells whether two series of one figure are taken for two counters, though they could be two scrapers' of one."""
+    first, second = counters.series[one.row], counters.series[other.row]
+    if first.key == second.key:
+        return False
+    if first.stream != second.stream:
+        # Each scrape job may have a server of its own at an address such as localhost:8000.
+        return not first.server.pod
+    return first.server.dialect not in DIALECTS_WITH_FIXED_LABELS and bool(np.isin(one.times_ms, other.times_ms).any())
+
+
 def _groups_in_doubt(counters: Counters) -> Iterator[list[_Series]]:
     """Yields the series of each figure of one server and job, unless they are plainly from one scrape."""
     by_figure = defaultdict(list)
     for row, one in enumerate(counters.series):
-        # Without a pod, one address may be several processes.
-        if one.server.pod and one.figure in SUMMED:
+        if one.figure in SUMMED:
             by_figure[one.target, one.server, one.figure, one.stream].append(row)
-    if not (groups := [rows for rows in by_figure.values() if len(rows) > 1]):
+    for group in _with_samples(counters, by_figure.values()):
+        instants = len(np.unique(np.concatenate([one.times_ms for one in group])))
+        has_variants = len({counters.series[one.row].variant for one in group}) > 1
+        if has_variants or instants > max(len(one.times_ms) for one in group):
+            yield group
+
+
+def _with_samples(counters: Counters, rows_of_groups: Iterable[list[int]]) -> Iterator[list[_Series]]:
+    """Yields the series of each group that has several."""
+    if not (groups := [rows for rows in rows_of_groups if len(rows) > 1]):
         return
     is_wanted = np.zeros(len(counters.series), bool)
     is_wanted[np.concatenate(groups)] = True
@@ -74,10 +115,7 @@ def _groups_in_doubt(counters: Counters) -> Iterator[list[_Series]]:
             samples = order[edges[row] : edges[row + 1]]
             times_ms, first = np.unique(own.times_ms[samples], return_index=True)
             group.append(_Series(row, times_ms, own.values[samples[first]]))
-        instants = len(np.unique(np.concatenate([one.times_ms for one in group])))
-        has_variants = len({counters.series[row].variant for row in rows}) > 1
-        if has_variants or instants > max(len(one.times_ms) for one in group):
-            yield group
+        yield group
 
 
 def _split_by_scraper(counters: Counters, series: Sequence[_Series]) -> list[_Scraped]:

@@ -5,8 +5,14 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuledger.billing.pricing.token_sums import count_tokens, counter_files, hours_needing_counters, token_fingerprint
-from gpuledger.core.findings import Finding
+from gpuledger.billing.pricing.token_sums import (
+    count_tokens,
+    counter_files,
+    hours_needing_counters,
+    models_with_lookalikes,
+    token_fingerprint,
+)
+from gpuledger.core.findings import Finding, some_of
 from gpuledger.core.progress import Progress, quietly
 from gpuledger.core.times import BEGINNING_MS, DAY_MS, FOREVER_MS, Interval, cut_at_multiples, union, within, without
 from gpuledger.ledger.catalog import expiry
@@ -75,6 +81,21 @@ def days_with_wrong_sums(snapshot: Snapshot, cluster_id: int, settings: Settings
         kept = sums_from_bytes(snapshot.content(stored[0])) if stored else SLOT_SCHEMA.empty_table()
         if not kept.equals(count_tokens(snapshot, cluster_id, day, settings.zone)):
             yield day
+
+
+def lookalike_findings(snapshot: Snapshot, clusters: Iterable[str], during: Interval) -> Iterator[Finding]:
+    """Warns of counters that may be one counter, read by two scrapers, where the samples cannot settle that."""
+    cluster_ids = snapshot.catalog.cluster_ids()
+    for cluster in sorted(clusters):
+        if models := models_with_lookalikes(snapshot, cluster_ids[cluster], during):
+            yield Finding(
+                "counters_alike",
+                "warning",
+                cluster,
+                f"Two token counters of {some_of(models)} rise in step, and both count. If two scrapers read one "
+                "server and differ in a label of yours, its tokens count twice.",
+                "If so, retract this ingest, and ingest the server's URL or a file with only one scraper's series.",
+            )
 
 
 def _days_with_tokens(snapshot: Snapshot, cluster_id: int, during: Interval) -> list[Interval]:

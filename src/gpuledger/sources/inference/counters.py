@@ -17,7 +17,8 @@ _SCALES = {Figure.PREFILL: 1e6, Figure.DECODE: 1e6, Figure.CREATED: 1e3, Figure.
 # Above this, a float no longer holds every whole number.
 _HIGHEST = 2**53
 _REMEDIES = {
-    "pod": "Have the scrape add the labels `namespace` and `pod`, which tie the tokens to the GPUs' cost.",
+    "pod": "Have the scrape add the labels `namespace` and `pod`, which tie the tokens to the GPUs' cost. Without "
+    "them, a server that two scrape jobs read may count twice.",
     "model": "If neither does, have the scrape add `model_name`.",
 }
 

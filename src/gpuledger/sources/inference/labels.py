@@ -9,7 +9,17 @@ import ipaddress
 import re
 from functools import lru_cache
 
-from gpuledger.model.counters import DECODE, ENGINE, GATEWAY, OUTSIDE, PREFILL, CounterSeries, Figure, Server
+from gpuledger.model.counters import (
+    DECODE,
+    DIALECTS_WITH_FIXED_LABELS,
+    ENGINE,
+    GATEWAY,
+    OUTSIDE,
+    PREFILL,
+    CounterSeries,
+    Figure,
+    Server,
+)
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.sources.inference.dialects import PROCESS_START, plain_name, vocabulary_for
 from gpuledger.sources.samples import Labels, first_label
@@ -23,9 +33,11 @@ _TARGET_LABEL = re.compile(
     r"__name__|(exported_)?(instance|namespace|pod|container|node|cluster)|pod_name|app|pod_template_hash"
     r"|controller_revision_hash|(kubernetes|k8s|helm|llm_d_ai)_.*|.*_(io|sh)_.*"
 )
-# These engines write no label of a client's, and none but these of their own. Ray adds the capitalised ones.
-_ENGINES_WITH_FIXED_LABELS = ("vllm", "tgi", "nim", "trtllm")
-_OF_ENGINES = (*_MODEL_LABELS, "engine", "finished_reason", "method", "ReplicaId", "WorkerId")
+# The servers with fixed labels write none but these. Ray adds the capitalised ones.
+_OF_SERVERS = (
+    *(*_MODEL_LABELS, "engine", "finished_reason", "method", "ReplicaId", "WorkerId"),
+    *("version", "request_type", "status", "error_type", "exported_endpoint", "priority"),
+)
 # LiteLLM writes the first for a label that it lacks. The llm-d router writes the others.
 _NO_VALUE, _NO_CALLER = "None", ("default-flow", "other")
 _MAIL_OR_KEY = re.compile(r"(@|%40)[\w-]+(\.[\w-]+)*\.[a-z]{2,}|^(sk-|bearer )|[0-9a-f]{64}", re.IGNORECASE)
@@ -77,8 +89,8 @@ class LabelReader:
         of_stream, own = _sort_names(tuple(labels), known_as_own)
         told_apart = [f"{name}={labels[name]}" for name in own if labels[name] and name not in self._of_target]
         stream = _digest(*(labels[name] for name in of_stream))[:8]
-        foreign = [pair for pair in told_apart if pair.partition("=")[0] not in (*_OF_ENGINES, *known_as_own)]
-        variant = _digest(*foreign)[:8] if foreign and dialect.name in _ENGINES_WITH_FIXED_LABELS else ""
+        foreign = [pair for pair in told_apart if pair.partition("=")[0] not in (*_OF_SERVERS, *known_as_own)]
+        variant = _digest(*foreign)[:8] if foreign and dialect.name in DIALECTS_WITH_FIXED_LABELS else ""
         key = _digest(meaning.family, target, *told_apart)
         return CounterSeries(key, meaning.figure, target, stream, server, variant)
 

@@ -12,6 +12,7 @@ from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, Interval
 from gpuledger.model.evidence import OUTAGE_TABLES
 from gpuledger.model.object_metadata import telemetry_for_ingest
 from gpuledger.model.readings import Batch
+from gpuledger.pipeline.derive.tokens import lookalike_findings
 from gpuledger.pipeline.ingest.commit import Committed, Window
 from gpuledger.pipeline.ingest.encode import Staging
 from gpuledger.pipeline.ingest.records import check_records, read_records
@@ -72,7 +73,12 @@ class FileSource(AddressedSource):
         yield Window(chain([first], batches), interval, replace=self._replace, shows_progress=True)
 
     def conclude(self, plan: ReadPlan, committed: Committed) -> list[Finding]:
-        return [*self._notes.findings, *self._normaliser.tally.findings(self.display_name)]
+        findings = [*self._notes.findings, *self._normaliser.tally.findings(self.display_name)]
+        # A saved range query gives all series the same instants, by which scrapers are otherwise told apart.
+        if committed.has_counters and committed.sampled:
+            with self.context.store.read() as snapshot:
+                findings += lookalike_findings(snapshot, committed.clusters, committed.sampled)
+        return findings
 
     def _read_batches(self, period: Interval | None) -> Iterator[Batch]:
         context = self.context
