@@ -127,7 +127,7 @@ def test_without_slurms_help_a_hook_fails_so_that_slurm_drains_the_node(node, co
     write_script(node.folder / "bin/scontrol", "echo Unable to contact slurm controller >&2", "exit 1")
     node.log_kernel(XID_79)
     done = command("--slurm", "epilog", PATH=str(node.folder / "bin"))
-    assert (done.returncode, done.stderr) == (2, "scontrol show failed: Unable to contact slurm controller\n")
+    assert (done.returncode, done.stderr) == (2, "scontrol failed: Unable to contact slurm controller\n")
 
 
 def test_a_missing_gpuledger_drains_nothing(tmp_path, monkeypatch):

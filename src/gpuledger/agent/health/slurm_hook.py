@@ -5,7 +5,6 @@ unless this module drained it. A node with no critical fault does not call Slurm
 """
 
 import re
-import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import NamedTuple
 from gpuledger.agent.health.history import record_repair
 from gpuledger.agent.health.verdicts import Verdict
 from gpuledger.core.errors import InputError, SourceError
+from gpuledger.core.programs import run_program
 from gpuledger.model.health import HOOK_REASON_PREFIX, Status, repair_marked_in
 
 _SCONTROL_SECONDS = 10
@@ -85,19 +85,4 @@ def _show(node_name: str) -> _SlurmNode:
 
 
 def _scontrol(*arguments: str) -> str:
-    try:
-        done = subprocess.run(
-            ["scontrol", *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_SCONTROL_SECONDS,
-        )
-    except OSError as error:
-        raise SourceError(f"Cannot run scontrol: {error.strerror}. Put it on the hook's PATH.") from None
-    except subprocess.TimeoutExpired:
-        raise SourceError(f"scontrol did not answer in {_SCONTROL_SECONDS} s.") from None
-    if done.returncode:
-        raise SourceError(f"scontrol {arguments[0]} failed: {(done.stderr or done.stdout).strip()}")
-    return done.stdout
+    return run_program(["scontrol", *arguments], _SCONTROL_SECONDS).decode(errors="replace")

@@ -1,6 +1,5 @@
 """What the engine asks of a launcher. A launcher keeps nothing that a new process could not find again."""
 
-import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
@@ -9,6 +8,7 @@ from msgspec import Struct, field
 
 from gpuledger.certification.plan import Ranks
 from gpuledger.core.errors import SourceError
+from gpuledger.core.programs import run_program
 
 _CLIENT_SECONDS = 120
 
@@ -97,15 +97,7 @@ class Launcher(Protocol):
 
 def run_client(command: Sequence[str], stdin: bytes = b"") -> bytes:
     """Runs a scheduler's client, such as `squeue`, and returns its output. Any failure raises LauncherError."""
-    try:
-        done = subprocess.run(command, input=stdin, capture_output=True, timeout=_CLIENT_SECONDS)
-    except OSError as error:
-        raise LauncherError(f"Cannot run {command[0]}: {error.strerror}. Install it, or put it on PATH.") from None
-    except subprocess.TimeoutExpired:
-        raise LauncherError(f"{command[0]} gave no answer in {_CLIENT_SECONDS} s. Check its server.") from None
-    if done.returncode:
-        raise LauncherError(f"{command[0]} failed: {' '.join(done.stderr.decode(errors='replace').split())[-400:]}")
-    return done.stdout
+    return run_program(command, _CLIENT_SECONDS, stdin, LauncherError)
 
 
 def written_ms(path: Path) -> int | None:
