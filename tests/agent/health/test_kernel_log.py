@@ -60,6 +60,17 @@ def test_every_form_of_a_log(judge, prefix):
     assert judge(prefix + XID_79, prefix + BOOT).status == "ok"
 
 
+@pytest.mark.parametrize("inside", [" ", "", " [    1.500000] "])
+def test_a_message_that_rsyslog_only_says_was_repeated(judge, inside):
+    repeated = f"message repeated 3 times: [{inside}{XID_79}]"
+    verdict = judge(f"Feb 23 16:24:18 gpu01 kernel: {repeated}")
+    assert (verdict.status, verdict.faults[0].evidence) == ("critical", XID_79)
+    assert (
+        judge(f"Feb 23 16:24:18 gpu01 kernel: eth0: {repeated}", f"Feb 23 16:24:19 gpu01 bob: {repeated}").status
+        == "ok"
+    )
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_log_that_was_saved_on_windows(judge, encoding):
     assert judge(f"[1.0] {XID_79}", "", "[2.0] café", encoding=encoding, end="\r\n").faults[0].evidence == XID_79

@@ -22,6 +22,8 @@ _PREFIX = re.compile(
     rf"(?:(?P<date>{_DATE}) )?(?P<tag>(?:(?P<host>[^\s:\[]+) )?kernel: )?"
     r"(?:\[(?P<stamp>[^\]]{1,40})\](?: ?\[ *[TC]\d+\])? (?P<late_tag>(?:(?P<late_host>[^\s:]+) )?kernel: )?)?"
 )
+# rsyslog puts this around a message that came several times. The first of them may be in an earlier file.
+_REPEATED = re.compile(r"message repeated \d+ times?: \[ ?(?:\[ *\d+\.\d+\] )?")
 _CALENDAR_TIME = re.compile(rf"(?:\w{{3}} )?({'|'.join(_MONTHS)}) +(\d+) (\d\d):(\d\d):(\d\d)(?:\.\d+)?(?: (\d{{4}}))?")
 
 
@@ -46,7 +48,10 @@ def parse_line(line: str) -> Message | None:
     if is_programs or prefix["facility"] not in (None, "kern") or not _is_kernels(prefix["priority"] or "0"):
         return None
     host = prefix["host"] or prefix["late_host"] or "" if is_tagged else None
-    return Message(line[prefix.end() :], date or (prefix["stamp"] or "").strip(), host)
+    text = line[prefix.end() :]
+    if is_tagged and (repeated := _REPEATED.match(text)):
+        text = text[repeated.end() :].removesuffix("]")
+    return Message(text, date or (prefix["stamp"] or "").strip(), host)
 
 
 def _is_kernels(priority: str) -> bool:
