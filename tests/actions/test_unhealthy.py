@@ -7,6 +7,7 @@ from gpuledger.actions.unhealthy import NodePolicies
 from gpuledger.core.errors import InputError
 from gpuledger.model.cases import Change
 from tests.actions.stand_ins import Site, Switches, idle
+from tests.analysis.reliability.hardware import Node
 from tests.certification.benches import toml
 from tests.certification.sample_logs import dcgm_json, nccl, write
 from tests.scenario import H100, MINUTE, Recording, stop_clock, unix
@@ -209,6 +210,20 @@ def test_faults_on_over_a_quarter_of_the_fleet_trip_the_breaker_until_it_is_rese
     assert fleet.findings == ["breaker_tripped"] and not fleet.lever.off
     books.ledger.reset_breaker(reason="They are all bad.")
     assert list(fleet.at(13).values()) == ["act"] * 3
+
+
+@pytest.mark.parametrize("gpus", [1, 8], ids=["of unknown size", "declared"])
+@pytest.mark.parametrize("faulty", [2, 3])
+def test_nodes_whose_agents_give_only_verdicts_are_of_the_breakers_fleet(books, gpus, faulty):
+    inventory = '[[inventory]]\nnodes = "n[1-8]"\ngpu_model = "H100"\ngpus_per_node = 8\n'
+    nodes = [Node(name).fault("xid", "xid_79", 600, 720) for name in NODES[:faulty]]
+    nodes += [Node(name).checked("xid", 0, 600, 720) for name in NODES[faulty:]]
+    stop_clock(unix(720))
+    books.configure(POLICY + inventory * (gpus > 1)).ingest(Recording(line for node in nodes for line in node.lines))
+    result = books.ledger.act()
+    assert [action.gpus for action in result.actions] == [gpus] * faulty
+    trips = [finding.message for finding in result.findings if finding.code == "breaker_would_trip"]
+    assert [f"of the fleet's {8 * gpus}.0 GPUs" in message for message in trips] == [True] * (faulty > 2)
 
 
 @pytest.mark.parametrize("rival", [False, True])

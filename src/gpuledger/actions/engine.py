@@ -11,12 +11,13 @@ from msgspec.structs import replace
 from gpuledger.actions import notices
 from gpuledger.actions.deciding import Move, action_ms, recent_pulls, why_trip
 from gpuledger.actions.drained_nodes import DrainedNodes
+from gpuledger.actions.fleet_size import count_fleet_gpus
 from gpuledger.actions.protocols import Actionable, LeverError, Spared, Survey
 from gpuledger.actions.pulling import Levers
 from gpuledger.actions.records import Overtaken, new_case, swap, swap_in, with_step
 from gpuledger.actions.requests import with_snooze
 from gpuledger.actions.surroundings import Surroundings
-from gpuledger.actions.surveys import Surveyor, count_fleet_gpus, describe, pulls_of
+from gpuledger.actions.surveys import Surveyor, describe, pulls_of
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.core.errors import GpuLedgerError
@@ -289,7 +290,7 @@ class Round:
         if not (moves := self._give_cases(moves)):
             return set()
         with self._store.read() as snapshot:
-            fleet_gpus = count_fleet_gpus(snapshot)
+            fleet_gpus = count_fleet_gpus(snapshot, self._settings, self._clock())
         with self._store.write() as transaction:
             may_act = self._pass_breaker(transaction, pulls_of(moves, self._clock()), fleet_gpus)
         for move in moves if may_act else ():

@@ -2,24 +2,20 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from gpuledger.actions import notices
 from gpuledger.actions.deciding import Move, decide, why_trip
+from gpuledger.actions.fleet_size import count_fleet_gpus
 from gpuledger.actions.protocols import PolicyKind, Survey
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core.findings import Finding
-from gpuledger.core.times import HOUR_MS, MINUTE_MS, Interval, parse_duration_ms, to_datetime
+from gpuledger.core.times import Interval, parse_duration_ms, to_datetime
 from gpuledger.ledger import cases
-from gpuledger.ledger.catalog.files import FileKind
-from gpuledger.ledger.query.usage import UsageFiles
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.cases import Breaker, Case, Pull
 from gpuledger.model.results.actions import Action, ActionRound, ActionStep
 from gpuledger.model.settings.schema import Settings
 from gpuledger.model.settings.sections.actions import Policy
-
-_HOURS_OF_FLEET_SIZE = 3
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,7 @@ class Surveyor:
         moves = self.decide(snapshot, surveys, now_ms)
         result = self.summarize(snapshot, surveys, [describe(move) for move in moves if move.name != "close"])
         if wanted := pulls_of(moves, now_ms):
-            limits, fleet_gpus = self.settings.actions, count_fleet_gpus(snapshot)
+            limits, fleet_gpus = self.settings.actions, count_fleet_gpus(snapshot, self.settings, now_ms)
             if reason := why_trip(cases.load_breaker(snapshot), wanted, limits, fleet_gpus, now_ms):
                 message = f"The breaker would trip, and nothing would be stopped. {reason}"
                 result.findings.append(Finding("breaker_would_trip", "warning", "breaker", message, ""))
@@ -129,31 +125,3 @@ def usual_lag_ms(settings: Settings) -> int:
     rounds = [settings.schedule.every, *(source.every for source in settings.source if source.every)]
     telemetry = settings.telemetry
     return parse_duration_ms(telemetry.settle) + 2 * max(map(parse_duration_ms, rounds)) + telemetry.max_gap_ms
-
-
-def count_fleet_gpus(snapshot: Snapshot) -> float:
-    """Returns the most GPUs that the fleet had, on average, in any of the last few hours of its data."""
-    return _count_gpus(snapshot, ()).get((), 0.0)
-
-
-def count_node_gpus(snapshot: Snapshot) -> dict[tuple[Any, ...], float]:
-    """Returns the same for each node, by its cluster's id and its name."""
-    return _count_gpus(snapshot, ("cluster_id", "node"))
-
-
-def _count_gpus(snapshot: Snapshot, by: Sequence[str]) -> dict[tuple[Any, ...], float]:
-    if not (data := snapshot.catalog.all_data()):
-        return {}
-    during = data[1] - _HOURS_OF_FLEET_SIZE * HOUR_MS, data[1]
-    hours = UsageFiles(snapshot, snapshot.catalog.files(FileKind.USAGE, during), during).rows(
-        f"SELECT {', '.join(['hour_ms', *by])}, sum(time_us)::BIGINT AS time_us, "
-        "bit_count(bit_or(minutes)) AS minutes FROM usage GROUP BY ALL"
-    )
-    # A last hour that has barely begun has too few minutes to divide by.
-    most: dict[tuple[Any, ...], tuple[int, int]] = {}
-    for hour in hours:
-        time_us, minutes = most.get(key := tuple(hour[column] for column in by), (0, 0))
-        most[key] = max(time_us, hour["time_us"]), max(minutes, hour["minutes"] or 0)
-    return {
-        key: round(time_us / (minutes * MINUTE_MS * 1000), 1) for key, (time_us, minutes) in most.items() if minutes
-    }

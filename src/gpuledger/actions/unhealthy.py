@@ -7,10 +7,11 @@ shows that the hardware works.
 from collections.abc import Sequence
 from functools import cached_property
 
+from gpuledger.actions.fleet_size import NodeSizes
 from gpuledger.actions.matching import keys_of, policy_for
 from gpuledger.actions.protocols import Due, Survey
 from gpuledger.actions.recovery import critical_faults, name_faults, recovery_of
-from gpuledger.actions.surveys import count_node_gpus, usual_lag_ms
+from gpuledger.actions.surveys import usual_lag_ms
 from gpuledger.analysis.reliability.health import read_health
 from gpuledger.billing.pricing.node_labels import NodeLabels
 from gpuledger.billing.pricing.pricer import Biller
@@ -78,9 +79,10 @@ class _NodeSurvey:
             f"{one.cause} on {one.gpu or 'the node'}, since {rfc3339(to_ms(one.start))} ({one.source}, fault {one.id})"
             for one in faults
         ]
+        gpus = self._sizes.size_of(node.cluster, node.node, node.gpus)
         return Due(
             policy=policy,
-            subject=Subject(kind=NODE, cluster=node.cluster, name=node.node, gpus=self._count_gpus(node)),
+            subject=Subject(kind=NODE, cluster=node.cluster, name=node.node, gpus=gpus),
             reason=f"The node {node.node} is unfit for work: {name_faults(faults)}.",
             since_ms=min(to_ms(fault.start) for fault in faults),
             seen_ms=self._now_ms,
@@ -89,14 +91,9 @@ class _NodeSurvey:
             held_back=stale if self._now_ms > good_until_ms else None,
         )
 
-    def _count_gpus(self, node: NodeHealth) -> float:
-        """Returns a node's GPUs. One of unknown size has at least one, and must not slip past the breaker."""
-        place = self._snapshot.catalog.cluster_ids().get(node.cluster), node.node
-        return max(self._gpus.get(place, 0), node.gpus or 0, 1.0)
-
     @cached_property
-    def _gpus(self) -> dict[tuple[object, ...], float]:
-        return count_node_gpus(self._snapshot)
+    def _sizes(self) -> NodeSizes:
+        return NodeSizes(self._snapshot, self._settings, self._now_ms)
 
 
 def _open_faults(node: NodeHealth) -> list[Fault]:
