@@ -69,6 +69,38 @@ def test_overlapping_outages_are_one_and_each_group_has_its_own_figures(books):
         books.ledger.reliability(where="label:x=y")
 
 
+def test_the_time_to_repair_is_the_whole_length_of_the_outages_that_ended(books):
+    books.configure(FLEET).ingest(outages(("n1", 1, 5, ""), ("n2", 6, 8, ""), ("n3", 9, None, ""), ("n4", 9, 12, "")))
+    report = books.ledger.reliability(period(4 * HOUR, 10 * HOUR))
+    assert (report.totals.outages, report.totals.mttr_hours) == (4, 3)
+    assert {row.node: row.mttr_hours for row in report.nodes} == {"n1": 4, "n2": 2, "n3": None, "n4": None}
+
+
+def test_a_node_that_its_scheduler_last_showed_as_down_is_not_repaired(books):
+    recording = Recording().gpu(9, 0, 6 * HOUR, node="other", step=120)
+    for node, until in (("n1", 2), ("n2", 3)):
+        recording.node("status_capacity", 8, 0, 3 * HOUR, node, resource="nvidia_com_gpu")
+        recording.node(
+            "status_condition",
+            lambda at, until=until: int(not HOUR <= at < until * HOUR),
+            0,
+            3 * HOUR,
+            node,
+            condition="Ready",
+            status="true",
+        )
+    books.configure(FLEET).ingest(recording)
+    report = books.ledger.reliability(TEN_HOURS)
+    assert {row.node: row.mttr_hours for row in report.nodes if row.outages} == {"n1": 1, "n2": None}
+
+
+def test_a_slurm_event_that_lasts_until_the_last_read_is_not_repaired(books):
+    books.configure(FLEET).ledger.ingest(books.save(Sacct().run(1, 0, 5 * HOUR)), period(0, 5 * HOUR))
+    slurm_events(books, ("n1", 1, 2, "down", "fan"), ("n2", 1, 5, "down", "fan"))
+    totals = books.ledger.reliability(TEN_HOURS).totals
+    assert (totals.outages, totals.mttr_hours) == (2, 1)
+
+
 def test_slurms_events_are_outages_unless_they_were_planned(books):
     runs = Sacct().run(1, 0, 2 * HOUR, 16, nodes="n[1-2]", state="NODE_FAIL").run(2, 0, 10 * HOUR, nodes="n3")
     slurm_events(

@@ -1,6 +1,6 @@
 """Finds the GPU nodes of a period, and for which time some source would have shown their outages."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpuledger.analysis.reliability.evidence import NodeEvidence
@@ -29,6 +29,8 @@ class Member:
     existed: list[Interval]
     watched: list[Interval]
     """The time in which an outage of the node would have been noticed."""
+    scheduled: list[Interval]
+    """The time for which Slurm was read, or in which Kubernetes listed the node."""
     is_only_in_table: bool
 
     @property
@@ -42,7 +44,7 @@ def find_members(
     """Yields the nodes that have GPUs by any source, or by the inventory. Slurm and Kubernetes list others too."""
     declared, used = _declared(snapshot, settings, period), _models_in_use(snapshot, period)
     known = {(node.cluster_id, short_name(node.name)) for node in nodes}
-    clusters = snapshot.catalog.clusters()
+    clusters, max_gap_ms = snapshot.catalog.clusters(), settings.telemetry.max_gap_ms
     tables = {node.cluster_id: node.outage_tables for node in nodes}
     unseen = [
         NodeEvidence(cluster_id, clusters[cluster_id], name, outage_tables=tables.get(cluster_id, []))
@@ -59,7 +61,7 @@ def find_members(
         in_use = used.get((node.cluster_id, node.name))
         if not (entries or node.cards or node.health or node.spans("verdict") or in_use is not None):
             continue
-        seen, existed = _time_seen(node, settings.telemetry.max_gap_ms), [(BEGINNING_MS, FOREVER_MS)]
+        seen, existed = _time_seen(node, max_gap_ms), [(BEGINNING_MS, FOREVER_MS)]
         if entries:
             existed = times.union(times.dates_interval(one.start, one.until, settings.zone) for one in entries)
         elif seen and not slurm[node.cluster_id]:
@@ -75,6 +77,7 @@ def find_members(
             gpus=sum(one.gpus_per_node for one in newest) or node.count_cards(),
             existed=existed,
             watched=times.within([*seen, *slurm[node.cluster_id], *listed], existed),
+            scheduled=times.union([*slurm[node.cluster_id], *_lasting(filter(is_listing, node.scheduler), max_gap_ms)]),
             is_only_in_table=not (entries or seen or node.scheduler),
         )
 
@@ -115,6 +118,9 @@ def _read_from_slurm(snapshot: Snapshot, cluster_id: int, has_events: bool) -> l
 
 def _time_seen(node: NodeEvidence, max_gap_ms: int) -> list[Interval]:
     """Returns when the node's cards gave readings, its agent gave verdicts, or Kubernetes listed it."""
-    spans = [*filter(is_listing, node.scheduler), *node.spans("checked")]
-    lasting = [(span.first_ms, end_of(span, max_gap_ms)) for own in by_fact(spans, max_gap_ms).values() for span in own]
+    lasting = _lasting([*filter(is_listing, node.scheduler), *node.spans("checked")], max_gap_ms)
     return times.union([*lasting, *(read for card in node.cards.values() for read in card.read)])
+
+
+def _lasting(spans: Iterable[Span], max_gap_ms: int) -> list[Interval]:
+    return [(span.first_ms, end_of(span, max_gap_ms)) for own in by_fact(spans, max_gap_ms).values() for span in own]

@@ -32,6 +32,8 @@ class _Spell(NamedTuple):
     source: int
     cause: str = ""
     gpu: str = ""
+    is_open: bool = False
+    """The node was not seen to come back, and `end_ms` is only where the source's knowledge ends."""
 
 
 class Outage(NamedTuple):
@@ -41,6 +43,8 @@ class Outage(NamedTuple):
     cause: str
     gpu_ms: int | None
     """The GPU time that was lost, or None if the node's size is not known. A card's fault loses only that card."""
+    repair_ms: int | None
+    """Its whole length, with any part before the period, or None if it did not end within the period."""
 
 
 class Downtime(NamedTuple):
@@ -73,11 +77,17 @@ def _from_table(member: Member) -> Iterator[_Spell]:
 
 def _from_faults(member: Member, faults: Sequence[FoundFault]) -> Iterator[_Spell]:
     for fault in (one for one in faults if one.symptom.check != Check.PROCESSES):
+        ends_ms = {end_ms for _, end_ms in fault.bad}
         for start_ms, end_ms in times.within(fault.bad, member.existed):
-            yield _Spell(start_ms, end_ms, _FAULT, fault.cause, fault.symptom.gpu)
+            yield _Spell(start_ms, end_ms, _FAULT, fault.cause, fault.symptom.gpu, is_open=end_ms not in ends_ms)
 
 
 def _from_schedulers(member: Member, max_gap_ms: int) -> Iterator[_Spell]:
+    def spell(start_ms: int, end_ms: int, source: int, cause: str) -> _Spell:
+        # A certification's time is stored only once it is over.
+        is_over = cause == "certification" or bool(times.within([(end_ms, end_ms + 1)], member.scheduled))
+        return _Spell(start_ms, end_ms, source, cause, is_open=not is_over)
+
     node = member.node
     events = node.spans("out_of_service")
     maintenance = times.union((one.first_ms, one.last_ms) for one in events if one.get("state") == "maintenance")
@@ -87,11 +97,11 @@ def _from_schedulers(member: Member, max_gap_ms: int) -> Iterator[_Spell]:
             # A node that is taken down for maintenance has failed only if it is still down afterwards.
             start_ms = next((end for start, end in maintenance if start <= event.first_ms < end), event.first_ms)
             if start_ms < event.last_ms:
-                yield _Spell(start_ms, event.last_ms, source, event.get("reason") or state)
+                yield spell(start_ms, event.last_ms, source, event.get("reason") or state)
     lost = times_lost(node, max_gap_ms)
-    yield from (_Spell(*during, _SCHEDULER, NOT_READY) for during in lost)
+    yield from (spell(*during, _SCHEDULER, NOT_READY) for during in lost)
     away = [during for fact in ("cordoned", "down") for during in _times_true(_observed(node, fact, max_gap_ms))]
-    yield from (_Spell(*during, _FOLLOW_UP, NOT_READY) for during in times.without(away, lost))
+    yield from (spell(*during, _FOLLOW_UP, NOT_READY) for during in times.without(away, lost))
 
 
 def times_lost(node: NodeEvidence, max_gap_ms: int) -> list[Interval]:
@@ -122,6 +132,7 @@ def _join(spells: list[_Spell]) -> Iterator[list[_Spell]]:
     group: list[_Spell] = []
     end_ms = 0
     follow_ups = times.union(spell[:2] for spell in spells if spell.source == _FOLLOW_UP)
+    open_ends_ms = {spell.end_ms for spell in spells if spell.is_open}
     for spell in sorted(one for one in spells if one.source != _FOLLOW_UP):
         if group and spell.start_ms > end_ms:
             yield group
@@ -130,7 +141,9 @@ def _join(spells: list[_Spell]) -> Iterator[list[_Spell]]:
         group.append(spell)
         for start_ms, until_ms in follow_ups:
             if start_ms <= end_ms and until_ms > spell.start_ms:
-                group.append(_Spell(max(start_ms, spell.start_ms), until_ms, _FOLLOW_UP))
+                group.append(
+                    _Spell(max(start_ms, spell.start_ms), until_ms, _FOLLOW_UP, is_open=until_ms in open_ends_ms)
+                )
                 end_ms = max(end_ms, until_ms)
     if group:
         yield group
@@ -147,7 +160,9 @@ def _as_outage(group: list[_Spell], gpus: int | None, period: Interval) -> Outag
     )
     gpu_ms = None if whole and gpus is None else _length_ms(whole) * (gpus or 0) + sum(map(_length_ms, of_cards))
     named = min((spell for spell in group if spell.cause), key=lambda spell: spell.source, default=None)
-    return Outage((max(start_ms, period[0]), min(end_ms, period[1])), named.cause if named else "not given", gpu_ms)
+    has_ended = end_ms <= period[1] and not any(spell.is_open for spell in group if spell.end_ms == end_ms)
+    during = max(start_ms, period[0]), min(end_ms, period[1])
+    return Outage(during, named.cause if named else "not given", gpu_ms, end_ms - start_ms if has_ended else None)
 
 
 def _length_ms(intervals: list[Interval]) -> int:

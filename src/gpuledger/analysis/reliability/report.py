@@ -167,6 +167,7 @@ class _Report:
     ) -> Reliability:
         up_ms, down_ms = sum(self._downtime[one].up_ms for one in members), _down_ms(outages)
         gpu_ms = _sum_known(one.outage.gpu_ms for one in outages)
+        repairs_ms = [one.outage.repair_ms for one in outages if one.outage.repair_ms is not None]
         # An outage that runs on into time which nothing watched would make that time look all down.
         is_known = any(times.within(one.watched, [self._known]) for one in members)
         return Reliability(
@@ -178,7 +179,7 @@ class _Report:
             outages=len(outages),
             availability=up_ms / (up_ms + down_ms) if is_known and up_ms + down_ms else None,
             mtbf_hours=_hours(up_ms // len(outages)) if is_known and outages else None,
-            mttr_hours=_hours(down_ms // len(outages)) if outages else None,
+            mttr_hours=_hours(sum(repairs_ms) // len(repairs_ms)) if repairs_ms else None,
             down_gpu_hours=None if gpu_ms is None else _hours(gpu_ms),
             down_cost=self._money(one.cost for one in outages),
             failed_jobs=len(_failed_jobs(harms)),

@@ -27,6 +27,7 @@ class Reliability(Struct, frozen=True, kw_only=True):
     availability: float | None
     mtbf_hours: float | None
     mttr_hours: float | None
+    """The mean whole length of the outages that ended in the period."""
     down_gpu_hours: float | None
     down_cost: Decimal | None
     """What the GPU-hours that were down would have been billed for."""
