@@ -107,6 +107,8 @@ FRACTIONS = Subject(Kind.SCHEDULER, "fractions")
 TESTS = Subject(Kind.SCHEDULER, "tests")
 # This subject's spans are the time in which a tenant's monitor showed a card. Their fact is the monitor's namespace.
 LEFT_OUT_CARDS = Subject(Kind.SCHEDULER, "left_out_cards")
+# This subject's spans are the time in which a tenant's kube-state-metrics showed GPUs on a node, with the same fact.
+LEFT_OUT_RECORDS = Subject(Kind.SCHEDULER, "left_out_records")
 # This subject's spans say for which time a table has listed every outage.
 OUTAGE_TABLES = Subject(Kind.HEALTH, "")
 

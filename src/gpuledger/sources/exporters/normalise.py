@@ -229,7 +229,7 @@ class Normaliser:
                 impossible = self.tally.dropped.total() - dropped_before + from_the_future
                 batches.append(Batch(cluster, readings, facts, impossible, counters=counters))
         self.tally.has_believed_series |= bool(batches)
-        self._note_left_out_cards(left_out, batches)
+        self._note_left_out(left_out, batches)
         # The cache is cleared only between replies, since the series of one origin lie far apart in a reply.
         if len(self._origins) > _MOST_CACHED_ORIGINS:
             self._origins.clear()
@@ -259,10 +259,14 @@ class Normaliser:
         )
         return own, theirs
 
-    def _note_left_out_cards(self, theirs: Samples, batches: list[Batch]) -> None:
-        """Adds the cards that tenants' series show to a batch. Their own `cluster` label must not start a cluster."""
+    def _note_left_out(self, theirs: Samples, batches: list[Batch]) -> None:
+        """Adds the GPUs that tenants' series show to a batch. Their own `cluster` label must not start a cluster."""
+        theirs = theirs.only(theirs.times_ms <= self._latest_ms)
         gpu_series = theirs.only_series([labels["__name__"] in self.metrics for labels in theirs.labels])
-        if facts := tenant_monitors.facts_of(gpu_series.only(gpu_series.times_ms <= self._latest_ms), self.origin):
+        facts = tenant_monitors.facts_of(gpu_series, self.origin) | tenant_monitors.facts_of_records(
+            theirs, self.telemetry
+        )
+        if facts:
             if not batches:
                 batches.append(Batch(self._cluster))
             batches[0].facts.update(facts)
