@@ -134,8 +134,8 @@ class TokenHours(NamedTuple):
     """Hourly sums with the columns of `TOKEN_SCHEMA`, none of which is ever null.
 
     A namespace, pod or model that is not known is `UNKNOWN`, and a role or caller that is not known is empty. An hour
-    in which a server was not scraped has no row. `seen_seconds` is the part of the hour in which the row's counters
-    were scraped, so a pod's is the greatest among its rows.
+    in which a server was not scraped has no row. `seen_seconds` is the time that the hour's scrapes of the row's
+    counters account for, so a pod's is the greatest among its rows. With slow scrapes it can be over an hour.
     """
 
     served: pa.Table

@@ -162,3 +162,16 @@ def test_like_replicas_give_the_same_hours_when_they_are_joined(books, monkeypat
     monkeypatch.setattr("gpuledger.analysis.inference.replicas._LEAST_HOURS_SAVED", 0)
     joined = ledger.inference(ALL, by="hour,team,gpu_model")
     assert (joined.rows, codes(joined)) == (apart.rows, codes(apart))
+
+
+@pytest.mark.parametrize("minutes", [20, 45])
+def test_slow_scrapes_count_all_of_the_time(books, minutes):
+    end, step = 6 * HOUR + 1, minutes * 60
+    site = (
+        Site()
+        .pod("llm/a", 0, 6 * HOUR)
+        .gpu(0, 0, 6 * HOUR, "llm/a", step=step)
+        .vllm("llm/a", "m", 0, end, step, output=1)
+    )
+    report = books.configure(RATE).ingest(site).ledger.inference(ALL)
+    assert (report.totals["output_tokens"], report.totals["counter_coverage"], codes(report)) == (6 * HOUR, 1, set())

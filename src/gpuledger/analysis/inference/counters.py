@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from gpuledger.analysis.inference.tokens import Tokens
 from gpuledger.billing.pricing.token_hours import token_hours
 from gpuledger.core import times
-from gpuledger.core.times import DAY_MS, Interval
+from gpuledger.core.times import DAY_MS, HOUR_MS, Interval
 from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.counters import LAYERS, OUTSIDE, PREFILL, UNKNOWN
@@ -117,7 +117,7 @@ class Counters:
             # In this order, a pod that has several rows keeps the longest.
             read = sorted(zip(row["seen_seconds_list"], row["pod_list"], strict=True))
             quiet[*place, row["model"], row["hour_ms"]] = {
-                (*place, pod): round(seconds * 1000) for seconds, pod in read
+                (*place, pod): min(round(seconds * 1000), HOUR_MS) for seconds, pod in read
             }
         return quiet
 

@@ -20,6 +20,9 @@ from gpuledger.model.readings import Ints, Mask
 
 MARGIN_MS = 15 * MINUTE_MS
 LONGEST_GAP_MS = DAY_MS
+# A counter that goes on over a gap of up to this loses no tokens, and puts none far from their hour. A scrape that
+# comes once an hour may be a little late.
+_SLOWEST_SCRAPE_MS = 65 * MINUTE_MS
 # A sample has the time at which its scrape began, so two scrapes can see a counter in the other order. The first limit
 # is Prometheus's usual timeout. The second is for samples whose labels show two scrapers, whose clocks may differ.
 _OVERTAKEN_MS, _OVERTAKEN_BY_OTHER_MS = 10 * SECOND_MS, MINUTE_MS
@@ -85,7 +88,8 @@ def sum_rises(counters: Counters, interval: Interval, slot_ms: int) -> pa.Table:
     for slot, jobs in rivals:
         positions = [_find_samples(samples, np.unique(key[rows]), slot) for rows in jobs]
         rises[choose_repeats(slot, positions, samples.times_ms, gap_ms, has_past, is_continuous)] = 0
-    return _sum_by_slot(counters, samples, rises, np.where(is_continuous, gap_ms, 0), interval, slot_ms)
+    is_read = is_continuous | (goes_on & (gap_ms <= _SLOWEST_SCRAPE_MS))
+    return _sum_by_slot(counters, samples, rises, np.where(is_read, gap_ms, 0), interval, slot_ms)
 
 
 def _number(values: Iterable[Hashable]) -> Ints:
@@ -213,4 +217,4 @@ def _sum_by_slot(
         columns.append(pa.array(sums, mask=np.bincount(cell[own], minlength=len(cells)) == 0))
     longest_ms = np.zeros(len(cells), np.int64)
     np.maximum.at(longest_ms, cell, seen_ms)
-    return pa.table([*columns, pa.array(np.minimum(longest_ms, slot_ms))], schema=SLOT_SCHEMA)
+    return pa.table([*columns, pa.array(longest_ms)], schema=SLOT_SCHEMA)
