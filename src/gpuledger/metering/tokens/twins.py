@@ -70,9 +70,9 @@ def find_lookalikes(counters: Counters) -> set[Server]:
             (one for one in group if np.count_nonzero(np.diff(one.values)) >= _FEWEST_RISES),
             key=lambda one: int(one.values[-1]),
         )
-        for one, other in pairwise(rising):
-            if _both_count(counters, one, other) and _keep_step(_add_up([one]), _add_up([other])):
-                servers.add(counters.series[one.row].server)
+        for lower, higher in pairwise(rising):
+            if _both_count(counters, lower, higher) and _keep_step(_add_up([lower]), _add_up([higher])):
+                servers.add(counters.series[lower.row].server)
     return servers
 
 
