@@ -19,6 +19,16 @@ def test_a_node_shows_its_errors_and_no_spike_where_the_data_ends(books):
     assert "XID 79 (fallen off the bus) on GPU-0" in page
 
 
+def test_a_team_has_a_gap_and_no_zero_once_its_cluster_stops(books):
+    stops = Recording().gpu(0, 0, HOUR, "a/p").gpu(0, HOUR, 2 * HOUR, util=0)
+    goes_on = Recording().gpu(1, 0, HOUR, "b/p", node="n2").gpu(1, HOUR, 4 * HOUR, node="n2", util=0)
+    books.ingest(stops, cluster="stops").ingest(goes_on, cluster="goes-on")
+    with serving(books.ledger) as url:
+        answers = {team: httpx.get(f"{url}/api/v1/timelines/team", params=DAY | {"name": team}).json() for team in "ab"}
+    held = {team: [point["held_gpus"] for point in answer["points"][:4]] for team, answer in answers.items()}
+    assert held == {"a": [1, 0, None, None], "b": [1, 0, 0, 0]}
+
+
 def test_a_budget_whose_spending_is_unknown(books):
     books.configure('budget = [{ amount = 10 }, { team = "a", amount = 10 }]').ingest(
         Recording().gpu(0, 0, HOUR, "a/p")

@@ -1,7 +1,8 @@
 """Timelines, which show how much was held and how the cards were doing, hour by hour or day by day."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
@@ -42,10 +43,12 @@ def build_timeline(
     *,
     unheld: bool = False,
     all_cards: bool = False,
+    find_silences: Callable[[], list[Interval]] = list,
 ) -> Timeline:
     """Makes a timeline of `lines`, which must be grouped by `step_of(during)`.
 
-    With `unheld`, they include the GPUs that nobody held. With `all_cards`, so do the readings.
+    With `unheld`, they include the GPUs that nobody held. With `all_cards`, so do the readings. `find_silences`
+    gives the time in which the subject may have held GPUs unseen. It is called only if some step has no lines.
     """
     zone, step = pricing.settings.zone, step_of(during)
     last_ms = max(pricing.now_ms, max((line.bucket_ms for line in lines), default=0))
@@ -58,8 +61,14 @@ def build_timeline(
     known = times.within([(during[0], end_ms)], filter(None, [snapshot.catalog.all_data()]))
     ingested, all_us = snapshot.catalog.ingested(), measures.total(lines, "time_us")
 
+    silences = cache(find_silences)
+
+    def was_watched(interval: Interval) -> bool:
+        read = times.within([interval], ingested)
+        return bool(read) and sum(end - start for start, end in times.without(read, silences())) >= _LEAST_KNOWN_MS
+
     def point(interval: Interval, own: Sequence[PricedUsage]) -> Point:
-        if not own and (unheld or not times.within([interval], ingested)):
+        if not own and (unheld or not was_watched(interval)):
             return Point(at=times.to_datetime(interval[0]))
         length_ms = sum(times.overlap_ms(interval, piece) for piece in known)
         found = _point(interval[0], max(length_ms, _LEAST_KNOWN_MS), own, unheld, all_cards)

@@ -1,6 +1,7 @@
 """Queries about a team's or a node's GPUs over time."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -10,8 +11,12 @@ from gpuledger.api.arguments import Conditions
 from gpuledger.api.queries.context import PeriodQuery, QueryContext
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import UsageReader
+from gpuledger.books.reconciliation.witnesses import Witnesses
+from gpuledger.core import times
+from gpuledger.core.times import FOREVER_MS, Interval
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.results.service import NotFound, Timeline
+from gpuledger.model.settings.schema import Settings
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,17 @@ class TeamTimelineQuery(PeriodQuery[Timeline]):
             context.require_few_groups(snapshot, during, where.keys, biller.row_filter(during))
         lines = biller.lines(during, [timeline.step_of(during), *where.keys], timeline.TIMELINE_SUMS)
         own = [line for line in lines if where.admits(line.values)]
-        return timeline.build_timeline(snapshot, biller.pricing, context.only_team, during, own)
+        silences = partial(_find_silences, snapshot, {line.cluster_id for line in own}, context.settings)
+        return timeline.build_timeline(snapshot, biller.pricing, context.only_team, during, own, find_silences=silences)
+
+
+def _find_silences(snapshot: Snapshot, cluster_ids: set[int], settings: Settings) -> list[Interval]:
+    """Returns the time in which any of these clusters had stopped giving data."""
+    silences: list[Interval] = []
+    for cluster_id in cluster_ids:
+        if data := Witnesses(snapshot, cluster_id, settings.telemetry.max_gap_ms).any_data:
+            silences += times.without([(data[0][0], FOREVER_MS)], data)
+    return times.union(silences)
 
 
 @dataclass(frozen=True)
