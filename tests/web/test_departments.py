@@ -9,7 +9,7 @@ from gpuledger import InputError
 from gpuledger.books.exports.html.statement_page import statement_html
 from gpuledger.model.settings.sections.service import Proxy
 from gpuledger.web.auth.access import caller_from_proxy
-from tests.books.months import jobs
+from tests.books.months import accept_all_breaks, errors, jobs
 from tests.scenario import DAY, HOUR, Books, Sacct, stop_clock, unix
 from tests.web.conftest import Served, serving
 from tests.web.test_access_walk import page_paths, text_of
@@ -187,6 +187,23 @@ def test_a_node_has_a_moved_teams_time_in_the_department(books):
     with serving(ledger) as url:
         node = Served(books, tokens, url).get("science", "timelines/node", name="n1", month="2026-11")
     assert [(one["workload"], one["held_gpu_hours"]) for one in node["holders"]] == [("1", 3)]
+
+
+def test_a_moved_teams_adjustment_is_explained_without_the_other_departments_usage(books):
+    books.configure(SETTINGS).ingest(jobs(*JOBS[2:]))
+    accept_all_breaks(books)
+    assert not errors(books.ledger.close("2026-11"))
+    ledger = books.ingest(jobs("late mover 1 11-05 2")).ledger
+    tokens = {"science": ledger.create_token(department="science")[1]}
+    with serving(ledger) as url:
+        served = Served(books, tokens, url)
+        (line,) = served.get("science", "statements/2026-12")["lines"]
+        explained = served.get("science", "explain", line=line["id"])
+        with served.client("science") as client:
+            page = client.get("/explain", params={"line": line["id"]}).raise_for_status().text
+    assert (explained["line"]["amount"], explained["holdings"], explained["hours"]) == ("4.00", [], [])
+    assert explained["steps"][0].startswith("This line corrects 2026-11, and is from changed data")
+    assert "only a part of that month" in page and "secret" not in page + json.dumps(explained)
 
 
 def test_a_period_before_a_team_came_is_empty_and_no_error(served):

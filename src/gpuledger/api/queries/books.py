@@ -105,6 +105,8 @@ class ExplainLineQuery(Query[Explanation]):
     honours_teams = True
     line_id: str
     limit: int | None = None
+    is_of_moved_team: bool = False
+    """The usage behind the line may be another department's, and is left out."""
 
     def usage_needed(self, context: QueryContext) -> Sequence[Interval]:
         month = explanation_lookup.month_of_line(self.line_id)
@@ -115,6 +117,8 @@ class ExplainLineQuery(Query[Explanation]):
         team = None if context.teams is None else context.only_team
         # A closed month is priced under its own settings, so nothing here is shared with other queries.
         biller, subject = explanation_lookup.of_line(Biller(snapshot, context.pricing()), self.line_id, team)
+        if self.is_of_moved_team:
+            subject = explanation_lookup.without_usage(subject)
         if team is not None:
             biller = Biller(snapshot, biller.pricing, teams=context.teams)
         return build_explanation(biller, subject, self.limit)

@@ -115,6 +115,19 @@ def of_line(biller: Biller, line_id: str, team: str | None) -> tuple[Biller, Sub
     return biller, _of_charge(Bill(biller, line.corrects or month, strict=False), line, lines)
 
 
+def without_usage(subject: Subject) -> Subject:
+    """Returns the subject for a correction of a team that moved, with only what its department may see."""
+    assert subject.line is not None
+    line, steps = subject.line, []
+    if line.kind == "adjustment":
+        steps.append(f"This line corrects {line.corrects}, and is from {_CAUSES[line.cause or 'data']}.")
+    steps.append(
+        f"{line.team} was in your department for only a part of that month, so the usage behind this line is not "
+        "shown. The usage report has your part of the month, and an admin can explain the whole line."
+    )
+    return Subject(subject.name, subject.during, lambda _: False, [], line=line, steps=steps)
+
+
 def _of_charge(bill: Bill, line: StatementLine, statement_lines: Sequence[StatementLine]) -> Subject:
     currency, part = bill.settings.currency, bill.parts.get(line.id)
     adjusts = line.kind == "adjustment"

@@ -113,11 +113,7 @@ class BookViews(ViewsBase):
         if line is not None:
             if period or workload is not None:
                 raise InputError("A statement line has its own month and workloads. Give `line` without them.")
-            owner = frozenset([self._team_of_line(line, team)])
-            explained = self._answers.ask(ExplainLineQuery(line, limit), owner, is_large=True)
-            if explained.holdings and explained.line and explained.line["kind"] == "credit":
-                # A refund lists its jobs, in whichever department the team was when they ran.
-                self._scope(min(owner), (times.to_ms(explained.start), times.to_ms(explained.end)))
+            explained = self._explain_line(line, team, limit)
         elif workload is not None:
             query = ExplainWorkloadQuery(self._find(workload, cluster), period and self._period(period), limit)
             explained = self._answers.ask(query, self._scopes.filtered_teams(team, None))
@@ -201,15 +197,19 @@ class BookViews(ViewsBase):
             whole, (reach, stayed, team), lambda: redaction.cut_statement(whole.value(), reach, stayed, team)
         )
 
-    def _team_of_line(self, line_id: str, team: str | None) -> str:
-        """Returns the team of a statement line, if the line is on a statement that the caller may see."""
+    def _explain_line(self, line_id: str, team: str | None, limit: int) -> Explanation:
+        """Explains a line, if it is on a statement that the caller may see."""
         try:
             lines = self._statement(month_of_line(line_id), team).value().lines
         except NotFound:
             lines = []
         if not (line := next((line for line in lines if line.id == line_id), None)):
             raise NotFound("No statement has that line.")
-        if line.kind == "adjustment":
-            # An adjustment is explained by all that the team used in the month that it corrects.
-            self._scope(line.team, self._month(line.corrects))
-        return str(line.team)
+        owner = frozenset([line.team])
+        explained = self._answers.ask(ExplainLineQuery(line_id, limit), owner, is_large=True)
+        # An adjustment or a refund is explained by what the team used in a month, in whichever department it then was.
+        is_of_whole_team = line.kind == "adjustment" or (line.kind == "credit" and explained.holdings)
+        during = times.to_ms(explained.start), times.to_ms(explained.end)
+        if is_of_whole_team and self._scopes.moved_teams(line.team, during):
+            return self._answers.ask(ExplainLineQuery(line_id, limit, is_of_moved_team=True), owner, is_large=True)
+        return explained
