@@ -35,6 +35,10 @@ def test_a_rate_goes_by_the_label_of_the_node(fleet):
     assert fleet.configure(RATES).column("cost", BUYING) == {"spot": "4.00", None: "20.00"}
 
 
+def test_a_given_rate_replaces_one_that_goes_by_the_label_of_the_node(fleet):
+    assert fleet.configure(RATES).ledger.report(period(0, 2 * HOUR), rate="3").totals["cost"] == 12
+
+
 def test_free_time_has_the_labels_of_its_node(fleet):
     assert fleet.configure("").total("free", where=f"{BUYING}=spot") == exactly(2)
     assert fleet.total("free", where=f"{BUYING}!=spot") == 0

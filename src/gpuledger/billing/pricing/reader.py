@@ -81,15 +81,19 @@ class Pricing:
     @cached_property
     def rules(self) -> Rules:
         """The settings' rules. A `rate` replaces all of the settings' rates."""
-        return Rules(
-            self.settings if self.rate is None else replace(self.settings, rate=(Rate(per_gpu_hour=self.rate),))
-        )
+        return Rules(self._with_given_rate)
 
     @cached_property
     def supplies(self) -> Supplies:
         """The settings' pools, assets and cloud nodes. A `rate` replaces them all."""
-        settings = self.settings if self.rate is None else replace(self.settings, pool=(), asset=(), cloud_node=())
-        return Supplies(settings, self.rules)
+        settings = self._with_given_rate
+        return Supplies(
+            settings if self.rate is None else replace(settings, pool=(), asset=(), cloud_node=()), self.rules
+        )
+
+    @property
+    def _with_given_rate(self) -> Settings:
+        return self.settings if self.rate is None else replace(self.settings, rate=(Rate(per_gpu_hour=self.rate),))
 
     @cached_property
     def cost_centres(self) -> CostCentres:
