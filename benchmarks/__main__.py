@@ -5,7 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
-from benchmarks import against, targets
+from benchmarks import against, targets, wide
 from benchmarks.fleets.datasets import FULL_NODES, Dataset, datasets
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.cache import served
@@ -30,6 +30,7 @@ from benchmarks.queries import act, answers, books, inventory, month, reconcile,
 
 BENCHMARKS = {
     "targets": targets,
+    "wide": wide,
     "ingest": ingest,
     "cpu-pods": cpu_pods,
     "memory": memory,
@@ -68,7 +69,7 @@ def main() -> None:
         else:
             left_out = [*targets.PARTS, *([] if options.against else [against])]
             names = options.names or [name for name, module in BENCHMARKS.items() if module not in left_out]
-            _measure(names, Bench(datasets(options.nodes), options.repeat, options.against))
+            _measure(names, Bench(datasets(options.nodes), options.repeat, options.against, options.only))
     except BenchmarkError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
@@ -101,7 +102,8 @@ def _serve(dataset: Dataset) -> None:
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
-        usage="%(prog)s [NAME ...] [--repeat N] [--nodes N] [--against FILE]\n       %(prog)s serve NAME [--nodes N]",
+        usage="%(prog)s [NAME ...] [--repeat N] [--nodes N] [--against FILE] [--only GLOB]\n"
+        "       %(prog)s serve NAME [--nodes N]",
         description="Measures gpuledger's speed and memory. `serve` only starts Prometheus on a benchmark's data, to "
         "profile against. Loaded data is kept in .cache/benchmarks. "
         "A wrong answer is an error; a missed target is not.",
@@ -116,6 +118,9 @@ def _options() -> argparse.Namespace:
         help="of 8 GPUs, in Prometheus' data (default: %(default)s)",
     )
     parser.add_argument("--against", type=Path, metavar="FILE", help="the gpuledger command of another build")
+    parser.add_argument(
+        "--only", action="append", default=[], metavar="GLOB", help="of the cases of wide, such as 'large Ledger.*'"
+    )
     options = parser.parse_intermixed_args()
     options.serve = options.names[:1] == ["serve"]
     if options.serve:

@@ -1,6 +1,6 @@
 """What the benchmarks of one run share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ class Bench:
     repeat: int
     against: Path | None = None
     """The command of another build, to compare with."""
+    only: Sequence[str] = ()
+    """Globs that choose among the cases of `wide`."""
 
     def interleaved(self, tasks: Mapping[str, Callable[[], Any]]) -> Iterable[list[Any]]:
         """Each task's results. Every other round is backwards, so that a drifting machine favours no task."""

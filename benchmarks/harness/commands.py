@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +39,7 @@ class IngestRun(Cost):
 
 @contextmanager
 def fresh_ledger() -> Iterator[Ledger]:
+    CACHE.mkdir(parents=True, exist_ok=True)
     # Beside the cache, since the system's temporary folder may be in memory.
     with tempfile.TemporaryDirectory(prefix="ledger-", dir=CACHE) as folder:
         yield Ledger(folder, config=os.devnull)
@@ -49,9 +50,13 @@ def run(ledger: Ledger, period: tuple[str, str], *arguments: str) -> Cost:
 
 
 def run_on(
-    ledger: Path, config: Path | str, *arguments: Path | str, status: int = 0, program: Path = GPULEDGER
+    ledger: Path,
+    config: Path | str,
+    *arguments: Path | str,
+    statuses: Collection[int] = (0,),
+    program: Path = GPULEDGER,
 ) -> Cost:
-    return launch(f"gpuledger {arguments[0]}", [program, *arguments, "--ledger", ledger, "--config", config], status)
+    return launch(f"gpuledger {arguments[0]}", [program, *arguments, "--ledger", ledger, "--config", config], statuses)
 
 
 def run_bare_query(folder: Path, column: str) -> Cost:
@@ -60,11 +65,11 @@ def run_bare_query(folder: Path, column: str) -> Cost:
     return launch("The bare query", [sys.executable, "-I", _BARE_QUERY, column, *paths])
 
 
-def launch(name: str, arguments: list[Path | str], status: int = 0) -> Cost:
+def launch(name: str, arguments: list[Path | str], statuses: Collection[int] = (0,)) -> Cost:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GPULEDGER_")}
     command = [sys.executable, "-I", "-S", _LAUNCHER, *arguments]
     done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    if done.returncode != status:
+    if done.returncode not in statuses or "Traceback" in done.stderr:
         raise BenchmarkError(f"{name} failed:\n{done.stderr}")
     seconds, cpu_seconds, peak_bytes = done.stdout.split()
     return Cost(float(seconds), int(peak_bytes), float(cpu_seconds))

@@ -41,7 +41,7 @@ _COLD_DAYS = (89, 60, 30, 14, 7, 1)
 _THINKING_SECONDS = 2
 _LIMIT_SECONDS, _LIMIT_BYTES = 0.5, 10**9
 _WAIT_SECONDS = 300
-_PENDING = re.compile(r'class="empty pending".*?href="(.*?)"')
+PENDING = re.compile(r'class="empty pending".*?href="(.*?)"')
 FLEET_PAGES = ("/", "/capacity", "/waste", "/statements", "/data-health")
 TEAM_PAGES = ("/team", "/waste", "/statements", "/usage", "/data-health")
 
@@ -73,11 +73,11 @@ class Service:
     def view(self, token: str, path: str) -> _View:
         """As a browser does it."""
         first = self.get(token, path)
-        rest = self.get(token, html.unescape(link[1])) if (link := _PENDING.search(first.text)) else None
+        rest = self.get(token, html.unescape(link[1])) if (link := PENDING.search(first.text)) else None
         whole_seconds = (first.elapsed + rest.elapsed).total_seconds() if rest else None
         last = rest or first
         return _View(
-            first.elapsed.total_seconds(), whole_seconds, last.status_code != 200 or bool(_PENDING.search(last.text))
+            first.elapsed.total_seconds(), whole_seconds, last.status_code != 200 or bool(PENDING.search(last.text))
         )
 
     def rows(self, measure: str, pages: Sequence[tuple[str, str]]) -> list[Row]:

@@ -35,7 +35,7 @@ def _compare(bench: Bench, folder: Path, config: Path, state: str, status: int) 
     reports, checks = bench.interleaved(
         {
             "report": lambda: run_on(folder, config, "report", "--month", MONTH),
-            "reconcile": lambda: run_on(folder, config, "reconcile", "--month", MONTH, status=status),
+            "reconcile": lambda: run_on(folder, config, "reconcile", "--month", MONTH, statuses=[status]),
         }
     )
     baseline, taken = ([cost.seconds for cost in costs] for costs in (reports, checks))
