@@ -16,12 +16,13 @@ from benchmarks.fleets.large_ledger import MONTH_DAYS, copy_of, kept, large_ledg
 from benchmarks.harness.progress import say
 from gpuledger.core.times import DAY_MS
 from gpuledger.ledger.catalog.files import FileEntry, FileKind
-from gpuledger.ledger.query import rollups
+from gpuledger.ledger.query import partials, rollups
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.store import Store, Transaction
 from gpuledger.metering.runs import run_records
 from gpuledger.model.settings.schema import Settings
 from gpuledger.pipeline.derive.freshness import fingerprint
+from gpuledger.pipeline.derive.partials import put_partials
 from gpuledger.pipeline.derive.rollups import put_rollup
 
 _START_MS = int(START.astype("datetime64[ms]").astype(np.int64))
@@ -32,7 +33,8 @@ _IDS_A_MONTH = 2**17
 
 def repeated_ledger(months: int) -> Path:
     source = large_ledger()
-    return kept(f"{source.name}-for-{months}-months-rollups-{rollups.VERSION}", partial(_build, source, months))
+    versions = f"rollups-{rollups.VERSION}-partials-{partials.VERSION}"
+    return kept(f"{source.name}-for-{months}-months-{versions}", partial(_build, source, months))
 
 
 def _build(source: Path, months: int, folder: Path) -> None:
@@ -60,6 +62,7 @@ def _repeat_day(transaction: Transaction, day: FileEntry, months: int) -> None:
         made_by = fingerprint(interval[0], cluster, settings)
         entry, _ = transaction.put(FileKind.USAGE, day.cluster_id, interval, len(rows), content, made_by)
         put_rollup(lambda *file: transaction.put(*file)[0], entry, rows, settings)
+        put_partials(lambda *file: transaction.put(*file)[0], entry, content, settings)
 
 
 def _repeat_jobs(transaction: Transaction, months: int) -> None:

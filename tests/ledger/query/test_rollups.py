@@ -235,7 +235,7 @@ def test_a_rollup_of_other_rows_is_found_out(one_day):
     with one_day.write() as transaction:
         (usage,) = transaction.catalog.files(FileKind.USAGE)
         assert not rolling.has_wrong_rollup(transaction, usage)
-        transaction.catalog.remove_rollup(usage)
+        transaction.catalog.remove_summaries(usage)
         fewer = parquet.usage_from_bytes(transaction.content(usage))[1:]
         transaction.add(*rolling.put_rollup(one_day.files.put, usage, fewer, Settings()))
         assert rolling.has_wrong_rollup(transaction, usage)

@@ -89,9 +89,9 @@ def _read(groups: GpuGroups, now_ms: int, progress: Progress) -> tuple[Supply, Q
     for month in months_of(period, groups):
         progress("Reading the usage", (month[0] - period[0]) / (period[1] - period[0]))
         queries = PlanningQueries(snapshot, month)
-        effective = models.effective(models.terms_on(settings.billing, times.local_date(month[0], settings.zone), None))
-        use = queries.hourly_use(effective, idle_criteria, quotas.columns)
-        supply.read(month, use.node_hours, effective)
+        terms = models.terms_on(settings.billing, times.local_date(month[0], settings.zone), None)
+        use = queries.hourly_use(settings.billing, idle_criteria, quotas.columns)
+        supply.read(month, use, models.effective(terms))
         discount_readings(groups, use.disbelieved_hours)
         idle_rows.append(use.idle_rows)
         if queries.has_data:

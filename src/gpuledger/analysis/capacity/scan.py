@@ -6,20 +6,27 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gpuledger.analysis.waste.scan import FrozenMinutes, masked_time
+from gpuledger.analysis.waste.freezes import FrozenMinutes
+from gpuledger.analysis.waste.scan import masked_time
+from gpuledger.billing.rules.models import signals_of
 from gpuledger.core.times import HOUR_US, Interval
 from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.catalog.index import Index
+from gpuledger.ledger.query import partials
 from gpuledger.ledger.query.frames import Frame, scan
+from gpuledger.ledger.query.partials import Recipe, Tables
 from gpuledger.ledger.query.usage import UsageFiles
 from gpuledger.ledger.store import Snapshot
-from gpuledger.model.usage import Status, Weighting
+from gpuledger.model.settings.schema import Billing
+from gpuledger.model.usage import Status
 
 NODE_KEYS = ("cluster_id", "node", "gpu_model")
 ASSIGNMENT_KEYS = ("cluster_id", "gpu", "slice_profile", "namespace", "workload", "uid")
 """The columns that name one holder on one device."""
 _GROUP_HOUR = ("cluster_id", "gpu_model", "hour_ms")
 _IDLE_COLUMNS = (*ASSIGNMENT_KEYS, "gpu_model", "status", "time_us", "shared_us", "minutes", "idle_minutes")
+_HOLDING_KEYS = (*_GROUP_HOUR, "slice_profile", "namespace", "uid", "name")
+_HOLDING_SUMS = dict.fromkeys(("held_us", "rows", "whole_rows"), np.add)
 _WHOLE_HOUR = 2**60 - 1
 _FIRST_AND_LAST_MINUTE = 2**59 + 1
 
@@ -52,11 +59,12 @@ class IdleCriteria(NamedTuple):
 
 
 class HourlyUse(NamedTuple):
-    node_hours: Frame
-    """The sums by node and hour.
+    """What planning takes from the usage. In each table, an hour may have several rows, which add up."""
 
-    An hour may have several rows, which add up. `steady_us` was held for the whole hour.
-    """
+    node_hours: list[Frame]
+    """The sums by node and hour, in several parts. `steady_us` was held for the whole hour."""
+    group_hours: Frame
+    """The readings of held time, by GPU group and hour."""
     partial_holdings: Frame
     """What workloads held in the hours that they did not fill. `name` is empty for a run, which its uid identifies."""
     idle_rows: Frame
@@ -65,30 +73,50 @@ class HourlyUse(NamedTuple):
     """Held time whose readings were frozen, or said idle while another signal did not."""
 
 
+def hourly_use_recipe(billing: Billing, idle_criteria: IdleCriteria, by: Sequence[str]) -> Recipe:
+    """Returns the recipe for `HourlyUse`. `by` names further columns for the partial holdings."""
+    keys = list(dict.fromkeys((*_HOLDING_KEYS, *by)))
+    signals = [f"{signal}{measured}_us" for signal in signals_of(billing) for measured in ("", "_measured")]
+
+    def make(rows: Frame) -> Tables:
+        _add_flags(rows, idle_criteria)
+        return {
+            "node_hours": _node_hours(rows),
+            "group_hours": _group_hours(rows, signals),
+            "partial_holdings": _partial(rows, keys),
+            "idle_rows": _idle_rows(rows, idle_criteria),
+            "disbelieved_hours": _disbelieved(rows),
+        }
+
+    columns = *_IDLE_COLUMNS, "node", "scheduler", "listed_us", "doubted_minutes", "activity_measured_us", "activity_us"
+    return Recipe("capacity", (*columns, *signals, *by), make, repr((min(idle_criteria.least_minutes, 60), signals)))
+
+
+def held_hours_recipe(by: Sequence[str] = ()) -> Recipe:
+    """Returns the recipe for the held time by GPU group, hour and the columns of `by`."""
+    keys = list(dict.fromkeys((*_GROUP_HOUR, *by)))
+
+    def make(rows: Frame) -> Tables:
+        held = rows.only(keys, held_us=rows["time_us"]).take(rows.text("status").is_in(Status.HELD))
+        return {"hours": held.aggregate(keys, {"held_us": np.add})[0]}
+
+    return Recipe("held", (*keys, "status"), make)
+
+
 class PlanningQueries:
     def __init__(self, snapshot: Snapshot, during: Interval) -> None:
         entries = snapshot.catalog.files(FileKind.USAGE, during)
         self.has_data = bool(entries)
         self._snapshot, self._during, self._files = snapshot, during, UsageFiles(snapshot, entries, during)
 
-    def hourly_use(self, effective: Weighting, idle_criteria: IdleCriteria, by: Sequence[str]) -> HourlyUse:
-        """Reads all parts of `HourlyUse` in one pass. `by` names further columns for the partial holdings."""
-        keys = list(dict.fromkeys((*_GROUP_HOUR, "slice_profile", "namespace", "uid", *by)))
-
-        def of_batch(rows: Frame) -> HourlyUse:
-            _add_flags(rows, idle_criteria)
-            return HourlyUse(
-                _node_hours(rows, effective), _partial(rows, keys), _idle_rows(rows, idle_criteria), _disbelieved(rows)
-            )
-
-        signals = "activity_measured_us", "activity_us", effective.measured_column, effective.column
-        columns = *_IDLE_COLUMNS, "node", "scheduler", "listed_us", "doubted_minutes", *signals, *by
-        nodes, partial, idle, disbelieved = (
-            Frame.concat(parts) for parts in zip(*scan(self._snapshot, self._during, columns, of_batch), strict=True)
-        )
-        holdings, _ = partial.aggregate([*keys, "name"], dict.fromkeys(("held_us", "rows", "whole_rows"), np.add))
+    def hourly_use(self, billing: Billing, idle_criteria: IdleCriteria, by: Sequence[str]) -> HourlyUse:
+        recipe, frozen_hours = hourly_use_recipe(billing, idle_criteria, by), idle_criteria.frozen.hours_ms
+        batches = list(partials.read(self._snapshot, self._during, recipe, special_hours=frozen_hours))
+        nodes, tables = [batch.pop("node_hours") for batch in batches], partials.joined(batches)
+        holdings, _ = tables["partial_holdings"].aggregate(list(dict.fromkeys((*_HOLDING_KEYS, *by))), _HOLDING_SUMS)
         holdings["cards"] = holdings["rows"] * (holdings["whole_rows"] == holdings["rows"])
-        return HourlyUse(nodes, holdings, idle, disbelieved.aggregate(_GROUP_HOUR, {"time_us": np.add})[0])
+        disbelieved, _ = tables["disbelieved_hours"].aggregate(_GROUP_HOUR, {"time_us": np.add})
+        return HourlyUse(nodes, tables["group_hours"], holdings, tables["idle_rows"], disbelieved)
 
     def idle_rows(self, idle_criteria: IdleCriteria) -> Frame:
         batches = scan(
@@ -109,11 +137,8 @@ class PlanningQueries:
         return Frame.of(self._files.table(statement, {"nodes": nodes}))
 
     def held_hours(self, by: Sequence[str] = ()) -> Frame:
-        statement = (
-            f"SELECT {', '.join((*_GROUP_HOUR, *by))}, sum(time_us)::BIGINT AS held_us "
-            "FROM usage WHERE status = 'held' GROUP BY ALL"
-        )
-        return Frame.of(self._files.table(statement))
+        hours = partials.joined(partials.read(self._snapshot, self._during, held_hours_recipe(by)))["hours"]
+        return hours.aggregate(list(dict.fromkeys((*_GROUP_HOUR, *by))), {"held_us": np.add})[0]
 
 
 def _add_flags(rows: Frame, idle_criteria: IdleCriteria) -> Frame:
@@ -122,38 +147,43 @@ def _add_flags(rows: Frame, idle_criteria: IdleCriteria) -> Frame:
     return rows
 
 
-def _node_hours(rows: Frame, effective: Weighting) -> Frame:
-    time_us, read_us, load_us = rows["time_us"], rows["activity_measured_us"], rows["activity_us"]
-    held, on_card, status = rows["held"], rows["on_card"], rows.text("status")
+def _node_hours(rows: Frame) -> Frame:
+    time_us, held, status = rows["time_us"], rows["held"], rows.text("status")
     sums = {
         "time_us": time_us,
         # GPUs that Kubernetes lists give the fleet's size as well as cards do.
-        "on_cards_us": time_us * on_card + rows["listed_us"],
+        "on_cards_us": time_us * rows["on_card"] + rows["listed_us"],
         "held_us": time_us * held,
         "free_us": time_us * status.is_in(Status.FREE),
         "unknown_us": time_us * status.is_in(Status.UNKNOWN),
         "steady_us": time_us * (held & (rows["minutes"] == _WHOLE_HOUR)),
-        "effective_measured_us": rows[effective.measured_column] * held,
-        "effective_us": rows[effective.column] * held,
-        # A job table's utilization counts as busy time, but is no reading of a card.
-        "measured_us": read_us * (held & on_card),
-        "busy_measured_us": read_us * held,
-        "busy_us": load_us * held,
-        "read_us": read_us,
-        "load_us": load_us,
+        "read_us": rows["activity_measured_us"],
+        "load_us": rows["activity_us"],
     }
-    keys, by_no_run = (*NODE_KEYS, "hour_ms"), held & rows.text("scheduler").is_in("")
-    folds = dict.fromkeys(sums, np.add) | {"held_by_no_run": np.logical_or}
-    return rows.only(keys, **sums, held_by_no_run=by_no_run).aggregate(keys, folds)[0]
+    keys = (*NODE_KEYS, "hour_ms")
+    return rows.only(keys, **sums).aggregate(keys, dict.fromkeys(sums, np.add))[0]
+
+
+def _group_hours(rows: Frame, signals: Sequence[str]) -> Frame:
+    held, read_us = rows["held"], rows["activity_measured_us"]
+    sums = {
+        **{name: rows[name] * held for name in signals},
+        # A job table's utilization counts as busy time, but is no reading of a card.
+        "measured_us": read_us * (held & rows["on_card"]),
+        "busy_measured_us": read_us * held,
+        "busy_us": rows["activity_us"] * held,
+    }
+    hours = rows.only(_GROUP_HOUR, **sums, held_by_no_run=held & rows.text("scheduler").is_in(""))
+    return hours.aggregate(_GROUP_HOUR, dict.fromkeys(sums, np.add) | {"held_by_no_run": np.logical_or})[0]
 
 
 def _partial(rows: Frame, keys: Sequence[str]) -> Frame:
     chosen = np.flatnonzero(rows["held"] & (~rows["on_card"] | (rows["time_us"] != HOUR_US)))
-    partial = rows.take(chosen, keys)
+    partial = rows.take(chosen, (key for key in keys if key != "name"))
     partial["name"] = rows.text("workload")[chosen].with_blanks(~rows.text("scheduler")[chosen].is_in(""))
     partial["held_us"], partial["rows"] = rows["time_us"][chosen], np.ones(len(chosen), np.int64)
     partial["whole_rows"] = partial["rows"] * (rows["on_card"][chosen] & (rows["shared_us"][chosen] == 0))
-    return partial
+    return partial.aggregate(keys, _HOLDING_SUMS)[0]
 
 
 def _idle_rows(rows: Frame, idle_criteria: IdleCriteria) -> Frame:

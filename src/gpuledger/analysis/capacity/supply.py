@@ -8,27 +8,17 @@ import numpy as np
 
 from gpuledger.analysis.capacity.groups import GpuGroup, GpuGroups
 from gpuledger.analysis.capacity.heatmap import NodeLoads
-from gpuledger.analysis.capacity.scan import NODE_KEYS, PlanningQueries
+from gpuledger.analysis.capacity.scan import NODE_KEYS, HourlyUse, PlanningQueries
 from gpuledger.analysis.capacity.step_functions import TRACE_GPUS, Hours
 from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
 from gpuledger.core import times
 from gpuledger.core.times import HOUR_US, Interval
-from gpuledger.ledger.query.frames import Frame, examples_of
+from gpuledger.ledger.query.frames import Frame, aggregate_all
 from gpuledger.model.readings import Floats, Ints
 from gpuledger.model.usage import Weighting
 
-_GROUP_MEASURES = (
-    "time",
-    "on_cards",
-    "held",
-    "free",
-    "unknown",
-    "measured",
-    "busy_measured",
-    "busy",
-    "effective",
-    "effective_measured",
-)
+_GROUP_MEASURES = ("time", "on_cards", "held", "free", "unknown")
+_NODE_MEASURES = ("steady", "read", "load")
 NodeKey = tuple[str, str | None, str | None]
 """A node's cluster, name and GPU model."""
 
@@ -62,11 +52,11 @@ class Supply:
         self.models: dict[str, dict[str, str]] = {}
         """The GPU model of each node, by cluster and node name."""
 
-    def read(self, during: Interval, node_hours: Frame, effective: Weighting) -> None:
+    def read(self, during: Interval, use: HourlyUse, effective: Weighting) -> None:
         settings, edges_ms = self._groups.settings, self._groups.hours.edges_ms
         first, stop = np.searchsorted(edges_ms, during).tolist()
         month = _Month(Hours(edges_ms[first : stop + 1], settings.zone), first, {})
-        self._read_nodes(month, node_hours)
+        self._read_nodes(month, use.node_hours)
         declared = self._add_declared(month)
         by_group: dict[GpuGroup, list[dict[str, Ints]]] = {}
         for key, sums in month.nodes.items():
@@ -76,7 +66,7 @@ class Supply:
             for name in _GROUP_MEASURES:
                 if own := [sums[column] for sums in nodes if (column := f"{name}_us") in sums]:
                     group.gpus[name][month.span] = month.gpus(np.sum(own, axis=0))
-            group.gpus["effective"][month.span] /= effective.calibration
+        self._read_readings(month, use.group_hours, effective)
 
     def read_earlier(self, during: Interval) -> None:
         """Reads the history before the period, of which only the held time matters."""
@@ -87,17 +77,28 @@ class Supply:
             for group, rows in self._groups.rows_of(table):
                 group.earlier_held[hour[rows]] += held_us[rows] / (history.lengths_ms[hour[rows]] * 1000)
 
-    def _read_nodes(self, month: _Month, table: Frame) -> None:
-        (node, count), width = table.number_groups(NODE_KEYS), len(month.hours)
-        position, sums = node * width + month.hours.index(table["hour_ms"]), dict[str, Ints]()
-        for name in (f"{name}_us" for name in (*_GROUP_MEASURES, "steady", "read", "load")):
-            sums[name] = np.zeros((count, width), np.int64)
-            np.add.at(sums[name].reshape(-1), position, table[name])
-        names, nodes = self._groups.cluster_names, table.take(examples_of(node, count), NODE_KEYS)
+    def _read_nodes(self, month: _Month, parts: list[Frame]) -> None:
+        (nodes, numbers), width = aggregate_all(parts, NODE_KEYS, {}), len(month.hours)
+        sums = {f"{name}_us": np.zeros((len(nodes), width), np.int64) for name in (*_GROUP_MEASURES, *_NODE_MEASURES)}
+        for part, node in zip(parts, numbers, strict=True):
+            position = node * width + month.hours.index(part["hour_ms"])
+            for name, column in sums.items():
+                np.add.at(column.reshape(-1), position, part[name])
+        names = self._groups.cluster_names
         for number, (cluster_id, *key) in enumerate(zip(*map(nodes.to_list, NODE_KEYS), strict=True)):
             month.nodes[names[cluster_id], key[0], key[1]] = {name: column[number] for name, column in sums.items()}
-        for cluster_id in np.unique(table["cluster_id"][table["held_by_no_run"]]).tolist():
-            self._groups.clusters[names[cluster_id]].has_holders_without_runs = True
+
+    def _read_readings(self, month: _Month, table: Frame, effective: Weighting) -> None:
+        columns = {name: f"{name}_us" for name in ("measured", "busy_measured", "busy")}
+        columns |= {"effective": effective.column, "effective_measured": effective.measured_column}
+        hour = month.hours.index(table["hour_ms"])
+        for group, rows in self._groups.rows_of(table):
+            group.cluster.has_holders_without_runs |= bool(table["held_by_no_run"][rows].any())
+            for name, column in columns.items():
+                sums = np.zeros(len(month.hours), np.int64)
+                np.add.at(sums, hour[rows], table[column][rows])
+                group.gpus[name][month.span] = month.gpus(sums)
+            group.gpus["effective"][month.span] /= effective.calibration
 
     def _add_declared(self, month: _Month) -> dict[NodeKey, Ints]:
         """Adds what the inventory has beyond the usage, and returns each node's declared GPUs by hour."""

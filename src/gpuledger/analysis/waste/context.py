@@ -93,11 +93,12 @@ class CheckContext:
         self.focus, payers = focus, Payers(biller, during, where, focus)
         self.node_labels = NodeLabels(snapshot, settings.zone, settings.telemetry.max_gap_ms)
         frozen, self.steady_clusters = find_freezes(snapshot, around, minutes_in(self.waste.frozen_for))
-        signals = {"occupancy", *payers.signals}
         self.idle_pods = list(find_idle_pods(snapshot, settings, around))
         """The pods of models that served nothing for some hours."""
-        pods = {one.pod.id[2] for one in self.idle_pods}
-        usage = JudgedUsage(payers.pricing_period_of, payers.keys, signals, frozen, settings, pods, focus)
+        kept: dict[str, set[int]] = {}
+        for one in self.idle_pods:
+            kept.setdefault(one.pod.id[2], set()).update(one.hours_ms)
+        usage = JudgedUsage(settings, payers.keys, payers.period_starts_ms, frozen, kept, focus)
         groups, rows, hours, self.taken_nodes = usage.read(snapshot, around)
         self.groups, self.rows = UsageGroups(groups, payers, snapshot.catalog.clusters()), MaskedRows(rows)
         hours["minutes"] = count(hours["minutes"])

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuledger.analysis.waste.scan import MINUTES_PER_KEY
 from gpuledger.ledger.query.frames import Frame
 from gpuledger.metering.readings.minute_masks import bits_between
 from gpuledger.model.readings import Ints
 
+# More than the minutes from 1970 to any time that a ledger takes.
+MINUTES_PER_KEY = 2**26
 _ROWS_AT_ONCE = 150_000
 
 
@@ -85,11 +86,6 @@ def merge_masks(bits: Ints, group: Ints, group_count: int) -> Ints:
 def number_hours(owner: Ints, hour: Ints) -> tuple[Ints, int]:
     """Numbers the distinct pairs of an owner and an hour, and counts them."""
     return Frame({"owner": owner, "hour": hour}).number_groups(("owner", "hour"))
-
-
-def number_keys(keys: Ints) -> Ints:
-    """Returns a small number for each key, counting from 0. Equal keys get equal numbers."""
-    return np.unique(keys, return_inverse=True)[1]
 
 
 def reduce_by_group(how: np.ufunc, values: np.ndarray, group: Ints, start: float = 0) -> np.ndarray:

@@ -1,18 +1,19 @@
 """Reads from the usage files what the waste checks need. Names that end in `_minute` count minutes since 1970."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from gpuledger.analysis.waste.freezes import FrozenMinutes
 from gpuledger.billing.pricing.attributes import WorkloadId
 from gpuledger.billing.pricing.priced_usage import PricedUsage
+from gpuledger.billing.rules.models import signals_of
 from gpuledger.core.times import MINUTE_MS, Interval
-from gpuledger.ledger.query.frames import Frame, scan
-from gpuledger.ledger.query.usage import UsageFiles
+from gpuledger.ledger.query import partials
+from gpuledger.ledger.query.frames import Frame, aggregate_all, scan
+from gpuledger.ledger.query.partials import Recipe, Tables
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.hardware import idle_watts_of
 from gpuledger.model.readings import Ints, Mask
@@ -21,8 +22,8 @@ from gpuledger.model.usage import MINUTE_COLUMNS, PEAK_COLUMNS, Status
 
 NEVER = 2**30
 """The first minute of something that never happened. It is later than any real minute."""
-# More than the minutes from 1970 to any time that a ledger takes.
-MINUTES_PER_KEY = 2**26
+OUTSIDE = -1
+"""The pricing period of the hours around the report's period. Those hours are judged, but never counted."""
 ASSIGNMENT_COLUMNS = (
     "cluster_id",
     "node",
@@ -34,13 +35,10 @@ ASSIGNMENT_COLUMNS = (
     "workload",
     "uid",
 )
-_NODE = "hash(cluster_id, coalesce(node, gpu))"
-_HOUR = "(hour_ms // 60000)"
-_MINUTES_TO_TELL = 20
 _ACTIVE_US_TO_TELL = 5 * 60_000_000
 # Signals are not read at the same instant, and so disagree for a minute or two whenever work starts or stops.
 _DOUBTED_MINUTES = 10
-_BATCHES_AT_ONCE = 8
+_GROUPS_AT_ONCE = 1_500_000
 # The kernel of a collective that waits occupies only a few of the card's SMs.
 _MOST_OCCUPANCY_WHEN_HUNG = 0.1
 _READ = (
@@ -50,60 +48,6 @@ _READ = (
     *(name for name in MINUTE_COLUMNS if name != "still_minutes"),
 )
 _CLUSTER_HOURS = dict.fromkeys(("time_us", "sound_us", "activity_us"), np.add) | {"minutes": np.bitwise_or}
-
-
-def still_hours(files: UsageFiles) -> pa.Table:
-    """Returns the hours of each card in which its readings did not change for at least one minute."""
-    return files.table(
-        f"""
-        SELECT cluster_id, gpu, {_HOUR} AS hour_minute, min({_NODE}) AS node,
-               min(hash(cluster_id, gpu_model)) AS kind, bit_or(still_minutes) AS still,
-               bit_or(working_minutes) AS working
-        FROM usage WHERE still_minutes > 0 GROUP BY ALL
-        """
-    )
-
-
-def moving_hours(files: UsageFiles) -> pa.Table:
-    """Returns, for each node and hour, a mask of the minutes in which any card's readings changed (`moving`).
-
-    `lively` says whether the readings of some card changed in at least `_MINUTES_TO_TELL` minutes of the hour, and
-    `lively_when_idle` counts only idle minutes towards that. Only rows whose power was measured are looked at.
-    """
-    return files.table(
-        f"""
-        SELECT {_NODE} AS node, {_HOUR} AS hour_minute, cluster_id, hash(cluster_id, gpu_model) AS kind,
-               bit_or(minutes & ~still_minutes) AS moving,
-               max(bit_count(minutes & ~still_minutes)) >= {_MINUTES_TO_TELL} AS lively,
-               max(bit_count(idle_minutes & ~still_minutes)) >= {_MINUTES_TO_TELL} AS lively_when_idle
-        FROM usage WHERE power_measured_us > 0.99 * time_us GROUP BY ALL
-        """
-    )
-
-
-class FrozenMinutes:
-    """Looks up the frozen minutes of cards. It is made from rows of `cluster_id`, `gpu`, `hour_minute` and `frozen`."""
-
-    def __init__(self, hours: Frame) -> None:
-        self._gpus = hours.text("gpu").values
-        keys = self._keys(hours["cluster_id"], hours.text("gpu").codes, hours["hour_minute"])
-        order = np.argsort(keys)
-        self._sorted_keys, self._frozen = keys[order], hours["frozen"][order]
-
-    def of(self, rows: Frame) -> Ints:
-        """Returns the mask of the frozen minutes of each usage row."""
-        if not len(self._frozen):
-            return np.zeros(len(rows), np.int64)
-        describe_gpus = rows.text("gpu")
-        card = describe_gpus.spread(pc.index_in(describe_gpus.values, self._gpus).fill_null(len(self._gpus)))
-        keys = self._keys(rows["cluster_id"], card, rows["hour_ms"] // MINUTE_MS)
-        at = np.minimum(np.searchsorted(self._sorted_keys, keys), len(self._frozen) - 1)
-        frozen: Ints = (self._frozen[at] & rows["minutes"]) * (self._sorted_keys[at] == keys)
-        return frozen
-
-    def _keys(self, cluster_id: Ints, card: np.ndarray, hour_minute: Ints) -> Ints:
-        keys: Ints = (cluster_id * (len(self._gpus) + 1) + card) * MINUTES_PER_KEY + hour_minute
-        return keys
 
 
 class Focus(NamedTuple):
@@ -145,26 +89,24 @@ class Judged(NamedTuple):
 class JudgedUsage:
     """Reads usage into usage groups (see `usage_groups`), and takes frozen readings as no readings.
 
-    `pricing_period_of` gives the pricing period of each hour. `keys` are further columns to group by. The workloads
-    that are named in `kept` keep their rows even while they are at work.
+    `period_starts_ms` are the starts of the pricing periods, and the end of the last. `keys` are further columns to
+    group by. `kept` gives the hours in which the workloads of some names keep their rows even while they are at work.
     """
 
     def __init__(
         self,
-        pricing_period_of: Callable[[Ints], Ints],
-        keys: Iterable[str],
-        signals: Iterable[str],
-        frozen: FrozenMinutes,
         settings: Settings,
-        kept: Collection[str] = (),
+        keys: Iterable[str],
+        period_starts_ms: Sequence[int] = (),
+        frozen: FrozenMinutes | None = None,
+        kept: Mapping[str, Collection[int]] | None = None,
         focus: Focus | None = None,
     ) -> None:
-        self._kept, self._focus, self._waste, self._has_cloud = kept, focus, settings.waste, bool(settings.cloud_node)
-        self._pricing_period_of, self._frozen = pricing_period_of, frozen
-        self._keys, self._signals = (
-            list(dict.fromkeys((*ASSIGNMENT_COLUMNS, "user", *keys))),
-            sorted({"activity", *signals}),
-        )
+        self._waste, self._has_cloud = settings.waste, bool(settings.cloud_node)
+        self._period_starts_ms, self._focus = period_starts_ms, focus
+        self._frozen, self._kept = frozen or FrozenMinutes(), kept or {}
+        self._keys = list(dict.fromkeys((*ASSIGNMENT_COLUMNS, "user", *keys)))
+        self._signals = sorted({"activity", "occupancy", *signals_of(settings.billing)})
         sums = ["time_us", "measured_us", "doubted_us", "frozen_us", "working_us", "active_us", "sound_memory_us"]
         sums += ["shared_us", *(f"{sound}{signal}_us" for signal in self._signals for sound in ("", "sound_"))]
         self._reducers: dict[str, np.ufunc] = {
@@ -173,27 +115,45 @@ class JudgedUsage:
             **dict.fromkeys(("first_minute", "first_work_minute"), np.minimum),
         }
 
-    def read(self, snapshot: Snapshot, during: Interval) -> Judged:
+    @property
+    def recipe(self) -> Recipe:
+        waste = self._waste
         signals = (f"{signal}{measured}_us" for signal in self._signals for measured in ("", "_measured"))
-        batches = scan(snapshot, during, (*self._keys, *_READ, *signals), self._judge_batch)
-        # Most groups go on from one batch into the next, so that joining early saves memory.
-        return self._join([self._join(some) for some in iter(lambda: list(islice(batches, _BATCHES_AT_ONCE)), [])])
+        terms = waste.idle_below, waste.saturated_above, waste.min_coverage, waste.idle_watts, self._has_cloud
+        return Recipe("waste", (*self._keys, *_READ, *signals), self._judge_batch, repr((*terms, self._signals)))
+
+    def read(self, snapshot: Snapshot, during: Interval) -> Judged:
+        recipe, special_hours = self.recipe, set(self._frozen.hours_ms).union(*self._kept.values())
+        if self._focus:
+            batches = scan(snapshot, during, recipe.columns, recipe.make)
+        else:
+            batches = partials.read(snapshot, during, recipe, self._period_starts_ms, special_hours)
+        joined, waiting, waiting_groups = list[Judged](), list[Judged](), 0
+        for batch in batches:
+            # Most groups go on from one batch into the next, so that joining early saves memory.
+            if waiting_groups > _GROUPS_AT_ONCE:
+                joined, waiting, waiting_groups = [*joined, self._join(waiting)], [], 0
+            waiting.append(part := Judged(**batch))
+            waiting_groups += len(part.groups)
+            part.groups["pricing_period"] = self._pricing_period_of(part.groups["hour_minute"])
+        return self._join([*joined, *waiting])
+
+    def _pricing_period_of(self, hour_minute: Ints) -> np.ndarray:
+        return pricing_period_of(self._period_starts_ms, hour_minute * np.int64(MINUTE_MS))
 
     def _join(self, parts: Sequence[Judged]) -> Judged:
-        firsts = np.cumsum([0, *(len(part.groups) for part in parts[:-1])])
-        groups, group = Frame.concat([part.groups for part in parts]).aggregate(
-            ["pricing_period", *self._keys], self._reducers
+        groups, numbers = aggregate_all(
+            [part.groups for part in parts], ["pricing_period", *self._keys], self._reducers
         )
-        for first, part in zip(firsts, parts, strict=True):
+        for number, part in zip(numbers, parts, strict=True):
             for rows in (part.masked_rows, part.taken_nodes):
-                rows["group"] = group[rows["group"] + first].astype(np.int32)
-        hours, _ = Frame.concat([part.cluster_hours for part in parts]).aggregate(
-            ["cluster_id", "hour_ms"], _CLUSTER_HOURS
-        )
+                rows["group"] = number.astype(np.int32)[rows["group"]]
+        hours, _ = aggregate_all([part.cluster_hours for part in parts], ["cluster_id", "hour_ms"], _CLUSTER_HOURS)
         masked_rows = Frame.concat([part.masked_rows for part in parts])
         return Judged(groups, masked_rows, hours, Frame.concat([part.taken_nodes for part in parts]))
 
-    def _judge_batch(self, rows: Frame) -> Judged:
+    def _judge_batch(self, rows: Frame) -> Tables:
+        """Returns the tables of `Judged`. A group has one of its hours in place of its pricing period."""
         if self._focus:
             rows = rows.take(rows.text("node").is_in(*self._focus.nodes))
         rows = rows if rows["time_us"].all() else rows.take(rows["time_us"] > 0)
@@ -202,8 +162,10 @@ class JudgedUsage:
         rows["pooled"] = is_notable(rows["pooled_us"], rows)
         rows["hour_minute"] = (rows["hour_ms"] // MINUTE_MS).astype(np.int32)
         rows["working"] = rows["working_minutes"] & ~rows["frozen"]
-        groups, rows["group"] = self._group_columns(rows).aggregate(["pricing_period", *self._keys], self._reducers)
-        return Judged(groups, self._rows_to_judge(rows), _cluster_hours(rows), self._taken_nodes(rows))
+        reducers = self._reducers | {"hour_minute": np.minimum}
+        groups, number = self._group_columns(rows).aggregate(["pricing_period", *self._keys], reducers)
+        rows["group"], groups = number.astype(np.int32), groups.only((*self._keys, *reducers))
+        return Judged(groups, self._rows_to_judge(rows), _cluster_hours(rows), self._taken_nodes(rows))._asdict()
 
     def _taken_nodes(self, rows: Frame) -> Frame:
         columns = ("hour_minute", "group", "minutes")
@@ -236,7 +198,8 @@ class JudgedUsage:
         doubted_us = masked_time(rows["doubted_minutes"] & ~rows["frozen"], rows)
         frozen_us = masked_time(rows["frozen"], rows)
         columns = {
-            "pricing_period": self._pricing_period_of(rows["hour_ms"]).astype(np.int32),
+            "pricing_period": self._pricing_period_of(hour_minute),
+            "hour_minute": hour_minute,
             **{name: rows[name].astype(np.int32) for name in PEAK_COLUMNS},
             # Doubted and frozen minutes were read, also where metering has taken them out of the measured time.
             "measured_us": np.minimum(rows["activity_measured_us"] + doubted_us + frozen_us, rows["time_us"]),
@@ -279,6 +242,12 @@ class JudgedUsage:
         for name, bits in masks.items():
             masked[name] = bits[chosen] & ~masked["frozen"]
         return masked
+
+
+def pricing_period_of(starts_ms: Sequence[int], hour_ms: Ints) -> np.ndarray:
+    """Returns each hour's pricing period, given the periods' starts and the end of the last."""
+    period = np.searchsorted(np.array(starts_ms, np.int64), hour_ms, "right").astype(np.int32) - 1
+    return np.where(period == len(starts_ms) - 1, OUTSIDE, period)
 
 
 def _cluster_hours(rows: Frame) -> Frame:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuledger.analysis.waste.minute_runs import reduce_by_group, sum_by_group
-from gpuledger.analysis.waste.scan import ASSIGNMENT_COLUMNS, NEVER, Focus, is_notable
+from gpuledger.analysis.waste.scan import ASSIGNMENT_COLUMNS, NEVER, OUTSIDE, Focus, is_notable, pricing_period_of
 from gpuledger.billing.pricing.attributes import WorkloadId
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.priced_usage import PricedUsage
@@ -26,8 +26,6 @@ from gpuledger.model.settings.schema import Billing
 from gpuledger.model.usage import KEY_COLUMNS, Status
 
 MINUTE_US = MINUTE_MS * 1000
-OUTSIDE = -1
-"""The pricing period of the hours around the report's period. Those hours are judged, but never counted."""
 
 
 class Payer(NamedTuple):
@@ -46,20 +44,16 @@ class Payers:
     def __init__(self, biller: Biller, during: Interval, where: Filter, focus: Focus | None) -> None:
         self._biller, self._during, self._where, self._focus = biller, during, where, focus
         self._usage = list(self._read_usage())
-        self._period_starts_ms = sorted({usage.bucket_ms for usage in self._usage})
+        self.period_starts_ms = [*sorted({max(usage.bucket_ms, during[0]) for usage in self._usage}), during[1]]
+        """The start of each pricing period, and the end of the last."""
         self.keys = [key for key in ("cluster_id", *KEY_COLUMNS) if self._usage and self._usage[0].has_column(key)]
         """The usage columns that the priced usage is grouped by."""
-        self.signals = {usage.terms.signal for usage in self._usage}
-
-    def pricing_period_of(self, hour_ms: Ints) -> Ints:
-        inside = (self._during[0] <= hour_ms) & (hour_ms < self._during[1])
-        return np.where(inside, np.searchsorted(self._period_starts_ms, hour_ms, "right") - 1, OUTSIDE)
 
     def assign_to(self, groups: Frame) -> tuple[list[Payer], Ints]:
         """Returns the payers, and each group's index among them. The first payer stands for time outside the period."""
         keys, numbers = ["pricing_period", *self.keys], {Payer(None, None, Billing(), False): 0}
-        pricing_periods = self.pricing_period_of(
-            np.array([usage.bucket_ms for usage in self._usage], np.int64)
+        pricing_periods = pricing_period_of(
+            self.period_starts_ms, np.array([usage.bucket_ms for usage in self._usage], np.int64)
         ).tolist()
         by_key = {
             (pricing_period, *(usage.column(key) for key in self.keys)): numbers.setdefault(

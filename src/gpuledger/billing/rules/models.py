@@ -20,6 +20,11 @@ def terms_on(billing: Billing, day: date, model: BillingModel | None) -> Billing
     return replace(billing, model=model or billing.model)
 
 
+def signals_of(billing: Billing) -> list[str]:
+    """Returns the names of the signals that are in force at any time."""
+    return sorted({billing.signal, *(change.signal for change in billing.change if change.signal)})
+
+
 def effective(terms: Billing) -> Weighting:
     """Returns the weighting that gives effective hours."""
     return Weighting(f"{terms.signal}_us", f"{terms.signal}_measured_us", terms.calibration, 0.0)

@@ -24,11 +24,16 @@ class FileKind(StrEnum):
     COUNTERS = "counters"
     # These hold an expired day as it was before late records amended it. Like evidence, they cannot be made again.
     ORIGINALS = "originals"
-    # The next four kinds are derived from the evidence.
+    # The next five kinds are derived from the evidence.
     JOBS = "jobs"
     USAGE = "usage"
     ROLLUPS = "rollups"
+    PARTIALS = "partials"
     TOKENS = "tokens"
+
+
+SUMMARIES = (FileKind.ROLLUPS, FileKind.PARTIALS)
+"""The kinds of file that are made from one usage file and go with it. Queries can do without them."""
 
 
 class FileEntry(NamedTuple):
@@ -46,12 +51,12 @@ class FileEntry(NamedTuple):
     sha256: str
     fingerprint: str
     """This is empty for evidence that an ingest brought. For usage it is a hash of the rules and settings that made the
-    file, and for a job file it is the name of the range of ids. For a rollup, see `rollups.Label`.
+    file, and for a job file it is the name of the range of ids. For the `SUMMARIES`, see each one's `Label`.
     """
 
     @property
     def is_evidence(self) -> bool:
-        return self.kind not in (FileKind.JOBS, FileKind.USAGE, FileKind.ROLLUPS, FileKind.TOKENS)
+        return self.kind not in (FileKind.JOBS, FileKind.USAGE, FileKind.TOKENS, *SUMMARIES)
 
     @property
     def is_compacted(self) -> bool:
@@ -168,18 +173,18 @@ class Catalog:
         return self._sql(statement, entry).rowcount > 0
 
     def remove_files(self, entries: Iterable[FileEntry]) -> None:
-        """Takes files off the list. A usage file takes its rollup with it."""
+        """Takes files off the list. A usage file takes its summaries with it."""
         for entry in entries:
             self._sql("DELETE FROM files WHERE path = ?", [entry.path])
             if entry.kind == FileKind.USAGE:
-                self.remove_rollup(entry)
+                self.remove_summaries(entry)
 
     def set_fingerprint(self, usage: FileEntry, fingerprint: str) -> None:
         self._sql("UPDATE files SET fingerprint = ? WHERE path = ?", [fingerprint, usage.path])
 
-    def remove_rollup(self, usage: FileEntry) -> None:
-        statement = "DELETE FROM files WHERE kind = ? AND end_ms = ? AND fingerprint LIKE ?"
-        self._sql(statement, [FileKind.ROLLUPS, usage.end_ms, f"{usage.path} %"])
+    def remove_summaries(self, usage: FileEntry) -> None:
+        statement = "DELETE FROM files WHERE kind IN (?, ?) AND end_ms = ? AND fingerprint LIKE ?"
+        self._sql(statement, [*SUMMARIES, usage.end_ms, f"{usage.path} %"])
 
     def add_ingest(self, source: str, given_cluster: str, user_name: str, version: str, started_ms: int) -> int:
         who = {"user_name": user_name, "version": version}

@@ -32,7 +32,7 @@ class Text:
     @classmethod
     def of(cls, column: pa.ChunkedArray) -> "Text":
         # Joining the chunks of dictionaries makes one dictionary of theirs.
-        whole = column.combine_chunks().dictionary_encode()
+        whole = (column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()).dictionary_encode()
         if not whole.null_count:
             return cls(whole.dictionary, whole.indices.to_numpy())
         values = pa.concat_arrays([whole.dictionary, pa.nulls(1, pa.string())])
@@ -70,6 +70,11 @@ class Text:
     def to_arrow(self) -> pa.Array:
         return self.values.take(self.codes)
 
+    def to_dictionary(self) -> pa.DictionaryArray:
+        """Returns the column in Arrow's encoding, with only those values that some row has."""
+        used = pa.array(self.codes, pa.int32(), mask=self.is_in(None)).dictionary_encode()
+        return pa.DictionaryArray.from_arrays(used.indices, self.values.take(used.dictionary))
+
 
 class Frame:
     """Named columns of the same length. Each is a NumPy array or a `Text`."""
@@ -105,6 +110,10 @@ class Frame:
     def __setitem__(self, name: str, values: np.ndarray | Text) -> None:
         self._columns[name] = values
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._columns)
+
     def text(self, name: str) -> Text:
         text: Text = self._columns[name]
         return text
@@ -121,6 +130,10 @@ class Frame:
         column = self._columns[name]
         values: list[Any] = column.to_arrow().to_pylist() if isinstance(column, Text) else column.tolist()
         return values
+
+    def to_arrow(self) -> pa.RecordBatch:
+        columns = self._columns.items()
+        return pa.record_batch({name: own.to_dictionary() if isinstance(own, Text) else own for name, own in columns})
 
     def number_groups(self, keys: Iterable[str]) -> tuple[Ints, int]:
         """Numbers the distinct keys from 0. Returns each row's number, and how many numbers there are."""
@@ -143,17 +156,29 @@ class Frame:
 
         Returns a frame with a row for each group, and the group of each row of this frame.
         """
-        number, count = self.number_groups(keys)
-        examples = examples_of(number, count)
-        result = self.take(examples, keys)
-        for name, reduce in how.items():
-            values = self._columns.pop(name)
-            result[name] = _zeros(count, values.dtype)
-            if values.any():
-                if reduce is not np.add:
-                    result[name][:] = values[examples]
-                reduce.at(result[name], number, values)
+        result, (number,) = aggregate_all([self], keys, how)
         return result, number
+
+
+def aggregate_all(
+    frames: Sequence[Frame], keys: Sequence[str], how: Mapping[str, np.ufunc]
+) -> tuple[Frame, list[Ints]]:
+    """Does what `Frame.aggregate` does for the rows of several frames, without copying them into one."""
+    keyed = frames[0] if len(frames) == 1 else Frame.concat([frame.only(keys) for frame in frames])
+    number, count = keyed.number_groups(keys)
+    result = keyed.take(examples_of(number, count), keys)
+    numbers = np.split(number, np.cumsum([len(frame) for frame in frames[:-1]], dtype=np.int64))
+    for name, reduce in how.items():
+        parts = [frame._columns.pop(name) for frame in frames]
+        result[name] = reduced = _zeros(count, parts[0].dtype)
+        if not any(values.any() for values in parts):
+            continue
+        if reduce is not np.add:
+            for own, values in zip(numbers, parts, strict=True):
+                reduced[own] = values
+        for own, values in zip(numbers, parts, strict=True):
+            reduce.at(reduced, own, values)
+    return result, numbers
 
 
 def matches(left: Frame, right: Frame, keys: Sequence[str]) -> tuple[Ints, Ints]:
@@ -206,29 +231,51 @@ _BATCH_ROWS = 150_000
 _THREADS = min(os.cpu_count() or 1, 3)
 
 
-def scan(snapshot: Snapshot, during: Interval, columns: Iterable[str], work: Callable[[Frame], T]) -> Iterator[T]:
-    """Yields the result of `work` on each batch of usage rows. There is always at least one batch, which may be empty.
+def scan(snapshot: Snapshot, during: Interval, columns: Sequence[str], work: Callable[[Frame], T]) -> Iterator[T]:
+    """Yields the result of `work` on each batch of usage rows. The first batch is always an empty one."""
+    yield work(no_rows(columns))
+    usage = snapshot.catalog.files(FileKind.USAGE, during)
+    yield from in_threads(lambda entry: scan_file(snapshot, entry, during, columns, work), usage)
 
-    A batch has the named columns, and `cluster_id`, `hour_ms` and `time_us`.
-    """
-    names = [name for name in dict.fromkeys(("hour_ms", "time_us", *columns)) if name != "cluster_id"]
 
-    def work_on(table: pa.Table, cluster_id: int) -> T:
-        batch = Frame.of(table)
-        batch["cluster_id"] = np.full(len(table), cluster_id)
+def scan_file(
+    snapshot: Snapshot, usage: FileEntry, during: Interval, columns: Sequence[str], work: Callable[[Frame], T]
+) -> list[T]:
+    """Returns the result of `work` on each batch of one file's rows in the interval."""
+    results = []
+    for batch in batches_of(snapshot.content(usage), usage.cluster_id, columns):
         inside = (batch["hour_ms"] >= during[0]) & (batch["hour_ms"] < during[1])
-        return work(batch if inside.all() else batch.take(inside))
+        results.append(work(batch if inside.all() else batch.take(inside)))
+    return results
 
-    def of_file(entry: FileEntry) -> list[T]:
-        tables = parquet.usage_batches(snapshot.content(entry), names, _BATCH_ROWS)
-        return [work_on(table, entry.cluster_id) for table in tables]
 
-    yield work_on(parquet.no_usage().select(names), 0)
+def batches_of(content: bytes, cluster_id: int, columns: Sequence[str]) -> Iterator[Frame]:
+    """Yields a usage file's rows in batches, which have the named columns, `cluster_id`, `hour_ms` and `time_us`."""
+    return (_batch_of(table, cluster_id) for table in parquet.usage_batches(content, _stored(columns), _BATCH_ROWS))
+
+
+def no_rows(columns: Sequence[str]) -> Frame:
+    """Returns an empty batch."""
+    return _batch_of(parquet.no_usage().select(_stored(columns)), 0)
+
+
+def in_threads(work: Callable[[FileEntry], list[T]], entries: Iterable[FileEntry]) -> Iterator[T]:
+    """Yields the results for each file in turn, while the next few files are worked on."""
     with ThreadPoolExecutor(_THREADS, "gpuledger-scan") as pool:
         under_way: deque[Future[list[T]]] = deque()
-        for entry in snapshot.catalog.files(FileKind.USAGE, during):
-            under_way.append(pool.submit(of_file, entry))
+        for entry in entries:
+            under_way.append(pool.submit(work, entry))
             if len(under_way) > _THREADS:
                 yield from under_way.popleft().result()
         for future in under_way:
             yield from future.result()
+
+
+def _stored(columns: Sequence[str]) -> list[str]:
+    return [name for name in dict.fromkeys(("hour_ms", "time_us", *columns)) if name != "cluster_id"]
+
+
+def _batch_of(table: pa.Table, cluster_id: int) -> Frame:
+    batch = Frame.of(table)
+    batch["cluster_id"] = np.full(len(table), cluster_id)
+    return batch

@@ -1,6 +1,6 @@
-"""Writes usage files with their rollups, and finds the rollups that are missing, outdated or wrong."""
+"""Writes usage files with their summaries, and finds the rollups that are missing, outdated or wrong."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -14,20 +14,20 @@ from gpuledger.ledger.query import rollups
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.settings.schema import Settings
+from gpuledger.pipeline.derive.partials import Put, is_filled, put_partials
 
 # A joined file has at most this many rows, since a late record makes one worker write the whole file again.
 MOST_JOINED_ROWS = 500_000
-# A function that writes a file, given its kind, cluster id, interval, count of entries, content and fingerprint.
-Put = Callable[[FileKind, int, Interval, int, memoryview, str], FileEntry]
 
 
 def put_usage(
     put: Put, rows: pa.Table, cluster_id: int, interval: Interval, fingerprint: str, settings: Settings
 ) -> list[FileEntry]:
-    """Writes a usage file and, if it is large, its rollup. Returns their entries in that order."""
+    """Writes a usage file and, if it is large, its summaries. Returns their entries in that order."""
     content = memoryview(parquet.usage_to_bytes(rows, cluster_id))
     usage = put(FileKind.USAGE, cluster_id, interval, len(rows), content, fingerprint)
-    return [usage, *put_rollup(put, usage, rows, settings)]
+    partials = put_partials(put, usage, content, settings) if is_filled(usage, rows) else []
+    return [usage, *put_rollup(put, usage, rows, settings), *partials]
 
 
 def put_rollup(put: Put, usage: FileEntry, rows: pa.Table, settings: Settings) -> list[FileEntry]:

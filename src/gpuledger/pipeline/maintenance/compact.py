@@ -18,6 +18,7 @@ from gpuledger.ledger.storage.provenance import EvidenceFile
 from gpuledger.ledger.store import Store
 from gpuledger.model.results.usage import Compaction
 from gpuledger.model.settings.schema import Settings
+from gpuledger.pipeline.derive import partials
 from gpuledger.pipeline.derive import rollups as rolling
 from gpuledger.pipeline.maintenance import merge as merging
 from gpuledger.pipeline.maintenance import repair, retention
@@ -91,16 +92,17 @@ class _Run:
         return bool(planned)
 
     def encode_usage(self) -> None:
-        """Joins and compresses the usage files of past days, and writes the rollups that are lacking."""
+        """Joins and compresses the usage files of past days, and writes the summaries that are lacking."""
         with self.store.read() as snapshot:
             usage = snapshot.catalog.files(FileKind.USAGE)
-            lacking_rollups = set(rolling.lacking_rollups(snapshot, usage, self.settings))
+            lacking = set(rolling.lacking_rollups(snapshot, usage, self.settings))
+            lacking.update(partials.lacking_partials(snapshot, usage, self.settings))
         # Today's files are not compacted, since the next ingest will write them again.
         running = [one for one in usage if one.start_ms // DAY_MS == self.now_ms // DAY_MS]
         groups = rolling.group_joinable({*usage} - {*running})
         planned = [(group, len(group) > 1 or not group[0].is_compacted) for group in groups]
         planned += [([one], False) for one in running]
-        planned = [(group, rewrite) for group, rewrite in planned if rewrite or group[0] in lacking_rollups]
+        planned = [(group, rewrite) for group, rewrite in planned if rewrite or group[0] in lacking]
         for done, (group, rewrite) in enumerate(planned):
             self.progress("Compacting usage", done / len(planned))
             with self.store.staging():
@@ -127,19 +129,20 @@ class _Run:
                 merging.replace(transaction, merge.entries, new)
 
     def _encode(self, old: list[FileEntry], rewrite: bool) -> None:
-        """Writes a new rollup for the old files. With `rewrite`, it first makes one compacted file of them."""
+        """Writes new summaries for the old files. With `rewrite`, it first makes one compacted file of them."""
         files, usage = self.store.files, old[0]
         rows = pa.concat_tables(parquet.usage_from_bytes(files.content(entry)) for entry in old)
         if rewrite:
             content = memoryview(parquet.compacted_usage_to_bytes(rows, usage.cluster_id))
             usage = merging.put_compacted(files, usage, (usage.start_ms, old[-1].end_ms), len(rows), content)
-        rollups = rolling.put_rollup(files.put, usage, rows, self.settings)
+        summaries = rolling.put_rollup(files.put, usage, rows, self.settings)
+        summaries += partials.put_partials(files.put, usage, files.content(usage), self.settings)
         with self.store.write() as transaction:
             if all(map(transaction.catalog.is_listed, old)):
                 # What a failed transaction has added is deleted, so a file that stays must not be added again.
                 transaction.catalog.remove_files(old if rewrite else ())
-                transaction.catalog.remove_rollup(usage)
-                for entry in (usage, *rollups) if rewrite else rollups:
+                transaction.catalog.remove_summaries(usage)
+                for entry in (usage, *summaries) if rewrite else summaries:
                     transaction.add(entry)
 
     def _is_listed(self, entry: FileEntry) -> bool:

@@ -23,7 +23,7 @@ from gpuledger.core.times import (
     without,
 )
 from gpuledger.ledger.catalog import expiry
-from gpuledger.ledger.catalog.files import FileEntry, FileKind
+from gpuledger.ledger.catalog.files import SUMMARIES, FileEntry, FileKind
 from gpuledger.ledger.query.scans import one_of
 from gpuledger.ledger.query.usage import UsageFiles
 from gpuledger.ledger.storage import parquet
@@ -31,7 +31,7 @@ from gpuledger.ledger.store import Snapshot, Store
 from gpuledger.model.results.usage import Verification
 from gpuledger.model.settings.schema import Settings
 from gpuledger.model.usage import Status
-from gpuledger.pipeline.derive import rollups
+from gpuledger.pipeline.derive import partials, rollups
 from gpuledger.pipeline.derive.cache import MeteringCache
 from gpuledger.pipeline.derive.expired_usage import replace_lost_usage
 from gpuledger.pipeline.derive.freshness import fingerprint
@@ -85,8 +85,8 @@ def rebuild_derived(
     with store.write() as transaction:
         for cluster_id, cluster in transaction.catalog.clusters().items():
             damaged = list(filter(transaction.damage, transaction.catalog.files(cluster_id=cluster_id)))
-            # Queries do without a rollup, and `compact` makes it again.
-            transaction.catalog.remove_files(entry for entry in damaged if entry.kind == FileKind.ROLLUPS)
+            # Queries do without a summary, and `compact` makes it again.
+            transaction.catalog.remove_files(entry for entry in damaged if entry.kind in SUMMARIES)
             lost = [entry for entry in damaged if entry.is_evidence]
             lost_usage = [entry for entry in damaged if expiry.is_expired_usage(transaction, entry)]
             discarded = [*lost, *lost_usage] if discard_damaged else []
@@ -196,13 +196,16 @@ def _adds_up(card: dict[str, int], life_ms: int, stays: int) -> bool:
 
 
 def _check_against_evidence(snapshot: Snapshot, settings: Settings, progress: Progress) -> Iterator[Finding]:
-    """Meters every unexpired day again, and compares the result with the stored usage and rollups."""
+    """Meters every unexpired day again, and compares the result with the stored usage and its summaries."""
     for cluster_id, cluster in snapshot.catalog.clusters().items():
         meter = ClusterMeter(snapshot, cluster_id, settings, MeteringCache(settings.telemetry.max_gap_ms))
         stored = snapshot.catalog.files(FileKind.USAGE, cluster_id=cluster_id)
         for entry in stored:
             if rollups.has_wrong_rollup(snapshot, entry):
                 message = f"The rollup of {rfc3339(entry.start_ms)[:10]} is not what its hourly usage gives."
+                yield Finding("usage_differs", "error", cluster, message, _REPORT_IT)
+            if partials.has_wrong_partials(snapshot, entry, settings):
+                message = f"The partial results of {rfc3339(entry.start_ms)[:10]} are not what its hourly usage gives."
                 yield Finding("usage_differs", "error", cluster, message, _REPORT_IT)
         for day_ms, _ in days_with_wrong_sums(snapshot, cluster_id, settings):
             message = f"The tokens of {rfc3339(day_ms)[:10]} are not what their counters give."

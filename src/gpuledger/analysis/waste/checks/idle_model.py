@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuledger.analysis.waste.context import CheckContext, Detection
 from gpuledger.analysis.waste.messages import describe_holding, format_minutes, hardware_evidence, holder_name
-from gpuledger.analysis.waste.scan import MINUTES_PER_KEY
+from gpuledger.analysis.waste.minute_runs import MINUTES_PER_KEY
 from gpuledger.core.findings import Finding
 from gpuledger.core.formatting import listed
 from gpuledger.core.times import MINUTE_MS
