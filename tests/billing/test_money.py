@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpuledger
-from gpuledger.billing.rules.apportion import apportion
+from gpuledger.billing.rules.apportion import apportion, apportion_many
 from tests.scenario import A100, DAY, H100, HOUR, Recording, exactly, period
 
 
@@ -125,6 +125,11 @@ def test_rule_17_usage_with_no_rate_is_never_priced_at_zero(books):
     books.configure('rate = [{ gpu_model = "*H100*", per_gpu_hour = 3 }]')
     assert (books.column("cost"), books.report().totals["cost"]) == ({"a": "3.00", "b": None}, Decimal("3.00"))
     assert "unpriced_usage" in books.codes()
+
+
+@given(st.lists(st.fractions(0, 3, max_denominator=6) | st.fractions(0, 1000), max_size=20))
+def test_many_amounts_are_apportioned_as_few_are(amounts):
+    assert apportion_many(amounts) == apportion(amounts)
 
 
 @given(st.lists(st.fractions(0, 1000), min_size=1, max_size=20), st.integers(-30, 30))

@@ -1,7 +1,6 @@
 """Prices each team's usage under the four billing models (rule 14), and says who gains or loses by a switch."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, cast
@@ -12,7 +11,6 @@ from gpuledger.analysis.usage.usage import ReportLayout, build_report
 from gpuledger.billing.pricing import measures
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.pricer import Biller
-from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.billing.rules import models
 from gpuledger.billing.rules.apportion import apportion, as_money
 from gpuledger.books.bill import Bill
@@ -21,13 +19,14 @@ from gpuledger.core.errors import InputError
 from gpuledger.core.findings import Finding
 from gpuledger.core.money import minor_digits
 from gpuledger.core.times import Interval
-from gpuledger.ledger.store import Snapshot
 from gpuledger.model.results.rows import COMPARED, ComparisonRow, ComparisonTotals
 from gpuledger.model.results.usage import Comparison, Report
-from gpuledger.model.settings.schema import BILLING_MODELS
+from gpuledger.model.settings.schema import BILLING_MODELS, BillingModel
 
 
-def compare_models(snapshot: Snapshot, pricing: Pricing, period: Interval, where: Filter) -> Comparison:
+def compare_models(billers: Mapping[BillingModel, Biller], period: Interval, where: Filter) -> Comparison:
+    """Compares the bills that the billers give, of which there is one for each billing model."""
+    pricing = billers["held"].pricing
     settings, reports, findings = pricing.settings, dict[str, Report](), dict[str, Finding]()
     first_day = times.local_date(period[0], settings.zone)
     is_a_month = period == times.month_interval(first_day, settings.zone)
@@ -37,7 +36,7 @@ def compare_models(snapshot: Snapshot, pricing: Pricing, period: Interval, where
         findings["holders_only"] = Finding("holders_only", "info", "period", message, "For those, give --month alone.")
     for model in BILLING_MODELS:
         try:
-            biller = Biller(snapshot, replace(pricing, model=model))
+            biller = billers[model]
             reports[model] = build_report(
                 biller, period, ReportLayout(["team"], where, (), None, checks_runs=not reports)
             )

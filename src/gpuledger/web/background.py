@@ -19,6 +19,8 @@ _log = logging.getLogger("gpuledger.service")
 _TICK_SECONDS = 2
 # A table of teams can change while the settings file that names it does not.
 _REREAD_SECONDS = 60
+# A service that is never idle still collects its garbage this often.
+_COLLECT_SECONDS = 10
 # Answers are renewed well before they become too stale to show.
 _WARM_SECONDS = limits.STALE_SECONDS // 4
 _DAYS_KEPT_WARM = 92
@@ -43,13 +45,17 @@ class BackgroundTasks:
 
     def _watch(self) -> None:
         """Takes up changed settings, and gives memory back once queries have stopped."""
-        read_at, had_worked = time.monotonic(), False
+        read_at, collected_at, had_worked = time.monotonic(), time.monotonic(), False
         while not self._stopping.wait(_TICK_SECONDS):
             if time.monotonic() - read_at > _REREAD_SECONDS:
                 read_at = time.monotonic()
                 _attempt(self._app_state.reread_settings)
             _attempt(self._app_state.begin_request)
             _attempt(self._app_state.renew_run)
+            # Collecting stops every thread, and takes longest while a query's objects are alive.
+            if not self._app_state.cache.is_idle and time.monotonic() - collected_at < _COLLECT_SECONDS:
+                continue
+            collected_at = time.monotonic()
             has_worked, self._app_state.cache.has_garbage = self._app_state.cache.has_garbage, False
             if has_worked or had_worked:
                 memory.release(to_system=not has_worked)

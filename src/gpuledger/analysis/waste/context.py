@@ -20,9 +20,10 @@ from gpuledger.analysis.waste.minute_runs import (
     keep_long_runs,
     merge_masks,
     number_hours,
+    reduce_by_group,
     split_by,
 )
-from gpuledger.analysis.waste.scan import NEVER, Focus, JudgedUsage, MaskedRows
+from gpuledger.analysis.waste.scan import NEVER, Focus, JudgedUsage, MaskedRows, masked_time
 from gpuledger.analysis.waste.usage_groups import Payers, UsageGroups
 from gpuledger.analysis.waste.wrong_cards import beside_unowned_work, beside_work_on_shared_cards
 from gpuledger.billing.pricing.keys import Filter
@@ -30,6 +31,7 @@ from gpuledger.billing.pricing.node_labels import NodeLabels
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core.findings import Finding
 from gpuledger.core.times import HOUR_MS, HOUR_US, MINUTE_MS, Interval
+from gpuledger.ledger.query.frames import Frame
 from gpuledger.model.readings import Ints, Mask
 from gpuledger.model.settings.sections.waste import Waste, minutes_in
 
@@ -46,7 +48,7 @@ class Occurrence:
     @property
     def group(self) -> int:
         """The first of the groups, from which to look up what they all share, such as their workload."""
-        return int(self.groups[0])
+        return self.groups.item(0)
 
     @property
     def gpu_hours(self) -> float:
@@ -113,6 +115,8 @@ class CheckContext:
         A run stays within one assignment. To follow runs on something else, such as a card, pass its number for each
         group as `assignment`.
         """
+        if not bits.any():
+            return np.zeros(len(bits), np.int64)
         assignment = self.groups.assignment if assignment is None else assignment
         return keep_long_runs(bits, self.rows.hour, assignment[self.rows.group], minutes_in(duration))
 
@@ -164,15 +168,17 @@ class CheckContext:
         np.add.at(time_us, self.rows.group[row], self._time_us(bits, row))
         return time_us
 
-    def claim(self, bits: Ints, by: Ints, cap_us: Ints | None = None) -> Iterator[Occurrence]:
+    def claim(self, bits: Ints, by: Ints) -> Iterator[Occurrence]:
         """Returns the `occurrences` of the masked minutes that no check has counted yet, and marks them as counted.
 
         One that the report's filter keeps nothing of is counted too, but is not returned, since it would not be shown.
         """
-        bits = bits & self._uncounted
+        if not (bits := bits & self._uncounted).any():
+            return iter(())
         self._uncounted &= ~bits
-        counted = map(self.count, self.occurrences(bits, by, cap_us))
-        return (one for one in counted if self.groups.wanted[one.groups].any())
+        self.groups.counted_us += self.time_of(bits) * self.groups.in_period
+        is_wanted = reduce_by_group(np.logical_or, self.groups.wanted, by)
+        return self.occurrences(bits * is_wanted[self.rows.group], by)
 
     def count(self, occurrence: Occurrence) -> Occurrence:
         """Adds the occurrence's time to what findings have counted, and returns the occurrence."""
@@ -184,6 +190,8 @@ class CheckContext:
 
         `by` has an element for each group. `cap_us` has one for each row, and limits the time that the row adds.
         """
+        if not bits.any():
+            return
         rows, size = self.rows, len(self.groups)
         first, stop, longest, time_us = np.full(size, NEVER), *np.zeros((3, size), np.int64)
         assignment = self.groups.assignment[rows.group]
@@ -194,9 +202,12 @@ class CheckContext:
             np.maximum.at(stop, group, pieces.stop_minute)
             np.maximum.at(longest, group, pieces.run_minutes)
             np.add.at(time_us, rows.group[row], row_us if cap_us is None else np.minimum(row_us, cap_us[row]))
-        for own in split_by(np.flatnonzero((time_us > 0) & self.groups.in_period), by):
-            during = int(first[own].min()) * MINUTE_MS, int(stop[own].max()) * MINUTE_MS
-            yield Occurrence(own, time_us[own], during, int(longest[own].max()))
+        found = np.flatnonzero((time_us > 0) & self.groups.in_period)
+        for how, values, start in (np.minimum, first, NEVER), (np.maximum, stop, 0), (np.maximum, longest, 0):
+            values[found] = reduce_by_group(how, values[found], by[found], start)
+        for own in split_by(found, by):
+            during = first.item(own[0]) * MINUTE_MS, stop.item(own[0]) * MINUTE_MS
+            yield Occurrence(own, time_us[own], during, longest.item(own[0]))
 
     def whole(self, groups: Ints, time_us: Ints) -> Occurrence:
         """Returns an occurrence that lasts from the first minute of the groups to their last."""
@@ -206,5 +217,4 @@ class CheckContext:
         return Occurrence(groups, time_us, (int(first[stop > 0].min()) * MINUTE_MS, int(stop.max()) * MINUTE_MS))
 
     def _time_us(self, bits: Ints, row: Ints) -> Ints:
-        time_us: Ints = self.rows.time_us[row] * count(bits[row]) // count(self.rows.minutes[row])
-        return time_us
+        return masked_time(bits[row], Frame({"time_us": self.rows.time_us[row], "minutes": self.rows.minutes[row]}))

@@ -101,6 +101,8 @@ def sum_by_group(values: np.ndarray, group: Ints) -> Ints:
 
 def split_by(chosen: Ints, key: Ints) -> Iterator[Ints]:
     """Splits the indices in `chosen` into one array for each value that they have in `key`."""
-    chosen = chosen[np.argsort(key[chosen], kind="stable")]
+    own = key[chosen]
+    # NumPy sorts small integers by radix.
+    chosen = chosen[np.argsort(own.astype(np.min_scalar_type(own.max(initial=0))), kind="stable")]
     bounds = [*np.flatnonzero(np.diff(key[chosen], prepend=-1)).tolist(), len(chosen)]
     return (chosen[first:stop] for first, stop in pairwise(bounds))

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuledger.billing.pricing.attributes import Attributes
@@ -17,7 +17,7 @@ from gpuledger.model.usage import WorkloadRow
 _LISTS = ("nodes", "gpus", "gpu_models")
 
 
-class RankedFinding(NamedTuple):
+class RankedFinding(Struct, frozen=True):
     """One team's part of a detection, with what is needed to rank and price it."""
 
     finding: WasteFinding
@@ -35,7 +35,7 @@ def join_by_owner(snapshot: Snapshot, settings: Settings, ranked: Sequence[Ranke
     for position, (entry, one) in enumerate(zip(ranked, findings, strict=True)):
         # Pods that would fit different hardware need different advice.
         key = one.code, one.team, one.cluster, one.namespace, one.owner, one.evidence.get("fits")
-        alike.setdefault(key if one.owner else position, []).append(entry._replace(finding=one))
+        alike.setdefault(key if one.owner else position, []).append(replace(entry, finding=one))
     return [own[0] if len(own) == 1 else _join(own) for own in alike.values()]
 
 

@@ -17,7 +17,7 @@ from gpuledger.analysis.waste.owners import RankedFinding, join_by_owner
 from gpuledger.analysis.waste.scan import Focus
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.pricer import Biller
-from gpuledger.billing.rules.apportion import apportion, as_money
+from gpuledger.billing.rules.apportion import apportion_many, as_money
 from gpuledger.core.money import minor_digits
 from gpuledger.core.times import HOUR_US, Interval, to_datetime
 from gpuledger.model.readings import Ints
@@ -72,7 +72,7 @@ class WasteResult:
 
 def _round_costs(ranked: Sequence[RankedFinding]) -> list[tuple[RankedFinding, int | None]]:
     """Returns the findings, costliest first, with costs in minor units that add up to their rounded total."""
-    shares = iter(apportion([one.exact_cost for one in ranked if one.exact_cost is not None]))
+    shares = iter(apportion_many([one.exact_cost for one in ranked if one.exact_cost is not None]))
     priced = [(one, None if one.exact_cost is None else next(shares)) for one in ranked]
     return sorted(priced, key=lambda pair: -(pair[1] or 0))
 
@@ -96,7 +96,7 @@ class WasteAnalysis:
         entries = (entry for detection in detections for entry in _entries_of(context, detection, minor_units))
         joined = join_by_owner(biller.snapshot, context.settings, sorted(entries, key=_rank))
         accepted = AcceptedWaste(biller.snapshot, context.settings.zone)
-        self._ranked = sorted((one._replace(finding=accepted.mark(one.finding)) for one in joined), key=_rank)
+        self._ranked = sorted((replace(one, finding=accepted.mark(one.finding)) for one in joined), key=_rank)
 
     def findings(self) -> list[WasteFinding]:
         """Returns all findings with their costs, the accepted ones among them."""
@@ -156,8 +156,9 @@ def _entries_of(context: CheckContext, detection: Detection, minor_units: int) -
         if (payer := groups.payers[number]).wanted:
             team = payer.team if detection.about in ("workload", "team") else None
             earlier_us, cost = by_team.get(team, (0, None))
-            if payer.price is not None and (time_us or not occurrence.time_us.any()):
-                more = payer.price * Fraction(_wasted_us(detection, time_us) * minor_units, HOUR_US)
+            if (price := payer.price) is not None and (time_us or not occurrence.time_us.any()):
+                wasted_us = _wasted_us(detection, time_us)
+                more = Fraction(price.numerator * wasted_us * minor_units, price.denominator * HOUR_US)
                 cost = more + cost if cost else more
             by_team[team] = earlier_us + time_us, cost
     is_held = bool(groups.held[occurrence.group]) and detection.about != "cluster"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from gpuledger.model.settings.sections.waste import minutes_in
 
 # The driver keeps some of a device's memory.
 USABLE_MIB_A_GB = 950
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,17 @@ class Need:
         return f"peaked at {self.memory_mib / 1024:.1f} GiB and {self.activity:.0%} activity on {self.gpu_model}"
 
 
-def find_needs(context: CheckContext, most_gb: Callable[[str, str], float]) -> Iterator[Need]:
+class Offer(NamedTuple):
+    """The most memory and the most compute, as a part of the card that a workload has, that any other device offers."""
+
+    memory_gb: float
+    compute: float
+
+
+def find_needs(context: CheckContext, best_offer: Callable[[str, str], Offer]) -> Iterator[Need]:
     """Yields the needs of workloads that had a device to themselves, were well measured, worked and had room to spare.
 
-    `most_gb` gives, for a cluster and a GPU model, the most memory that any device on offer in its place has.
+    `best_offer` says, for a cluster and a GPU model, what is on offer in its place.
     """
     groups, waste = context.groups, context.waste
     lasts = ~groups.fleeting
@@ -56,7 +64,8 @@ def find_needs(context: CheckContext, most_gb: Callable[[str, str], float]) -> I
     activity = np.maximum(reduce_by_group(np.maximum, groups.busiest * lasts, groups.holder), mean)
     memory_mib = reduce_by_group(np.maximum, groups["memory_peak_mib"] * lasts, groups.holder)
     only_assignment = reduce_by_group(np.maximum, groups.assignment * lasts, groups.holder)
-    offered_gb = np.array([most_gb(*one) for one in groups.hardware])[groups.hardware_number]
+    offers = np.array([best_offer(*one) for one in groups.hardware], np.float64).reshape(-1, len(Offer._fields))
+    offered_gb, offered_compute = offers.T[:, groups.hardware_number]
     judged = (
         groups.held
         & groups.in_period
@@ -70,6 +79,7 @@ def find_needs(context: CheckContext, most_gb: Callable[[str, str], float]) -> I
         & (memory_mib > 0)
         & (memory_mib * (1 + waste.headroom) <= offered_gb * USABLE_MIB_A_GB)
         & (activity * (1 + waste.headroom) < 1)
+        & (groups.on_slice | (activity * (1 + waste.headroom) <= offered_compute + _ROUNDING))
     )
     for own in split_by(np.flatnonzero(judged), groups.holder):
         group = int(own[0])

@@ -106,7 +106,7 @@ class UsageGroups:
 
     def __init__(self, groups: Frame, payers: Payers, clusters: Mapping[int, str]) -> None:
         self._groups, self._clusters = groups, clusters
-        self._values = cache(lambda name: groups.text(name).values.to_pylist())
+        self._texts = cache(lambda name: (groups.text(name).values.to_pylist(), groups.text(name).codes))
         self.payers, self.payer = payers.assign_to(groups)
         node, gpu, status = map(groups.text, ("node", "gpu", "status"))
         self.assignment = _numbers(groups, *ASSIGNMENT_COLUMNS, *payers.keys)
@@ -116,6 +116,7 @@ class UsageGroups:
         self.holder = _numbers(groups, "cluster_id", "namespace", "workload", "uid")
         self.held, self.free, self.unknown = (status.is_in(one) for one in (Status.HELD, Status.FREE, Status.UNKNOWN))
         self.on_card: Mask = ~gpu.is_in(None)
+        self.on_slice: Mask = ~groups.text("slice_profile").is_in(None, "")
         self.in_period: Mask = self["pricing_period"] != OUTSIDE
         self.wanted: Mask = np.array([payer.wanted for payer in self.payers])[self.payer]
         self.priced: Mask = np.array([payer.price is not None for payer in self.payers])[self.payer]
@@ -173,16 +174,17 @@ class UsageGroups:
         return sum_by_group(values, self.holder)
 
     def text(self, column: str, group: int) -> str | None:
-        value: str | None = self._values(column)[self._groups.text(column).codes.item(group)]
-        return value or None
+        values, codes = self._texts(column)
+        return values[codes.item(group)] or None
 
     def texts(self, column: str, groups: Ints) -> list[str]:
         """Returns the distinct values that the groups have in a text column, in order."""
-        codes = set(self._groups.text(column).codes[groups].tolist())
-        return sorted(filter(None, map(self._values(column).__getitem__, codes)))
+        values, codes = self._texts(column)
+        own = codes[groups] if len(groups) <= len(values) else np.flatnonzero(np.bincount(codes[groups]))
+        return sorted(filter(None, map(values.__getitem__, set(own.tolist()))))
 
     def cluster(self, group: int) -> str:
-        return self._clusters[int(self["cluster_id"][group])]
+        return self._clusters[self["cluster_id"].item(group)]
 
     def workload(self, group: int) -> str:
         """Returns the name of the group's workload, in the form that `gpuledger job` takes."""

@@ -22,7 +22,7 @@ from gpuledger.core.times import Interval
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.results.reconciliation import ReconciledPart, Reconciliation
 from gpuledger.model.results.usage import Comparison, QueueReport, Report
-from gpuledger.model.settings.schema import BillingModel
+from gpuledger.model.settings.schema import BILLING_MODELS, BillingModel
 
 if TYPE_CHECKING:
     from gpuledger.analysis.waits.queue import Queues
@@ -117,7 +117,8 @@ class ComparisonQuery(PeriodQuery[Comparison]):
 
         during, where = context.interval(self.period), self.where.to_filter()
         context.require_few_groups(snapshot, during, where.keys)
-        return compare_models(snapshot, context.pricing(rate=self.rate), during, where)
+        billers = {model: context.fleet_biller(snapshot, context.pricing(model, self.rate)) for model in BILLING_MODELS}
+        return compare_models(billers, during, where)
 
 
 @dataclass(frozen=True)

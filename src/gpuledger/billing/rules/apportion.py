@@ -1,5 +1,6 @@
 """Rounds money (rule 17). Until it is rounded here, an amount is an exact fraction of the currency's minor unit."""
 
+from collections import Counter
 from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
@@ -27,6 +28,17 @@ def apportion(amounts: Sequence[Fraction] | Sequence[int], total: int | None = N
             shares[index] -= 1
             left += 1
     return shares
+
+
+def apportion_many(amounts: Sequence[Fraction]) -> list[int]:
+    """Returns what `apportion` does, several times quicker for thousands of amounts with few distinct denominators."""
+    numerators = Counter[int]()
+    for amount in amounts:
+        numerators[amount.denominator] += amount.numerator
+    total = round(sum((Fraction(numerator, denominator) for denominator, numerator in numerators.items()), Fraction()))
+    # Two remainders that differ do so by at least 1 / `per`, so cutting them to that precision keeps their order.
+    per = max(numerators, default=1) ** 2
+    return apportion([amount.numerator * per // amount.denominator for amount in amounts], total, per)
 
 
 def as_money(minor_units: int, digits: int) -> Decimal:

@@ -37,6 +37,8 @@ from gpuledger.web import limits, redaction
 from gpuledger.web.health import coverage_by_day, fleet_health, lag_seconds
 from gpuledger.web.views.base import ALL_ROWS, ViewsBase, part_name, take_page
 
+_FIRST_FINDINGS = 300
+
 
 class UsageViews(ViewsBase):
     def teams(self) -> list[str]:
@@ -165,7 +167,7 @@ class UsageViews(ViewsBase):
             found = {check["code"] for check in report.checks}
             shown, omitted = take_page([one for one in report.findings if one.code in found], limit, offset)
             general = (one for one in report.findings if one.code not in found)
-            return replace(report, findings=[*shown, *general], omitted_findings=omitted)
+            return replace(report, findings=[*shown, *general], omitted_findings=omitted + report.omitted_findings)
 
         if teams is not None and len(teams) != 1:
             result, part = self._answers.cached(query, teams, is_large=True), None
@@ -173,11 +175,14 @@ class UsageViews(ViewsBase):
             result = self._answers.cached(WastePartsQuery(query), None, is_large=True)
             part = None if teams is None else part_name(result, teams)
 
+        # Few readers go past the first pages of the fleet's findings, and all of them are slow to store and to load.
+        most = _FIRST_FINDINGS if teams is None and limit and offset + limit <= _FIRST_FINDINGS else None
+
         def rank() -> object:
-            return result.value(part).report(codes)
+            return result.value(part).report(codes, most)
 
         if teams is None:
-            report = self._answers.derive_in_slot(result, (teams, codes), rank, may_be_stale=True)
+            report = self._answers.derive_in_slot(result, (teams, codes, most), rank, may_be_stale=True)
         else:
             report = self._answers.derive(result, (teams, codes), rank)
         return self._answers.cut(report, (limit, offset), cut)

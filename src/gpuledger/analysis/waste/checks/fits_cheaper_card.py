@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuledger.analysis.waste.context import CheckContext, Detection
 from gpuledger.analysis.waste.messages import holder_name
-from gpuledger.analysis.waste.sizing import claim_saving, find_needs
+from gpuledger.analysis.waste.sizing import Offer, claim_saving, find_needs
 from gpuledger.core.findings import Finding
 from gpuledger.core.times import MINUTE_MS
 from gpuledger.model.hardware import CardKind, kind_of
@@ -30,10 +30,13 @@ def check(context: CheckContext) -> Iterator[Detection]:
             if own and other and kind and other < own and name != model
         )
 
-    def largest_offer_gb(cluster: str, model: str) -> float:
-        return max((kind.memory_gb for _, _, _, kind in cheaper(cluster, model)), default=0)
+    def best_offer(cluster: str, model: str) -> Offer:
+        own, kinds = kind_of(model), [kind for _, _, _, kind in cheaper(cluster, model)]
+        if not own or not kinds:
+            return Offer(0, 0)
+        return Offer(max(kind.memory_gb for kind in kinds), max(kind.speed for kind in kinds) / own.speed)
 
-    for need in find_needs(context, largest_offer_gb):
+    for need in find_needs(context, best_offer):
         for part, cluster, model, kind in cheaper(groups.cluster(int(need.groups[0])), need.gpu_model):
             if part < need.share and need.fits(kind.memory_gb) and need.compute * need.kind.speed <= kind.speed:
                 occurrence, evidence = claim_saving(context, need, 1 - part / need.share)
@@ -55,7 +58,8 @@ def _find_offers(context: CheckContext) -> list[tuple[str, str]]:
     if context.focus:
         lines = context.biller.lines(context.during, ["cluster", "gpu_model"])
         return sorted({(line.cluster, line.gpu_model or "") for line in lines if line.on_card})
-    return [groups.hardware[number] for number in np.unique(groups.hardware_number[groups.in_period & groups.on_card])]
+    counts = np.bincount(groups.hardware_number[groups.in_period & groups.on_card])
+    return [groups.hardware[number] for number in np.flatnonzero(counts)]
 
 
 def _last_ms(context: CheckContext) -> int:

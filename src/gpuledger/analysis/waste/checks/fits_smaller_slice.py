@@ -4,22 +4,24 @@ from collections.abc import Iterator
 
 from gpuledger.analysis.waste.context import CheckContext, Detection
 from gpuledger.analysis.waste.messages import holder_name
-from gpuledger.analysis.waste.sizing import claim_saving, find_needs
+from gpuledger.analysis.waste.sizing import Offer, claim_saving, find_needs
 from gpuledger.core.findings import Finding
 from gpuledger.model.hardware import kind_of
 
 # These are the MIG profiles of a card with so many compute slices. A profile is a number of compute slices and a part
-# of the card's memory.
+# of the card's memory. The largest comes last.
 _PROFILES = {7: ((1, 1 / 8), (2, 1 / 4), (3, 1 / 2), (4, 1 / 2)), 4: ((1, 1 / 4), (2, 1 / 2))}
 
 
-def _largest_slice_gb(_cluster: str, gpu_model: str) -> float:
-    kind = kind_of(gpu_model)
-    return kind.memory_gb / 2 if kind and kind.mig_slices else 0
+def _largest_slice(_cluster: str, gpu_model: str) -> Offer:
+    if not (kind := kind_of(gpu_model)) or kind.mig_slices not in _PROFILES:
+        return Offer(0, 0)
+    slices, memory_part = _PROFILES[kind.mig_slices][-1]
+    return Offer(kind.memory_gb * memory_part, slices / kind.mig_slices)
 
 
 def check(context: CheckContext) -> Iterator[Detection]:
-    for need in find_needs(context, _largest_slice_gb):
+    for need in find_needs(context, _largest_slice):
         for slices, memory_part in _PROFILES.get(need.kind.mig_slices, ()):
             share, memory_gb = slices / need.kind.mig_slices, need.kind.memory_gb * memory_part
             if need.compute <= share < need.share and need.fits(memory_gb):
