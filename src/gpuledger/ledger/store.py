@@ -49,13 +49,14 @@ class Snapshot:
         self.as_stored = as_stored or session
         """The catalog as it is stored. For a ledger in an older format, all else reads a migrated copy of it."""
         self._intact: set[str] = set()
+        self._indexes: dict[int, Index] = {}
 
     @property
     def has_older_format(self) -> bool:
         return self.as_stored is not self._connection
 
     def index(self, cluster_id: int) -> Index:
-        return Index(self._connection, cluster_id)
+        return self._indexes.setdefault(cluster_id, Index(self._connection, cluster_id))
 
     def damage(self, entry: FileEntry) -> str | None:
         return self.files.damage(entry)

@@ -14,7 +14,7 @@ from gpuledger.analysis.waits.node_sizes import largest_node_gpus
 from gpuledger.analysis.waits.pod_waits import PodWaits, Wait
 from gpuledger.analysis.waits.queue_records import QueueRecords
 from gpuledger.billing.pricing.attributes import Attributes
-from gpuledger.billing.pricing.declared_capacity import time_with_records
+from gpuledger.billing.pricing.declared_capacity import fleet_of, time_with_records
 from gpuledger.billing.pricing.key_lookup import KeyLookup
 from gpuledger.core import times
 from gpuledger.core.hostlist import expand
@@ -23,7 +23,7 @@ from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.meter import model_seen
-from gpuledger.metering.nodes.fleet import Fleet, build_fleet
+from gpuledger.metering.nodes.fleet import Fleet
 from gpuledger.metering.runs.run_records import codes, ints
 from gpuledger.model.evidence import Facts, Kind
 from gpuledger.model.hardware import slice_share
@@ -120,7 +120,7 @@ class Waits:
 
     @cached_property
     def _fleet(self) -> Fleet:
-        return build_fleet(self._hardware, self._index.host_votes(), self._index.demand_on, self._max_gap_ms)
+        return fleet_of(self._index, self._max_gap_ms)
 
     def _queued_in_period(self, runs: pa.Table) -> pa.Table:
         is_recent = np.maximum(_left_ms(runs), _preempted_ms(runs)) >= self._period[0]

@@ -16,7 +16,7 @@ from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.catalog.index import Index
 from gpuledger.ledger.query.usage import BUCKET, UsageFiles
 from gpuledger.ledger.store import Snapshot
-from gpuledger.metering.nodes.fleet import hosts_in
+from gpuledger.metering.nodes.fleet import Fleet, build_fleet, hosts_in
 from gpuledger.metering.spans import by_fact, end_of
 from gpuledger.model.evidence import DEFAULT_CLUSTER, RECORDS, Kind
 from gpuledger.model.readings import Ints
@@ -47,6 +47,15 @@ def time_with_records(index: Index, max_gap_ms: int) -> list[Interval]:
     scraped = [span for own in by_fact([one for one in spans if one.stream], max_gap_ms).values() for span in own]
     exact = [(span.first_ms, span.last_ms + 1) for span in spans if not span.stream]
     return times.union([*exact, *((span.first_ms, end_of(span, max_gap_ms)) for span in scraped)])
+
+
+def fleet_of(index: Index, max_gap_ms: int, *, with_memory: bool = False) -> Fleet:
+    """Returns a cluster's cards and the states of its nodes, and if asked, the memory that was measured on cards."""
+    kinds = Kind.CARD, Kind.NODE, *([Kind.MEMORY] if with_memory and index.has_any(Kind.MEMORY) else [])
+    return index.once(
+        ("fleet", kinds, max_gap_ms),
+        lambda: build_fleet(index.facts_of_kind(*kinds), index.host_votes(), index.demand_on, max_gap_ms),
+    )
 
 
 class _Declared(NamedTuple):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 
+from gpuledger.billing.pricing.declared_capacity import fleet_of
 from gpuledger.core import times
 from gpuledger.core.source_names import is_kubernetes
 from gpuledger.core.times import Interval
@@ -124,11 +125,9 @@ class Witnesses:
         facts = nodes | index.facts_of_kind(Kind.CARD) | {RECORDS: records}
         return build_fleet(facts, index.host_votes(), index.demand_on, max_gap_ms).shard_outages
 
-    @cached_property
+    @property
     def _fleet(self) -> Fleet:
-        index = self._index
-        facts = index.facts_of_kind(Kind.CARD, Kind.NODE)
-        return build_fleet(facts, index.host_votes(), index.demand_on, self._max_gap_ms)
+        return fleet_of(self._index, self._max_gap_ms)
 
     def _count_divided_cards(self, node: str, during: Interval) -> float:
         """Returns the most cards that a node can have had, or 0 if they are unknown or were not always divided."""

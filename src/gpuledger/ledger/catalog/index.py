@@ -1,14 +1,17 @@
 """The catalog's index of the evidence: all facts about each subject, joined, and what follows for each workload."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, TypeVar
 
 from gpuledger.core.times import Interval
-from gpuledger.ledger.catalog.packed_facts import Packed, unpack_facts
+from gpuledger.ledger.catalog.packed_facts import Packed, unpack, unpack_facts
 from gpuledger.ledger.catalog.protocol import Sql
 from gpuledger.model.evidence import Facts, Kind, Span, Subject
 from gpuledger.model.usage import Demand, WorkloadRow
 
+T = TypeVar("T")
 _WORKLOAD_COLUMNS = ", ".join(f'"{name}"' for name in WorkloadRow._fields)
 # Old builds of SQLite take 999 values a statement.
 _NAMES_A_STATEMENT = 900
@@ -20,6 +23,17 @@ class Index:
     def __init__(self, connection: Sql, cluster_id: int) -> None:
         self._connection = connection
         self.cluster_id = cluster_id
+        self._known: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Returns a value that depends only on the key and this index. Callers share it, and must not change it.
+
+        The parts of one query need much the same from the index. The value is kept until the index is written to.
+        """
+        if key not in self._known:
+            self._known[key] = compute()
+        value: T = self._known[key]
+        return value
 
     def spans(self, subject: Subject) -> list[Span]:
         return unpack_facts(self._packed("kind = ? AND name = ?", *subject)).get(subject, [])
@@ -39,7 +53,16 @@ class Index:
         return facts
 
     def facts_of_kind(self, *kinds: Kind) -> Facts:
-        return unpack_facts(self.packed_of_kind(*kinds))
+        """Returns the facts of all subjects of these kinds. Callers share the lists of spans."""
+        facts: Facts = {}
+        for kind in sorted(kinds):
+            facts |= self.once(("facts", kind), partial(self._read_facts, kind))
+        return facts
+
+    def _read_facts(self, kind: Kind) -> Facts:
+        # The cards of one node mostly have the very same spans.
+        spans_of = cache(unpack)
+        return {subject: spans_of(packed) for subject, packed in self.packed_of_kind(kind).items()}
 
     def packed_of_kind(self, *kinds: Kind) -> Packed:
         return self._packed(f"kind IN ({', '.join('?' * len(kinds))})", *kinds)
@@ -72,7 +95,7 @@ class Index:
 
     def save(self, entries: Iterable[tuple[Subject, bytes, Interval | None]]) -> None:
         """Stores subjects. Each comes with all of its spans, packed, and the time in which it can cause usage."""
-        self._connection.executemany(
+        self._write(
             "INSERT INTO subjects VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (cluster_id, kind, name) DO UPDATE "
             "SET start_ms = excluded.start_ms, end_ms = excluded.end_ms, spans = excluded.spans",
             (
@@ -84,7 +107,7 @@ class Index:
     def remove(self, subjects: list[Subject]) -> None:
         if subjects:
             keys = ((self.cluster_id, str(kind), name) for kind, name in subjects)
-            self._connection.executemany("DELETE FROM subjects WHERE cluster_id = ? AND kind = ? AND name = ?", keys)
+            self._write("DELETE FROM subjects WHERE cluster_id = ? AND kind = ? AND name = ?", keys)
 
     def time_range(self) -> list[Interval]:
         """Returns the interval from the first instant that can have usage to the last, or an empty list."""
@@ -132,26 +155,32 @@ class Index:
 
     def save_host_votes(self, votes: Mapping[Subject, Mapping[tuple[str, str], int]]) -> None:
         keys = ((self.cluster_id, subject.name) for subject in votes)
-        self._connection.executemany("DELETE FROM host_votes WHERE cluster_id = ? AND subject = ?", keys)
-        self._connection.executemany(
+        self._write("DELETE FROM host_votes WHERE cluster_id = ? AND subject = ?", keys)
+        self._write(
             "INSERT INTO host_votes VALUES (?, ?, ?, ?, ?)",
             ((self.cluster_id, subject.name, *link, own[link]) for subject, own in votes.items() for link in own),
         )
 
     def save_workloads(self, replaced: Iterable[tuple[str, str]], rows: Iterable[WorkloadRow]) -> None:
         """Removes the rows of each namespace and name in `replaced`, and then adds the new rows."""
-        self._connection.executemany(
+        self._write(
             "DELETE FROM workloads WHERE workload = ? AND namespace = ? AND +cluster_id = ?",
             ((name, namespace, self.cluster_id) for namespace, name in replaced),
         )
         placeholders = ", ".join("?" * len(WorkloadRow._fields))
-        self._connection.executemany(
+        self._write(
             f"INSERT INTO workloads (cluster_id, {_WORKLOAD_COLUMNS}) VALUES (?, {placeholders})",
             ((self.cluster_id, *row) for row in rows),
         )
 
     def workloads_during(self, interval: Interval) -> list[WorkloadRow]:
-        return self._workloads("end_ms >= ? AND start_ms < ?", *interval)
+        start_ms, end_ms = interval
+        read = self.once("workloads by period", dict[Interval, list[WorkloadRow]])
+        for (first_ms, after_ms), rows in read.items():
+            if first_ms <= start_ms and end_ms <= after_ms:
+                return [row for row in rows if (row.end_ms or 0) >= start_ms and (row.start_ms or 0) < end_ms]
+        read[interval] = self._workloads("end_ms >= ? AND start_ms < ?", *interval)
+        return list(read[interval])
 
     def workloads_in(self, namespaces: Iterable[str], interval: Interval) -> list[WorkloadRow]:
         test = "namespace IN ({}) AND end_ms >= ? AND start_ms < ?"
@@ -226,8 +255,13 @@ class Index:
         return list(dict.fromkeys(name for (name,) in self._connection.execute(statement, [self.cluster_id])))
 
     def clear(self) -> None:
+        self._known.clear()
         for table in ("subjects", "host_votes", "workloads"):
             self._connection.execute(f"DELETE FROM {table} WHERE cluster_id = ?", [self.cluster_id])
+
+    def _write(self, statement: str, rows: Iterable[Sequence[Any]]) -> None:
+        self._connection.executemany(statement, rows)
+        self._known.clear()
 
     def _workloads(self, condition: str, *values: object) -> list[WorkloadRow]:
         statement = f"SELECT {_WORKLOAD_COLUMNS} FROM workloads WHERE +cluster_id = ? AND {condition}"

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+from gpuledger.billing.pricing.declared_capacity import fleet_of
 from gpuledger.books.reconciliation.doubts import Cause, Doubt
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import HOUR_MS, HOUR_US, Interval, union, within
 from gpuledger.metering.holdings import Holding, build_history
-from gpuledger.metering.nodes.fleet import Fleet, build_fleet
+from gpuledger.metering.nodes.fleet import Fleet
 from gpuledger.metering.nodes.node_state import NodeState
 from gpuledger.metering.placement.part_placement import FITS_RATIO
 from gpuledger.metering.placement.part_sizes import PartSizer, Portion, holds_parts, load_of
@@ -54,8 +55,7 @@ def check(scope: Scope) -> Iterator[Doubt]:
         if not signs:
             continue
         max_gap_ms = scope.settings.telemetry.max_gap_ms
-        facts = index.facts_of_kind(Kind.CARD, Kind.NODE, Kind.MEMORY)
-        fleet = build_fleet(facts, index.host_votes(), index.demand_on, max_gap_ms)
+        fleet = fleet_of(index, max_gap_ms, with_memory=True)
         stated = {span.fact for span in signs}
         suspects = {node: [scope.during] for node in fleet.states if _may_lack_sizes(scope, fleet, node, stated)}
         suspects = _find_full_hours(scope, cluster_id) | suspects

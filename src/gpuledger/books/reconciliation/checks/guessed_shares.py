@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from gpuledger.billing.pricing.declared_capacity import fleet_of
 from gpuledger.books.reconciliation.doubts import WORKLOAD_COLUMNS, Cause, Doubt, workload_in
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import HOUR_MS, Interval, hour_starts, within
 from gpuledger.ledger.catalog.packed_facts import unpack
 from gpuledger.ledger.query.scans import one_of
-from gpuledger.metering.nodes.fleet import Fleet, build_fleet
+from gpuledger.metering.nodes.fleet import Fleet
 from gpuledger.metering.nodes.node_state import CAPACITY, NodeState, states_of, time_scraped
 from gpuledger.metering.spans import value_at
 from gpuledger.model.evidence import Kind, Span, Subject
@@ -77,8 +78,7 @@ def check(scope: Scope) -> Iterator[Doubt]:
         counted = _find_nodes_with_only_a_count(scope, cluster_id)
         if not (suspects or counted or unreadable):
             continue
-        facts = index.facts_of_kind(Kind.CARD, Kind.NODE)
-        fleet = build_fleet(facts, index.host_votes(), index.demand_on, scope.settings.telemetry.max_gap_ms)
+        fleet = fleet_of(index, scope.settings.telemetry.max_gap_ms)
         yield from _check_replicas(scope, cluster_id, fleet, suspects, sliced_cards)
         yield from _check_units(scope, cluster_id, fleet, counted)
         if unreadable:
