@@ -13,7 +13,7 @@ from gpuledger.metering.placement.part_sizes import PartSizer
 from gpuledger.metering.pods.parts import Parts, estimate_gpus
 from gpuledger.metering.pods.records import records_of
 from gpuledger.model.evidence import Facts, Kind, Subject
-from gpuledger.model.fractions import DIVIDED
+from gpuledger.model.fractions import ANNOTATED_AMOUNT, DIVIDED, REQUESTED_AMOUNT
 from gpuledger.model.hardware import memory_mib_of
 from gpuledger.model.settings.inventory import Inventory
 from gpuledger.model.usage import WorkloadRow
@@ -24,13 +24,13 @@ _MOST_MIB_OF_A_CLOUD_CARD = 288 * 1024
 
 def find_memory_requests(index: Index, waits: Sequence[Wait], max_gap_ms: int) -> list[tuple[Wait, Parts]]:
     """Returns the waits of those pods that ask for MiB, each with what its pod asks for."""
-    nodes = index.facts_about({Subject(Kind.NODE, wait.row.node) for wait in waits if wait.row.node})
+    nodes = index.facts_about(Subject(Kind.NODE, node) for node in {wait.row.node for wait in waits} if node)
     divided = {node.name for node, spans in nodes.items() if any(span.fact == DIVIDED for span in spans)}
     waits = [wait for wait in waits if _may_ask_for_memory(wait.row, divided)]
     own = [(wait, Subject(Kind.POD, f"{wait.row.namespace}/{wait.row.workload}")) for wait in waits]
     asked = {
         (pod, record.uid): record.asked.parts
-        for pod, spans in index.facts_about({pod for _, pod in own}).items()
+        for pod, spans in index.facts_mentioning({pod for _, pod in own}, (REQUESTED_AMOUNT, ANNOTATED_AMOUNT)).items()
         for record in records_of(spans, max_gap_ms)
     }
     pairs = ((wait, asked.get((pod, wait.row.uid), ())) for wait, pod in own)

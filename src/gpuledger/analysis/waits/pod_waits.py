@@ -14,9 +14,10 @@ from gpuledger.analysis.waits.queue_records import QueueRecords
 from gpuledger.billing.pricing.attributes import Attributes
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, SECOND_MS, Interval
 from gpuledger.ledger.catalog.index import Index
+from gpuledger.ledger.catalog.packed_facts import unpack
 from gpuledger.metering.pods.object_labels import labels_and_annotations
 from gpuledger.metering.queues.admissions import AT_ONCE_MS, Admission, PodSet, Stay
-from gpuledger.model.evidence import UNSIZED, Kind, Subject
+from gpuledger.model.evidence import UNSIZED, Kind
 from gpuledger.model.hardware import label_key
 from gpuledger.model.reservation_pods import is_reservation_name
 from gpuledger.model.usage import WorkloadRow
@@ -29,6 +30,7 @@ _SKEW_MS = 10 * SECOND_MS
 _SUSPENDED_KINDS = ("Job", "JobSet", "RayCluster", "RayService", "AppWrapper", "SparkApplication")
 _POD_GROUP_KEY = "label:kueue.x-k8s.io/pod-group-name"
 _CLUSTER_QUEUE_LABEL = "kueue.x-k8s.io/cluster-queue-name"
+_KUEUE_PREFIX = label_key("kueue.x-k8s.io/")
 PodId = tuple[str, str, str]
 
 
@@ -58,7 +60,8 @@ class Wait:
     @property
     def is_in_kueue(self) -> bool:
         """Whether the pod has one of the labels that Kueue gives to the pods of its jobs."""
-        return any(name.startswith(label_key("kueue.x-k8s.io/")) for name in json.loads(self.row.labels))
+        labels = self.row.labels
+        return _KUEUE_PREFIX in labels and any(name.startswith(_KUEUE_PREFIX) for name in json.loads(labels))
 
 
 class PodWaits:
@@ -84,8 +87,11 @@ class PodWaits:
         return max([*pods, *jobs], default=0)
 
     def waits(self, current_from_ms: int) -> list[Wait]:
-        """Returns all the waits. A job that was seen waiting at `current_from_ms` or later is still waiting."""
-        of_pods = {pod: replace(wait) for pod, wait in self._of_pods.items()}
+        """Returns all the waits. A job that was seen waiting at `current_from_ms` or later is still waiting.
+
+        Call it only once, since it changes the pods' own waits.
+        """
+        of_pods = dict(self._of_pods)
         of_jobs = defaultdict(list)
         for wait in of_pods.values():
             if wait.row.owner and wait.row.owner.startswith("Job/"):
@@ -133,7 +139,9 @@ class PodWaits:
 
         A Job has a new start each time that it is resumed, and a name has a new creation each time that it is reused.
         """
-        spans = self._index.spans(Subject(Kind.OWNER, f"{namespace}/{owner}"))
+        packed = self._index.packed_by_name(Kind.OWNER).get(f"{namespace}/{owner}")
+        if not (spans := [span for span in unpack(packed) if span.fact != "owner"] if packed else []):
+            return
         creations_ms, starts_ms = (
             sorted({int(span.get("at_ms")) for span in spans if span.fact == fact}) for fact in ("created", "started")
         )

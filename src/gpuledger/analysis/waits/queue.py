@@ -1,6 +1,6 @@
 """The report on how long work waits for GPUs. By rule 1, a wait is counted only as far as the data goes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from math import ceil
 from typing import cast
@@ -14,13 +14,13 @@ from gpuledger.billing.pricing.measures import Key, in_key_order
 from gpuledger.billing.pricing.payers import read_departments
 from gpuledger.billing.rules.bookings import Booking
 from gpuledger.billing.rules.departments import Departments
-from gpuledger.billing.rules.rules import Rules
+from gpuledger.billing.rules.rules import Rules, classify_values
 from gpuledger.core import times
 from gpuledger.core.findings import Finding, counted
 from gpuledger.core.formatting import number
 from gpuledger.core.times import FOREVER_MS, HOUR_MS, SECOND_MS, Interval
 from gpuledger.ledger.store import Snapshot
-from gpuledger.metering.runs.run_records import ints
+from gpuledger.metering.runs.run_records import codes, ints
 from gpuledger.model.keys import BOOKING_KEYS
 from gpuledger.model.readings import Ints, concatenate
 from gpuledger.model.results.rows import QueueMeasures, QueueRow
@@ -31,6 +31,8 @@ from gpuledger.model.settings.schema import Settings
 _SIZES = ((0.999, "<1"), (1, "1"), (4, "2-4"), (8, "5-8"), (32, "9-32"), (128, "33-128"), (np.inf, ">128"))
 # An unknown size sorts last, and has no name.
 _SIZE_NAMES = [*(name for _, name in _SIZES), None]
+# These name the team where no rule does.
+_NAME_TEAMS = ("team", "namespace", "account")
 
 
 def team_keys(settings: Settings) -> set[str]:
@@ -53,7 +55,7 @@ class Queues:
     ) -> None:
         self._settings, self._period = settings, period
         self._by, self._objective_ms = by, objective_ms
-        stored = {"team", "namespace", "account", *by, *where.keys, *team_keys(settings)}
+        stored = {*_NAME_TEAMS, *by, *where.keys, *team_keys(settings)}
         keys = sorted(stored - {"size", "day", "month", *BOOKING_KEYS})
         tables = []
         self._of_fleet: list[Finding] = []
@@ -136,7 +138,10 @@ class _Queue:
         by_day = {"day", "month"} & {*by, *where.keys} or any(rule.start or rule.until for rule in settings.team)
         by_day = by_day or bool(tree and tree.dates)
         midnights_ms = [times.midnight_ms(day, settings.zone) for day in days[1:]] if by_day else []
-        table = self._waits.select(keys).take(rows).append_column("row", pa.array(rows))
+        columns = {key: self._waits[key].take(rows) for key in keys}
+        for key in {*keys} - {*by, *where.keys, *_NAME_TEAMS}:
+            columns[key] = _join_alike(columns[key], classify_values(settings, key))
+        table = pa.table(columns | {"row": rows})
         table = table.append_column("day", pa.array(np.searchsorted(midnights_ms, self._counted_ms[rows], "right")))
         table = table.append_column("size", pa.array(np.searchsorted([most for most, _ in _SIZES], self._gpus[rows])))
         alike = table.group_by([*keys, "day", "size"], use_threads=False).aggregate([("row", "list")])
@@ -204,6 +209,13 @@ class _Queue:
                 "counted as still waiting, with its wait up to that time.",
                 "Ingest again, or end the period there.",
             )
+
+
+def _join_alike(column: pa.ChunkedArray, classify: Callable[[str | None], Hashable]) -> pa.Array:
+    """Replaces each value with the first of its class. Pods have very many owners, and rules tell few of them apart."""
+    which, distinct = codes(column)
+    firsts: dict[Hashable, str] = {}
+    return pa.array([firsts.setdefault(classify(value or None), value) for value in distinct], pa.string()).take(which)
 
 
 def fits_no_node(pods: int, most_gpus: float) -> Finding:

@@ -13,7 +13,6 @@ from gpuledger.analysis.waits.backlog import Backlog, find_backlog, mark_partial
 from gpuledger.analysis.waits.node_sizes import largest_node_gpus
 from gpuledger.analysis.waits.pod_waits import PodWaits, Wait
 from gpuledger.analysis.waits.queue_records import QueueRecords
-from gpuledger.billing.pricing.attributes import Attributes
 from gpuledger.billing.pricing.declared_capacity import fleet_of, time_with_records
 from gpuledger.billing.pricing.key_lookup import KeyLookup
 from gpuledger.core import times
@@ -67,8 +66,8 @@ class Waits:
         self._snapshot, self._cluster_id, self._period = snapshot, cluster_id, period
         self._index, self._cluster = snapshot.index(cluster_id), snapshot.catalog.clusters()[cluster_id]
         self._inventory = Inventory(settings, self._cluster, times.local_date(period[1] - 1, settings.zone))
-        self._attributes = Attributes(snapshot, period, settings.telemetry.max_gap_ms)
         self._lookup = KeyLookup(snapshot, settings, period)
+        self._attributes = self._lookup.attributes
         self._models, self._max_gap_ms = models or {}, settings.telemetry.max_gap_ms
         self._model_on = cache(self._find_model)
         self.queue_records = QueueRecords(self._index, period, self._max_gap_ms)
@@ -83,7 +82,7 @@ class Waits:
         """
         schema = pa.schema([*_NUMBERS, *((key, pa.string()) for key in keys)])
         mark_partial_waits(self._of_pods, self.backlog)
-        yield pa.Table.from_pylist([self._pod(wait, keys) for wait in self._of_pods], schema)
+        yield pa.table(self._pods(self._of_pods, keys), schema)
         runs = JobFiles(self._snapshot, self._cluster_id).select(self._queued_in_period, self._period)
         yield pa.table(self._runs(runs, keys), schema)
 
@@ -175,24 +174,33 @@ class Waits:
     def _model_of_run(self, nodes: str, gres: str) -> str:
         return self._model_on((expand(nodes) or ("",))[0], without_profile(gres_in(gres)[0][1]))
 
-    def _pod(self, wait: Wait, keys: Sequence[str]) -> dict[str, Any]:
-        row, gpus = wait.row, wait.row.gpus
-        model = self._model_on(row.node, "") if row.node else self._model_on("", wait.gpu_model)
-        own = {"cluster": self._cluster, "gpu_model": model, "team": ""}
-        return {
-            "queued_ms": wait.queued_ms,
-            "start_ms": wait.start_ms,
-            "left_ms": wait.left_ms,
-            "preempted_ms": wait.preempted_ms,
-            "tasks": wait.pods,
-            "gpus": np.nan if gpus is None else gpus,
-            "is_partial": wait.is_partial,
-            "fits_no_node": wait.fits_no_card
-            or bool(not row.node and not wait.start_ms and gpus and gpus > 1 and gpus > self._largest_node),
-        } | {
-            key: own[key] if key in own else self._lookup.of_pod(key, self._cluster_id, row, wait.queued_ms) or ""
-            for key in keys
+    def _pods(self, waits: Sequence[Wait], keys: Sequence[str]) -> dict[str, Any]:
+        columns: dict[str, Any] = {
+            "queued_ms": [wait.queued_ms for wait in waits],
+            "start_ms": [wait.start_ms for wait in waits],
+            "left_ms": [wait.left_ms for wait in waits],
+            "preempted_ms": [wait.preempted_ms for wait in waits],
+            "tasks": [wait.pods for wait in waits],
+            "gpus": [np.nan if wait.row.gpus is None else wait.row.gpus for wait in waits],
+            "is_partial": [wait.is_partial for wait in waits],
+            "fits_no_node": list(map(self._fits_no_node, waits)),
         }
+        for key in keys:
+            if key == "gpu_model":
+                columns[key] = [
+                    self._model_on(one.row.node or "", "" if one.row.node else one.gpu_model) for one in waits
+                ]
+            elif key in ("cluster", "team", "account"):
+                columns[key] = pa.repeat(self._cluster if key == "cluster" else "", len(waits))
+            else:
+                columns[key] = [
+                    self._lookup.of_pod(key, self._cluster_id, one.row, one.queued_ms) or "" for one in waits
+                ]
+        return columns
+
+    def _fits_no_node(self, wait: Wait) -> bool:
+        gpus, has_started = wait.row.gpus or 0, wait.row.node or wait.start_ms
+        return wait.fits_no_card or (not has_started and gpus > 1 and gpus > self._largest_node)
 
 
 def _left_ms(runs: pa.Table) -> Ints:

@@ -106,13 +106,14 @@ class _MatchIndex:
             prefixes = ([(key, _literal_beginning(key, glob)) for glob in as_list(match[key])] for key in match)
             for prefix in max(prefixes, key=lambda own: min((len(text) for _, text in own), default=0), default=[]):
                 self._by_prefix.setdefault(prefix, []).append(position)
+        self._prefix_lengths = {(key, len(text)) for key, text in self._by_prefix}
 
     def matching(self, value_of: ValueOf) -> tuple[int, ...]:
         """Returns the positions of the rules that match, in order."""
         values = tuple(map(value_of, self.keys))
         if values not in self._found:
             known = dict(zip(self.keys, values, strict=True))
-            prefixes = ((key, value[:n]) for key, value in known.items() if value for n in range(len(value) + 1))
+            prefixes = ((key, value[:length]) for key, length in self._prefix_lengths if (value := known[key]))
             likely = {*self._always, *(one for prefix in prefixes for one in self._by_prefix.get(prefix, ()))}
             self._found[values] = tuple(one for one in sorted(likely) if matches(self._matches[one], known.get))
         return self._found[values]

@@ -1,12 +1,13 @@
 """The catalog's index of the evidence: all facts about each subject, joined, and what follows for each workload."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
 
 from gpuledger.core.times import Interval
-from gpuledger.ledger.catalog.packed_facts import Packed, unpack, unpack_facts
+from gpuledger.ledger.catalog.packed_facts import Packed, pack, unpack, unpack_facts
 from gpuledger.ledger.catalog.protocol import Sql
 from gpuledger.model.evidence import Facts, Kind, Span, Subject
 from gpuledger.model.usage import Demand, WorkloadRow
@@ -66,6 +67,17 @@ class Index:
 
     def packed_of_kind(self, *kinds: Kind) -> Packed:
         return self._packed(f"kind IN ({', '.join('?' * len(kinds))})", *kinds)
+
+    def packed_by_name(self, kind: Kind) -> Mapping[str, bytes]:
+        """Returns the packed spans of a kind that has very many subjects, of which a caller unpacks only some."""
+        statement = "SELECT name, spans FROM subjects WHERE cluster_id = ? AND kind = ?"
+        return self.once(("packed", kind), lambda: dict(self._connection.execute(statement, [self.cluster_id, kind])))
+
+    def facts_mentioning(self, subjects: Iterable[Subject], facts: Iterable[str]) -> Facts:
+        """Returns the facts of those subjects that may have one of these facts. The others are not unpacked."""
+        # A fact's name is packed as any text is, so the same text elsewhere is only a false alarm.
+        mention = re.compile(b"|".join(re.escape(pack(fact)) for fact in facts))
+        return {one: unpack(spans) for one, spans in self.packed_about(subjects).items() if mention.search(spans)}
 
     def has_any(self, kind: Kind) -> bool:
         statement = "SELECT 1 FROM subjects WHERE cluster_id = ? AND kind = ? LIMIT 1"
@@ -186,6 +198,18 @@ class Index:
         test = "namespace IN ({}) AND end_ms >= ? AND start_ms < ?"
         lists = _in_lists(sorted(namespaces))
         return [row for marks, some in lists for row in self._workloads(test.format(marks), *some, *interval)]
+
+    def holdings_on(self, nodes: Iterable[str], interval: Interval) -> list[tuple[str, str, int, int]]:
+        """Returns the node, the `namespace/name`, the start and the end of each workload on these nodes."""
+        return [
+            row
+            for placeholders, some in _in_lists(sorted(nodes))
+            for row in self._connection.execute(
+                "SELECT node, namespace || '/' || workload, start_ms, end_ms FROM workloads "
+                f"WHERE cluster_id = ? AND node IN ({placeholders}) AND end_ms + 0 >= ? AND start_ms < ?",
+                [self.cluster_id, *some, *interval],
+            )
+        ]
 
     def workloads_without_gpus(self, interval: Interval) -> list[WorkloadRow]:
         """Returns the pods that ran on a node, and whose number of GPUs is not known."""

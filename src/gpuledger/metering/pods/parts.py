@@ -24,6 +24,8 @@ _OWN_FACTS = (
     fractions.RESERVED_CARD,
     fractions.GPU_GROUP,
 )
+# A pod that has none of these facts has no parts.
+PART_FACTS = (*_OWN_FACTS, *fractions.SIDE_FACTS)
 _MOST_PARTS = 256
 # A pod's memory is weighed against a card of this size where nothing is known of the cluster's own.
 _USUAL_CARD_MIB = 80 * 1024

@@ -8,13 +8,15 @@ from gpuledger.billing.pricing.declared_capacity import fleet_of
 from gpuledger.books.reconciliation.doubts import Cause, Doubt
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import HOUR_MS, HOUR_US, Interval, union, within
+from gpuledger.ledger.query.scans import one_of
 from gpuledger.metering.holdings import Holding, build_history
 from gpuledger.metering.nodes.fleet import Fleet
 from gpuledger.metering.nodes.node_state import NodeState
 from gpuledger.metering.placement.part_placement import FITS_RATIO
 from gpuledger.metering.placement.part_sizes import PartSizer, Portion, holds_parts, load_of
+from gpuledger.metering.pods.parts import PART_FACTS
 from gpuledger.metering.spans import Nearby, Timeline, value_at
-from gpuledger.model.evidence import FRACTIONS, Kind, Subject
+from gpuledger.model.evidence import FRACTIONS, Facts, Kind, Subject
 from gpuledger.model.fractions import CLAIMED_DEVICE, MEMORY_MIB
 from gpuledger.model.hardware import gives_size
 
@@ -59,17 +61,35 @@ def check(scope: Scope) -> Iterator[Doubt]:
         stated = {span.fact for span in signs}
         suspects = {node: [scope.during] for node in fleet.states if _may_lack_sizes(scope, fleet, node, stated)}
         suspects = _find_full_hours(scope, cluster_id) | suspects
-        names = {span.get("pod") for span in signs if span.fact == "malformed"}
-        for row in index.workloads_during(scope.during) if suspects else ():
-            if row.start_ms and row.end_ms and within([(row.start_ms, row.end_ms)], suspects.get(row.node or "", [])):
-                names.add(f"{row.namespace}/{row.workload}")
-        by_node: dict[str, Timeline[Holding]] = {}
-        for subject, spans in sorted(index.facts_about(Subject(Kind.POD, name) for name in names).items()):
-            for piece in build_history(subject, spans, max_gap_ms).holdings:
-                by_node.setdefault(piece[2].node, []).append(piece)
-        for node, holdings in sorted(by_node.items()):
-            if any(holding.parts for _, _, holding in holdings):
-                yield from _check_node(scope, cluster_id, fleet, node, holdings)
+        malformed = {span.get("pod") for span in signs if span.fact == "malformed"}
+        for node, holdings in sorted(_read_nodes_with_parts(scope, cluster_id, suspects, malformed).items()):
+            yield from _check_node(scope, cluster_id, fleet, node, holdings)
+
+
+def _read_nodes_with_parts(
+    scope: Scope, cluster_id: int, suspects: dict[str, list[Interval]], more_pods: set[str]
+) -> dict[str, Timeline[Holding]]:
+    """Returns the holdings of the pods that ran at the suspect times, on each node on which any of them had parts.
+
+    Most nodes with full cards are only time-sliced, so a pod's history is built only if it or a neighbour has parts.
+    """
+    index, max_gap_ms = scope.snapshot.index(cluster_id), scope.settings.telemetry.max_gap_ms
+    holdings = index.holdings_on(suspects, scope.during)
+    near = {node: Nearby([(*during, during) for during in own]) for node, own in suspects.items()}
+    pods = more_pods | {pod for node, pod, *life in holdings if within([(life[0], life[1])], near[node](*life))}
+
+    def build_holdings(facts: Facts) -> dict[Subject, Timeline[Holding]]:
+        return {subject: build_history(subject, spans, max_gap_ms).holdings for subject, spans in facts.items()}
+
+    built = build_holdings(index.facts_mentioning((Subject(Kind.POD, pod) for pod in pods), PART_FACTS))
+    by_node: dict[str, Timeline[Holding]] = {one.node: [] for own in built.values() for _, _, one in own if one.parts}
+    neighbours = pods & {pod for _, pod, _, _ in index.holdings_on(by_node, scope.during)}
+    built |= build_holdings(index.facts_about({Subject(Kind.POD, pod) for pod in neighbours} - built.keys()))
+    for subject in sorted(built):
+        for piece in built[subject]:
+            if piece[2].node in by_node:
+                by_node[piece[2].node].append(piece)
+    return by_node
 
 
 def _may_lack_sizes(scope: Scope, fleet: Fleet, node: str, stated: set[str]) -> bool:
@@ -88,9 +108,11 @@ def _may_lack_sizes(scope: Scope, fleet: Fleet, node: str, stated: set[str]) -> 
 def _find_full_hours(scope: Scope, cluster_id: int) -> dict[str, list[Interval]]:
     """Returns, by node, the hours in which a divided card may have been full. Only then can shares have been scaled."""
     hours: dict[str, list[Interval]] = {}
+    shared = {row["node"] for row in scope.node_sums if row["cluster_id"] == cluster_id and row["shared"]} - {None, ""}
     for row in scope.usage(cluster_id).rows(
         f"""
-        SELECT DISTINCT node, hour_ms FROM usage WHERE node IS NOT NULL AND gpu IS NOT NULL GROUP BY node, gpu, hour_ms
+        SELECT DISTINCT node, hour_ms FROM usage WHERE {one_of("node", shared)} AND gpu IS NOT NULL
+        GROUP BY node, gpu, hour_ms
         HAVING sum(if(status = 'held', shared_us, 0)) > 0
            AND bit_or(if(status = 'held', minutes, 0)) & ~bit_or(if(status = 'held', 0, minutes)) != 0
            AND sum(if(status = 'held', time_us, 0)) > {HOUR_US // 60}
