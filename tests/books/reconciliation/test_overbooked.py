@@ -41,6 +41,14 @@ def test_a_card_whose_samples_end_before_its_neighbours(books):
     assert at_stake(books.ingest(Sacct().run(1, 0, HOUR).run(2, 0, HOUR), fleet)) == {}
 
 
+@pytest.mark.parametrize(("third_card_from", "is_overbooked"), [(HOUR, False), (2 * HOUR, True)])
+def test_a_node_has_the_most_cards_that_it_showed_in_one_hour(books, third_card_from, is_overbooked):
+    """A third card that only takes the place of another one does not make the node larger."""
+    fleet = Recording().gpu(0, 0, 3 * HOUR, util=0).gpu(1, 0, 2 * HOUR - 10 * MINUTE, util=0)
+    fleet.gpu(2, third_card_from, 3 * HOUR, util=0).pod("a/one", 0, HOUR, 3)
+    assert (("node_overbooked", "n1") in at_stake(books.ingest(fleet))) == is_overbooked
+
+
 def test_runs_beyond_the_inventory(books):
     runs = Sacct().run(1, 0, 3 * HOUR, 4).run(2, HOUR, 3 * HOUR, 2, account="b")
     assert at_stake(books.ingest(runs)) == {}

@@ -25,10 +25,12 @@ class SpreadRuns:
         usage = scope.usage_within(cluster_id, [(hour_ms, hour_ms + HOUR_MS) for hour_ms in hours_ms])
         for row in usage.rows(
             f"""
+            WITH spread AS (SELECT uid FROM usage WHERE scheduler = 'slurm' GROUP BY uid HAVING min(node) != max(node))
             SELECT * FROM (
                 SELECT hour_ms, node, uid, sum(time_us)::BIGINT AS time_us, sum(active_us)::BIGINT AS active_us,
                        sum(if(gpu IS NULL, time_us, unlabelled_us))::BIGINT AS unplaced_us
-                FROM usage WHERE scheduler = 'slurm' AND node IS NOT NULL AND hour_ms IN ({str(hours_ms)[1:-1]})
+                FROM usage SEMI JOIN spread USING (uid)
+                WHERE scheduler = 'slurm' AND node IS NOT NULL AND hour_ms IN ({str(hours_ms)[1:-1]})
                 GROUP BY ALL
             ) QUALIFY count(*) OVER (PARTITION BY hour_ms, uid) > 1
             """

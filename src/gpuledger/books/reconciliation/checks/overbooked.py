@@ -5,7 +5,7 @@ Metering puts what fits on no card into rows that have no card, so only nodes wi
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -118,7 +118,7 @@ def _find_excess_on_nodes(scope: Scope, cluster_id: int, suspects: set[str], wit
     excess_us: dict[NodeHour, int] = {}
     usage = scope.usage_of_days_with(cluster_id, least_gpus, "NOT on_card AND time_us > 0")
     rows = usage.rows(_SUSPECT_HOURS, {"sizes": sizes})
-    most_cards = _count_most_cards(scope, cluster_id, {row["node"] for row in rows} & with_cards)
+    most_cards = _count_most_cards(scope, cluster_id, [row for row in rows if row["node"] in with_cards])
     for row in rows:
         node, hour_ms = row["node"], row["hour_ms"]
         gpus = max(most_cards.get(node, 0), listed.get(node, 0), _count_declared(scope, cluster_id, node, hour_ms))
@@ -153,14 +153,21 @@ def _count_least_cards(scope: Scope, cluster_id: int) -> dict[str, int]:
     return {node: math.ceil(time_us / scope_us - 0.001) for node, time_us in on_cards_us.items()}
 
 
-def _count_most_cards(scope: Scope, cluster_id: int, nodes: Collection[str]) -> dict[str, int]:
-    """Returns the most cards that each node showed in any one hour of the whole scope."""
-    statement = f"""
-        SELECT node, max(cards) AS cards
-        FROM (SELECT node, hour_ms, count(DISTINCT gpu) AS cards FROM usage WHERE {one_of("node", nodes)} GROUP BY ALL)
-        GROUP BY ALL
-    """
-    return {row["node"]: row["cards"] for row in scope.usage(cluster_id).rows(statement)} if nodes else {}
+def _count_most_cards(scope: Scope, cluster_id: int, suspect_hours: Sequence[dict[str, Any]]) -> dict[str, int]:
+    """Returns the most cards that the node of each suspect hour showed in any one hour of the whole scope."""
+    most: dict[str, int] = {}
+    for row in suspect_hours:
+        most[row["node"]] = max(most.get(row["node"], 0), row["cards"])
+
+    def count_cards(nodes: Collection[str], by: str) -> dict[str, int]:
+        cards = f"SELECT DISTINCT {by}, gpu FROM usage WHERE {one_of('node', nodes)}"
+        counts = f"SELECT {by}, count(gpu) AS cards FROM ({cards}) GROUP BY ALL"
+        statement = f"SELECT node, max(cards) AS cards FROM ({counts}) GROUP BY ALL"
+        return {row["node"]: row["cards"] for row in scope.usage(cluster_id).rows(statement)} if nodes else {}
+
+    # Counting by the hour is slow, and needless where a suspect hour shows all the cards that the node ever had.
+    with_other_cards = [node for node, cards in count_cards(most, "node").items() if cards > most[node]]
+    return most | count_cards(with_other_cards, "node, hour_ms")
 
 
 def _find_excess_by_minute(
