@@ -7,12 +7,10 @@ here as in a report by team, and asking for days changes no line.
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from datetime import date
 from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
 from itertools import pairwise
-from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec import UNSET
@@ -26,18 +24,17 @@ from gpuledger.billing.pricing.splits import split_by_cost_centre
 from gpuledger.billing.rules import models
 from gpuledger.billing.rules.apportion import apportion, as_money, as_rate
 from gpuledger.billing.rules.bookings import NO_CENTRE, Booking
+from gpuledger.books.line_days import UsageByDay
 from gpuledger.books.service_unit_lines import with_service_units
 from gpuledger.books.shares import Share, divide_cost, divide_in_proportion, group_by_booking
 from gpuledger.books.token_shares import SpreadCost, TokenShare, TokenShares
 from gpuledger.core import times
 from gpuledger.core.findings import Finding
 from gpuledger.core.money import minor_digits
-from gpuledger.model.measures import as_hours, holder_measures_in
+from gpuledger.model.measures import as_hours
 from gpuledger.model.results.statements import PLATFORM, Charge, LineDay, StatementLine
 
 K = TypeVar("K", bound=Hashable)
-_DAY_MEASURES = holder_measures_in(LineDay.__struct_fields__)
-_day_hours = itemgetter("held_gpu_hours", "billed_gpu_hours", "effective_gpu_hours")
 
 
 class Part(NamedTuple):
@@ -57,20 +54,11 @@ class Part(NamedTuple):
     for_tokens: TokenShare | None = None
 
 
-class _Days(NamedTuple):
-    """Some usage by day. Each day's exact cost, in minor units, is its entry in `costs` over `denominator`."""
-
-    days: list[date]
-    used: list[dict[str, Any]]
-    costs: list[int]
-    denominator: int
-
-
 class Bill:
     """One month's usage lines, as today's data and the biller's settings price them.
 
-    With `daily`, each line is also split by day. Usage that lacks the billed signal is an error if `strict`, and is
-    otherwise left unpriced.
+    With `daily`, each line is also split by day, though one group of its usage may still span many days. Usage that
+    lacks the billed signal is an error if `strict`, and is otherwise left unpriced.
     """
 
     def __init__(self, biller: Biller, month: str, *, daily: bool = False, strict: bool = True) -> None:
@@ -78,7 +66,7 @@ class Bill:
         self.first_day = times.first_day(month)
         self.interval = times.month_interval(self.first_day, self.settings.zone)
         self.terms = models.terms_on(self.settings.billing, self.first_day, biller.pricing.model)
-        self.charges = biller.charges(self.interval, ["day"] if daily else [])
+        self.charges = biller.charges(self.interval, [], part_keys=["day"] if daily else [])
         self.held = self.charges.held
         findings.require_signal(self.held if strict else ())
         self.findings: list[Finding] = []
@@ -228,7 +216,7 @@ class Bill:
     def _add_lines(self, part: Part, daily: bool) -> None:
         """Adds a line for each of the part's cost centres and departments and, with `daily`, the days of the lines."""
         groups = group_by_booking(part.sources)
-        whole_days = self._sum_days(part.sources) if daily and len(groups) == 1 else None
+        whole_days = UsageByDay(part.sources) if daily and len(groups) == 1 else None
         if part.for_tokens:
             shares = self._book_tokens(part.for_tokens)
         else:
@@ -248,7 +236,8 @@ class Bill:
             self.parts[line.id] = own
             self.lines.append(line)
             if daily and counted:
-                self._add_days(line.id, share.units, whole_days or self._sum_days(counted), ratio)
+                days = whole_days or UsageByDay(counted)
+                self.days += days.divide_line(line.id, share.units, ratio, self._digits)
 
     def _make_line(self, part: Part, share: Share, counted: Sequence[PricedUsage], ratio: Fraction) -> StatementLine:
         """Returns the line for one share of a part. Its hours are `ratio` of those of `counted`."""
@@ -274,30 +263,6 @@ class Bill:
         if part.sources and part.sources[0].in_service_units:
             return with_service_units(line, counted, ratio, self.settings.currency)
         return line
-
-    def _sum_days(self, sources: Sequence[PricedUsage]) -> _Days:
-        by_day = _group_by(sources, lambda usage: usage.day)
-        used = measures.compute_for_each(_DAY_MEASURES, by_day.values())
-        return _Days(list(by_day), used, *costs.exact_costs(by_day.values()))
-
-    def _add_days(self, line: str, units: int, days: _Days, ratio: Fraction) -> None:
-        """Adds the days of a line that has `ratio` of the usage in `days`."""
-        shares = apportion([cost * ratio.numerator for cost in days.costs], units, days.denominator * ratio.denominator)
-        for day, used, share in zip(days.days, days.used, shares, strict=True):
-            held, billed, effective = _day_hours(used)
-            if ratio.denominator != 1:
-                held, billed, effective = (own and round(own * float(ratio), 9) for own in _day_hours(used))
-            self.days.append(
-                LineDay(
-                    line=line,
-                    day=day,
-                    held_gpu_hours=held,
-                    billed_gpu_hours=billed,
-                    effective_gpu_hours=effective,
-                    coverage=used["coverage"],
-                    amount=as_money(share, self._digits),
-                )
-            )
 
     def _list_rate(self, sources: Sequence[PricedUsage]) -> Decimal | None:
         """Returns the hardware's own rate, or None if a pool sets the price or there was no single rate on all days."""

@@ -16,6 +16,7 @@ from gpuledger.billing.pricing import costs, measures
 from gpuledger.billing.pricing.parts import suits_parts
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
+from gpuledger.billing.pricing.row_sums import RowSums, keys_of_rows
 from gpuledger.books.adjustments import biller_as_closed
 from gpuledger.core import times
 from gpuledger.core.errors import LedgerError
@@ -113,14 +114,14 @@ def _price_workloads(biller: Biller, month: str) -> Iterator[WorkloadCost]:
 
 def _sum_billed_service_units(usages: Sequence[PricedUsage]) -> dict[measures.Key, float]:
     known = [usage for usage in usages if usage.in_service_units and usage.service_unit_known_us]
-    rows = measures.RowSums(known, _KEYS)
+    rows = RowSums(known, _KEYS)
     return {key: round(us / times.HOUR_US, 6) for key, us in zip(rows.keys, rows.sum("service_unit_us"), strict=True)}
 
 
 def _find_notes(usages: Sequence[PricedUsage]) -> dict[measures.Key, str]:
     reassigned: dict[measures.Key, list[PricedUsage]] = {}
     for usage in usages:
-        for key in measures.keys_of_rows(usage, _KEYS) if usage.reassigned else ():
+        for key in keys_of_rows(usage, _KEYS) if usage.reassigned else ():
             reassigned.setdefault(key, []).append(usage)
     return {key: " ".join(describe_reassignments(own)) for key, own in reassigned.items()}
 

@@ -61,3 +61,9 @@ def test_a_rule_on_a_glob_still_lets_each_value_be_listed(labelled, tmp_path):
     books = Books(tmp_path, settings, place=labelled.path)
     assert books.held() == {"space": 7, "ml": 4}
     assert books.held("label:project", where="team=space") == {"apollo": 5, "gemini": 2}
+
+
+def test_rows_are_in_the_order_of_their_keys_with_absent_values_last(labelled):
+    rows = labelled.report(by="label:project,workload", sort="coverage").rows
+    keys = [(row["label:project"], row["workload"]) for row in rows]
+    assert keys == [("apollo", "a"), ("apollo", "b"), ("apollo", "d"), ("gemini", "d"), (None, "c")]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gpuledger.billing.pricing import costs, measures
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.priced_usage import PricedUsage
+from gpuledger.billing.pricing.row_sums import RowSums
 
 
 def involves_departments(keys: Sequence[str]) -> bool:
@@ -23,7 +24,7 @@ def cost_of_rows(fleet_held: Sequence[PricedUsage], where: Filter, by: Sequence[
         for of_department, units in _divide(of_team, lambda usage: (usage.booking.department_path,), team_units):
             for chosen, chosen_units in _divide(of_department, lambda usage: usage.values_of(filter_keys), units):
                 if where.admits(chosen[0].values):
-                    rows = measures.RowSums(chosen, by)
+                    rows = RowSums(chosen, by)
                     found.update(dict(zip(rows.keys, rows.shares_of_cost(chosen_units), strict=True)))
     return found
 

@@ -3,15 +3,16 @@
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
-from itertools import pairwise
+from itertools import count, pairwise
 from operator import attrgetter
+from typing import NamedTuple
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuledger.billing.pricing.node_labels import LABELLED_WITHIN_MS
+from gpuledger.billing.pricing.own_labels import LabelValues, OwnLabels, group_records
 from gpuledger.core.times import HOUR_MS, Interval
 from gpuledger.ledger.catalog.index import Index
 from gpuledger.ledger.query.jobs import JobFiles
@@ -21,7 +22,7 @@ from gpuledger.metering.runs.run_records import held_intervals, holding_during, 
 from gpuledger.metering.spans import Timeline, lasting_timeline, latest, value_at
 from gpuledger.model.evidence import RECORDS, Kind, Pairs, Span
 from gpuledger.model.hardware import label_key
-from gpuledger.model.keys import NAMESPACE_LABEL_PREFIX, PREFIXES, stored_name
+from gpuledger.model.keys import ANNOTATION_PREFIX, LABEL_PREFIX, NAMESPACE_LABEL_PREFIX, PREFIXES, stored_name
 from gpuledger.model.object_metadata import OMITTED_KEY
 from gpuledger.model.pod_attributes import OWNER_LABELS, list_owners
 from gpuledger.model.usage import WorkloadRow
@@ -30,12 +31,21 @@ from gpuledger.model.usage import WorkloadRow
 WorkloadId = tuple[int, str, str, str]
 _DEEPEST_OWNER = 4
 # These keys are columns of a run's record.
-_RUN_KEYS = ("state", "job_name", "reservation", "wckey")
+RUN_KEYS = ("state", "job_name", "reservation", "wckey")
 # These columns give a run's uid and the time of its holding.
 _RUN_IDENTITY = ("table", "raw_id", "submitted_ms", "start_ms", "end_ms", "finished", "time_limit_ms")
 _FROM_MS = attrgetter("from_ms")
 _label_key = cache(label_key)
+_stored_name = cache(stored_name)
 _ANY_OWNER_LABEL = re.compile("|".join(f'"{label_key(row.label)}"' for row in OWNER_LABELS))
+
+
+class _RunTimes(NamedTuple):
+    """When each of a cluster's runs held its GPUs. A run's uid gives its position in the lists."""
+
+    position_of: dict[str, int]
+    starts_ms: list[int]
+    ends_ms: list[int]
 
 
 class Attributes:
@@ -46,12 +56,29 @@ class Attributes:
         self._with_margin = during[0] - HOUR_MS, during[1]
         self._labels_in = cache(json.loads)
         self._run_values = cache(self._read_run_values)
+        self._run_times = cache(self._read_run_times)
         self._owners = cache(self._list_owners)
         self._may_have = cache(self._search_labels)
+        self._own_labels = cache(self._read_own_labels)
 
     def of_workload(self, key: str, workload: WorkloadId, at_ms: int) -> str | None:
         """Returns a key's value at an instant, for a pod or for a job that only labels name."""
+        if key.startswith((LABEL_PREFIX, ANNOTATION_PREFIX)):
+            own = self.label_values(key, workload[0]).at(workload[1:], at_ms)
+            return own or self.of_namespace(key, workload[0], workload[1], at_ms)
         return self.of_row(key, workload, self._row_at(workload, at_ms), at_ms)
+
+    def label_values(self, key: str, cluster_id: int) -> LabelValues:
+        """Returns the values that a cluster's workloads have themselves for a label or an annotation."""
+        return self._own_labels(cluster_id).values_of(_stored_name(key))
+
+    def _read_own_labels(self, cluster_id: int) -> OwnLabels:
+        index = self._snapshot.index(cluster_id)
+        return index.once(("own labels", self._with_margin), partial(OwnLabels, index, self._with_margin))
+
+    def run_values(self, key: str, cluster_id: int) -> Mapping[str, str]:
+        """Returns the values of one of `RUN_KEYS` by uid. Runs that have no value are left out."""
+        return self._run_values(key)[cluster_id]
 
     def _row_at(self, workload: WorkloadId, at_ms: int) -> WorkloadRow | None:
         rows = self._workloads.get(workload)
@@ -60,8 +87,8 @@ class Attributes:
     def of_run(self, key: str, workload: WorkloadId, at_ms: int) -> str | None:
         """Returns a key's value at an instant, for a run that Slurm or a job table recorded."""
         cluster_id, _, name, uid = workload
-        if key in _RUN_KEYS:
-            return self._run_values(key)[cluster_id].get(uid)
+        if key in RUN_KEYS:
+            return self.run_values(key, cluster_id).get(uid)
         if not self._jobs_have_attributes:
             return None
         # Labels on an exporter's series are kept under the id in `hpc_job`, which may be either of a run's.
@@ -149,8 +176,10 @@ class Attributes:
         """Returns a holding's start and end, and whether they are known from `scheduler` or `labels`."""
         if scheduler:
             cluster_id, _, _, uid = workload
-            start_ms, end_ms = self._run_times[cluster_id].get(uid, (None, None))
-            return start_ms, end_ms, "scheduler"
+            runs = self._run_times(cluster_id)
+            if (position := runs.position_of.get(uid)) is None:
+                return None, None, "scheduler"
+            return runs.starts_ms[position], runs.ends_ms[position], "scheduler"
         rows = sorted(self._workloads.get(workload, ()), key=lambda row: row.basis)
         return (rows[-1].start_ms, rows[-1].end_ms, rows[-1].basis) if rows else (None, None, None)
 
@@ -181,9 +210,8 @@ class Attributes:
 
         Other labels are left out, because a day with a change in it cannot be read from its rollup.
         """
-        changing = (rows for rows in self._workloads.values() if len(rows) > 1)
-        dated = ([(row.from_ms, self._labels_in(row.labels)) for row in rows] for rows in changing)
-        return _changes_ms(dated, keys) | self.namespace_changes_ms(keys)
+        of_workloads = (self.label_values(key, own) for key in keys for own in self._snapshot.catalog.clusters())
+        return self.namespace_changes_ms(keys).union(*(values.changes_ms() for values in of_workloads))
 
     def namespace_changes_ms(self, keys: Iterable[str]) -> set[int]:
         """Returns the instants at which one of these labels or annotations of a namespace changed."""
@@ -208,18 +236,15 @@ class Attributes:
                 values.update(zip(uids(runs).to_pylist(), runs[column].to_pylist(), strict=True))
         return found
 
-    @cached_property
-    def _run_times(self) -> dict[int, dict[str, Interval]]:
-        found = {}
-        for cluster_id, runs in self._runs():
-            starts_ms, ends_ms = (edges.tolist() for edges in held_intervals(runs))
-            found[cluster_id] = dict(zip(uids(runs).to_pylist(), zip(starts_ms, ends_ms, strict=True), strict=True))
+    def _read_run_times(self, cluster_id: int) -> _RunTimes:
+        files = JobFiles(self._snapshot, cluster_id).columns(list(_RUN_IDENTITY), self._during)
+        found = _RunTimes({}, [], [])
+        for runs in (holding_during(own, self._during) for _, own in files):
+            found.position_of.update(zip(uids(runs).to_pylist(), count(len(found.starts_ms))))
+            starts_ms, ends_ms = held_intervals(runs)
+            found.starts_ms.extend(starts_ms.tolist())
+            found.ends_ms.extend(ends_ms.tolist())
         return found
-
-    def _runs(self) -> Iterator[tuple[int, pa.Table]]:
-        for cluster_id in self._snapshot.catalog.clusters():
-            job_files = JobFiles(self._snapshot, cluster_id)
-            yield cluster_id, job_files.select(lambda own: holding_during(own, self._during), self._during)
 
     @cached_property
     def _accounts(self) -> dict[tuple[int, str], Timeline[Pairs]]:
@@ -255,14 +280,11 @@ class Attributes:
 
     @cached_property
     def _workloads(self) -> dict[WorkloadId, list[WorkloadRow]]:
-        found: dict[WorkloadId, list[WorkloadRow]] = {}
-        for cluster_id in self._snapshot.catalog.clusters():
-            for row in self._snapshot.index(cluster_id).workloads_during(self._with_margin):
-                found.setdefault((cluster_id, row.namespace, row.workload, row.uid), []).append(row)
-        for rows in found.values():
-            if len(rows) > 1:
-                rows.sort(key=lambda row: (row.from_ms, row.basis, row.start_ms or 0))
-        return found
+        return {
+            (index.cluster_id, *name): rows
+            for index in self._indexes
+            for name, rows in group_records(index.workloads_during(self._with_margin)).items()
+        }
 
     @cached_property
     def _namespaces(self) -> dict[tuple[int, str], Timeline[dict[str, str]]]:

@@ -72,6 +72,10 @@ class KeyLookup:
     def attributes(self) -> Attributes:
         return self._attributes
 
+    def is_column(self, key: str) -> bool:
+        """Tells whether a key's value is simply that of the usage column with its name."""
+        return key != "user" and key_named(key).origin is Origin.COLUMN
+
     def getter(self, key: str) -> Getter:
         """Returns a function that gives a group's value of the key. `team` is a job table's, before any team rule."""
         origin = key_named(key).origin
@@ -81,7 +85,7 @@ class KeyLookup:
             return lambda group: self.node_labels.value(group["cluster"], group["node"], key, group[BUCKET])
         if self._is_of_namespaces(key):
             return lambda group: self._of_namespace(key, group)
-        if origin is Origin.COLUMN:
+        if self.is_column(key):
             return _column(key)
         if origin is Origin.WORKLOAD_RECORD:
             return lambda group: self._from_record(key, group)

@@ -8,16 +8,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cache, partial
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import numpy as np
+import pyarrow as pa
 
 from gpuledger.billing.pricing.key_lookup import KeyLookup, format_time_key
-from gpuledger.billing.pricing.priced_usage import Parts, PricedUsage
+from gpuledger.billing.pricing.priced_usage import Parts, PartValues, PricedUsage
 from gpuledger.billing.pricing.service_units import SERVICE_UNIT_SUMS, ServiceUnits
 from gpuledger.billing.rules import models
 from gpuledger.core import times
 from gpuledger.core.times import Interval
+from gpuledger.ledger.query.frames import Text
 from gpuledger.ledger.query.usage import UsageQuery
 from gpuledger.model.keys import NODE_LABEL_PREFIX, TIME_KEYS, RollupGrain, key_named
 from gpuledger.model.measures import HOLDER_SUMS
@@ -30,24 +33,41 @@ def suits_parts(key: str) -> bool:
     return key == "day" or not (key_named(key).rollup is RollupGrain.HOLDERS or key.startswith(NODE_LABEL_PREFIX))
 
 
+class _Decoded(NamedTuple):
+    """The distinct values of a text column, which all groups of a query share."""
+
+    encoded: pa.Array
+    stored: list[str | None]
+    of_key: list[str | None]
+    """The same values, with None for an empty one."""
+
+
 class PartReader:
     """Adds parts by some keys to a query, and turns what the query gives into `Parts`."""
 
     def __init__(self, keys: Sequence[str], lookup: KeyLookup, service_units: ServiceUnits, zone: ZoneInfo) -> None:
         self._zone, self._service_units = zone, service_units
         self._time_names = {key: cache(partial(format_time_key, key, zone=zone)) for key in keys if key in TIME_KEYS}
-        self._getters = {key: lookup.getter(key) for key in keys if key not in TIME_KEYS}
-        self._columns = sorted(lookup.columns(self._getters))
+        self._column_keys = [key for key in keys if key not in TIME_KEYS and lookup.is_column(key)]
+        self._getters = {key: lookup.getter(key) for key in keys if key not in (*TIME_KEYS, *self._column_keys)}
+        self._columns = sorted(lookup.columns([*self._column_keys, *self._getters]))
+        self._starts_ms = np.zeros(0, np.int64)
+        self._choices: dict[str, Sequence[str | None]] = {}
+        self._texts: dict[str, _Decoded] = {}
 
     def add_to(self, query: UsageQuery, terms: Billing) -> UsageQuery:
+        """Returns the query with parts. Its groups must be read before the next query is made."""
+        starts = self._starts(query.during)
+        self._starts_ms = np.array(sorted({*starts.values()}), np.int64)
+        self._choices = {key: list(map(name_of, self._starts_ms.tolist())) for key, name_of in self._time_names.items()}
         return replace(
             query,
             part_by=[*self._columns, "hour_ms"] if self._time_names else self._columns,
-            part_starts=self._starts(query.during),
+            part_starts=starts,
             part_sums=sorted({*_stored_sums(terms, bool(query.weighting)).values()}),
         )
 
-    def read(self, stored: Mapping[str, np.ndarray], usage: PricedUsage, calibration: Fraction | None) -> Parts:
+    def read(self, stored: Mapping[str, Any], usage: PricedUsage, calibration: Fraction | None) -> Parts:
         """Returns the parts of some usage that has just been priced. `stored` is what the query gave for it."""
         sums = {name: stored[column] for name, column in _stored_sums(usage.terms, "billed_us" in stored).items()}
         none = np.zeros_like(sums["time_us"])
@@ -60,17 +80,32 @@ class PartReader:
             sums["billed_us"] = sums["estimated_us"] = none
         return Parts(self._values(stored, usage), sums | self._service_units.of_parts(usage, stored))
 
-    def _values(self, stored: Mapping[str, np.ndarray], usage: PricedUsage) -> dict[str, Sequence[str | None]]:
-        values: dict[str, Sequence[str | None]] = {
-            key: list(map(name_of, stored["hour_ms"].tolist())) for key, name_of in self._time_names.items()
+    def _values(self, stored: Mapping[str, Any], usage: PricedUsage) -> dict[str, PartValues]:
+        values = {
+            key: PartValues(names, np.searchsorted(self._starts_ms, stored["hour_ms"]))
+            for key, names in self._choices.items()
         }
+        for key in self._column_keys:
+            values[key] = PartValues(self._decode(key, stored[key]).of_key, stored[key].codes)
         if self._getters:
             group, found = dict(vars(usage)), []
-            for part in zip(*(stored[name].tolist() for name in self._columns), strict=True):
+            for part in zip(*(self._to_list(name, stored[name]) for name in self._columns), strict=True):
                 group.update(zip(self._columns, part))  # noqa: B905
                 found.append([value_of(group) for value_of in self._getters.values()])
-            values.update(zip(self._getters, zip(*found, strict=True), strict=True))
+            for key, own in zip(self._getters, zip(*found, strict=True), strict=True):
+                values[key] = PartValues(own, np.arange(len(own)))
         return values
+
+    def _to_list(self, name: str, column: Text | np.ndarray) -> list[Any]:
+        if isinstance(column, Text):
+            return PartValues(self._decode(name, column).stored, column.codes).to_list()
+        return list(column.tolist())
+
+    def _decode(self, name: str, column: Text) -> _Decoded:
+        if name not in self._texts or self._texts[name].encoded is not column.values:
+            stored = column.values.to_pylist()
+            self._texts[name] = _Decoded(column.values, stored, [value or None for value in stored])
+        return self._texts[name]
 
     def _starts(self, during: Interval) -> dict[int, int]:
         """Maps each hour to the first hour that has the same values of the time keys."""

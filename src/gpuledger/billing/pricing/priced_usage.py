@@ -18,10 +18,20 @@ from gpuledger.model.settings.schema import Billing, Rate, TeamRule
 from gpuledger.model.usage_group import UsageGroup
 
 
+class PartValues(NamedTuple):
+    """One key's value for each part, as positions in a list. The groups of a query may all share one such list."""
+
+    choices: Sequence[str | None]
+    positions: np.ndarray
+
+    def to_list(self) -> list[str | None]:
+        return [self.choices[position] for position in self.positions.tolist()]
+
+
 class Parts(NamedTuple):
     """A group's held time, split by some keys that make no difference to its team or its price."""
 
-    values: Mapping[str, Sequence[str | None]]
+    values: Mapping[str, PartValues]
     """Each of those keys has a value for each part."""
     sums: Mapping[str, np.ndarray]
     """Each sum that a holder's measures need has a value for each part: an int64, or any number in Python."""

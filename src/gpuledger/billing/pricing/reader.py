@@ -19,7 +19,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from gpuledger.billing.pricing.alike_nodes import AlikeNodes
-from gpuledger.billing.pricing.alike_workloads import pick_alike
+from gpuledger.billing.pricing.alike_workloads import Classify, pick_alike
 from gpuledger.billing.pricing.attributes import WorkloadId
 from gpuledger.billing.pricing.costliest import pick_costliest
 from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
@@ -44,6 +44,7 @@ from gpuledger.ledger.reassignments import reassignments_in_force
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.keys import BOOKING_KEYS, NODE_LABEL_PREFIX, TIME_KEYS
 from gpuledger.model.measures import HOLDER_SUMS
+from gpuledger.model.readings import Ints
 from gpuledger.model.results.reassignments import Reassignment
 from gpuledger.model.settings.schema import Billing, BillingModel, Rate, Settings, TeamRule
 from gpuledger.model.usage import KEY_COLUMNS, Status, Weighting
@@ -156,6 +157,7 @@ class UsageReader:
         self._moment = cache(self._moment_at)
         self._rulings: dict[object, Ruling] = {}
         self._getter = cache(self._lookup.getter)
+        self._classify = cache(partial(classify_values, settings))
         self._hardware = cache(self._look_up_hardware)
         self._supply_needs_node = bool(pricing.supplies.node_keys)
         # A case is all that the rules can ask about a group: these columns, and the values of their other keys.
@@ -163,7 +165,7 @@ class UsageReader:
         columns += sorted(self._payers.keys & {*KEY_COLUMNS} - {"user"})
         self._case_columns = itemgetter(*columns)
         looked_up_keys = self._payers.keys - {*columns, "team", "cluster"}
-        self._case_getters = [self._getter(key) for key in looked_up_keys if not key.startswith(NODE_LABEL_PREFIX)]
+        self._case_getters = [self._case_getter(key) for key in looked_up_keys if not key.startswith(NODE_LABEL_PREFIX)]
 
     def read(
         self,
@@ -259,18 +261,24 @@ class UsageReader:
             )
             yield terms, files, self._parts.add_to(query, terms) if self._parts else query
 
-    def _alike_workloads(self, during: Interval) -> Callable[[pa.Table], Sequence[int]] | None:
+    def _alike_workloads(self, during: Interval) -> Callable[[pa.Table], Ints] | None:
         """Returns what picks the workloads to sum as one, if only their labels, owners and the like are asked about."""
-        keys = {key for key in self._needed if "workload" in self._lookup.columns([key])}
+        keys = {key for key in self._needed if self._is_of_workloads(key)}
         if not keys or keys & {"workload", "uid"}:
             return None
-        getters = [self._getter(key) if key in self._keys else self._class_getter(key) for key in keys]
-        return partial(pick_alike, getters, self._reassigned.names_during(during), {BUCKET: during[0]})
+        classes: dict[str, Classify] = {key: _as_it_is if key in self._keys else self._classify(key) for key in keys}
+        return partial(pick_alike, self._lookup, classes, self._reassigned.names_during(during), {BUCKET: during[0]})
 
-    def _class_getter(self, key: str) -> Callable[[Group], Hashable]:
+    def _case_getter(self, key: str) -> Callable[[Group], Hashable]:
         """Returns what gives as much of a key's value as the rules ask about: a glob makes one class of many names."""
-        value_of, classify = self._getter(key), classify_values(self._settings, key)
+        value_of = self._getter(key)
+        if not self._is_of_workloads(key):
+            return value_of
+        classify = self._classify(key)
         return lambda group: classify(value_of(group))
+
+    def _is_of_workloads(self, key: str) -> bool:
+        return "workload" in self._lookup.columns([key])
 
     def _stand_ins(self, during: Interval) -> dict[tuple[int, str], str]:
         """Returns a stand-in for each node that neither the rules nor the keys tell from another."""
@@ -403,3 +411,7 @@ class UsageReader:
         is_slurm_run = group["scheduler"] == "slurm"
         ruling = self._payers.rule(team, rule, day, lambda key: self._getter(key)(group), is_slurm_run, grant)
         return ruling if in_books else Ruling(team, rule, price=_FREE_OF_CHARGE, booking=ruling.booking)
+
+
+def _as_it_is(value: str | None) -> str | None:
+    return value

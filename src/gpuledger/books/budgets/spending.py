@@ -95,6 +95,7 @@ class Spending:
         self._biller, self._settings = biller, biller.pricing.settings
         self._minor_units = 10 ** minor_digits(self._settings.currency)
         self._bill = cache(lambda month: Bill(biller, month, daily=True))
+        self._chargeable_by_day = cache(self._read_chargeable_by_day)
         self._usage = cache(self._read_usage)
         self._lines = cache(self._index_lines)
         self._days_with_usage = cache(self._find_days_with_usage)
@@ -131,9 +132,15 @@ class Spending:
         return accounts
 
     def _usage_in_scope(self, budget: Budget, month: str) -> list[PricedUsage]:
+        """Returns the usage that a budget counts. It is by day, unless the statement's days say all that is needed."""
         if not budget.match:
-            return self._bill(month).chargeable
+            whole = self._bill(month).chargeable
+            return whole if _follows_statement(budget) else self._chargeable_by_day(month)
         return self._usage(month, tuple(sorted(budget.match))).matching(budget.match)
+
+    def _read_chargeable_by_day(self, month: str) -> list[PricedUsage]:
+        charges = self._biller.charges(self._bill(month).interval, ["day"])
+        return [usage for usage in (*charges.held, *charges.unused) if usage.in_books]
 
     def _read_usage(self, month: str, keys: tuple[str, ...]) -> _Index[PricedUsage]:
         during = times.month_interval(times.first_day(month), self._settings.zone)

@@ -15,6 +15,7 @@ from gpuledger.billing.pricing import costs, measures
 from gpuledger.billing.pricing.attributes import Attributes, WorkloadId
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
+from gpuledger.billing.pricing.row_sums import RowSums
 from gpuledger.billing.rules.apportion import as_money, as_rate
 from gpuledger.core import times
 from gpuledger.core.findings import Finding
@@ -62,10 +63,12 @@ class Subject:
 def build_explanation(biller: Biller, subject: Subject, limit: int | None) -> Explanation:
     currency = biller.pricing.settings.currency
 
-    def own(keys: Sequence[str], workloads: Sequence[WorkloadId] | None) -> list[PricedUsage]:
+    def own(
+        keys: Sequence[str], workloads: Sequence[WorkloadId] | None, part_keys: Sequence[str] = ()
+    ) -> list[PricedUsage]:
         if subject.refunded:
-            return [_with_values(usage, keys) for usage in subject.refunded]
-        usages = biller.lines(subject.during, keys, (), workloads) if workloads != [] else ()
+            return [_with_values(usage, [*keys, *part_keys]) for usage in subject.refunded]
+        usages = biller.lines(subject.during, keys, (), workloads, part_keys=part_keys) if workloads != [] else ()
         return [usage for usage in usages if usage.team is not None and subject.is_own(usage)]
 
     held = own(_HOLDING_KEYS, subject.workloads)
@@ -73,7 +76,7 @@ def build_explanation(biller: Biller, subject: Subject, limit: int | None) -> Ex
     # A biller for some teams passes over the others' rows far quicker than a list of thousands of workloads would.
     is_narrow = held and subject.workloads is None and biller.row_filter(subject.during) is not None
     workloads = None if is_narrow else list({_id_of(usage) for usage in held})
-    cards, hours = own(_CARD_KEYS, workloads), own(["hour"], workloads)
+    cards, hours = own(["cluster", "gpu_model"], workloads, ["node", "gpu"]), own([], workloads, ["hour"])
     billed = [*held, *subject.unused]
     units = costs.rounded_cost(billed) if subject.units is None else subject.units
     if subject.unused:
@@ -200,11 +203,13 @@ def _add_times(
 def _find_gaps(hours: Sequence[PricedUsage], biller: Biller) -> list[GapRow]:
     """Returns the runs of hours in which held time has no reading, or is billed on an estimate."""
     gaps: list[tuple[int, int, int, int]] = []
-    for usages in sorted(measures.grouped(hours, ["hour"]).values(), key=lambda own: own[0].bucket_ms):
-        held_us, estimated_us = measures.total(usages, "time_us"), measures.total(usages, "estimated_us")
-        unmeasured_us = held_us - measures.total(usages, "activity_measured_us")
+    rows = RowSums(hours, ["hour"])
+    starts_ms = [times.to_ms(datetime.fromisoformat(hour or "")) for hour in rows.columns["hour"]]
+    sums = (rows.sum(name) for name in ("time_us", "activity_measured_us", "estimated_us"))
+    for hour_ms, held_us, measured_us, estimated_us in sorted(zip(starts_ms, *sums, strict=True)):
+        unmeasured_us = held_us - measured_us
         if max(unmeasured_us, estimated_us) > held_us * _LEAST_GAP_PART:
-            start_ms = usages[0].bucket_ms
+            start_ms = hour_ms
             end_ms = times.hour_end_ms(start_ms, biller.pricing.settings.zone)
             if gaps and gaps[-1][1] == start_ms:
                 start_ms, _, earlier_unmeasured_us, earlier_estimated_us = gaps.pop()

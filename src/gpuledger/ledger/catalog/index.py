@@ -211,6 +211,12 @@ class Index:
             )
         ]
 
+    def workloads_named_during(self, names: Iterable[str], interval: Interval) -> list[WorkloadRow]:
+        # The + 0 keeps the database on the index by name.
+        test = "workload IN ({}) AND end_ms + 0 >= ? AND start_ms < ?"
+        lists = _in_lists(sorted(names))
+        return [row for marks, some in lists for row in self._workloads(test.format(marks), *some, *interval)]
+
     def workloads_without_gpus(self, interval: Interval) -> list[WorkloadRow]:
         """Returns the pods that ran on a node, and whose number of GPUs is not known."""
         return self._workloads("gpus IS NULL AND node IS NOT NULL AND end_ms >= ? AND start_ms < ?", *interval)
@@ -244,6 +250,14 @@ class Index:
         # The databases differ on what a backslash means in a pattern.
         pair = json.dumps({name: value})[1:-1].lower().replace("\\", "_")
         return self._workloads("lower(labels) LIKE ?", f"%{pair}%")
+
+    def labels_during(self, interval: Interval) -> list[tuple[str, str, str, str]]:
+        """Returns only the namespace, name, uid and labels of what `workloads_during` gives, and in no order."""
+        statement = (
+            "SELECT namespace, workload, uid, labels FROM workloads "
+            "WHERE +cluster_id = ? AND end_ms >= ? AND start_ms < ?"
+        )
+        return list(self._connection.execute(statement, [self.cluster_id, *interval]))
 
     def distinct_labels_during(self, interval: Interval) -> list[str]:
         """Returns each set of labels that a workload in the interval has, as a JSON object."""

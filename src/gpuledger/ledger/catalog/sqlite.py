@@ -177,7 +177,8 @@ class SqliteCatalog:
                 # SQLite does not wait for this lock. If this opener cannot have it, the next will.
                 with suppress(sqlite3.OperationalError):
                     session.execute("PRAGMA journal_mode = WAL")
-            session.executescript("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON")
+            # A month's workloads are read in the order of an index. With the usual 2 MB, each page is read many times.
+            session.executescript("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA cache_size = -16000")
             yield session
 
     @contextmanager

@@ -51,7 +51,7 @@ class Text:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: Ints | Mask) -> "Text":
+    def __getitem__(self, rows: Ints | Mask | slice) -> "Text":
         return Text(self.values, self.codes[rows])
 
     def is_in(self, *wanted: str | None) -> Mask:

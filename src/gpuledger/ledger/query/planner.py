@@ -14,6 +14,7 @@ from gpuledger.ledger.query import rollups, weighting
 from gpuledger.ledger.query.rollups import DERIVED_SUMS, FLAGS, Grain, Rollup
 from gpuledger.ledger.query.scans import Scan, hours_in, literal, one_of
 from gpuledger.ledger.query.weighting import WORKLOAD
+from gpuledger.model.readings import Ints
 from gpuledger.model.usage import Weighting
 
 # A query may also group by this column: the start of the interval in `UsageQuery.buckets` that the hour is in.
@@ -48,7 +49,7 @@ class UsageQuery:
     """If given, only the rows on these nodes, or on no named node, are read."""
     stand_ins: Mapping[tuple[int, str], str] = field(default_factory=dict)
     """By cluster id and node, another node whose name the rows are grouped under."""
-    pick_alike: Callable[[pa.Table], Sequence[int]] | None = None
+    pick_alike: Callable[[pa.Table], Ints] | None = None
     """If given, some workloads are grouped under the name and uid of another.
 
     It gets the sums by workload, and returns for each row the row that stands in for it.
@@ -155,7 +156,7 @@ class QueryPlanner:
             )
         return self._with_alike_workloads(rows, query.pick_alike) if query.pick_alike else rows
 
-    def _with_alike_workloads(self, rows: str, pick_alike: Callable[[pa.Table], Sequence[int]]) -> str:
+    def _with_alike_workloads(self, rows: str, pick_alike: Callable[[pa.Table], Ints]) -> str:
         sums = pa.table(self._scan.connection.sql(f"FROM {self._by_part(rows)}"))
         stand_ins = pa.array(pick_alike(sums), pa.int64())
         for name in ("workload", "uid"):
@@ -290,6 +291,8 @@ def _bucket_of_hour(buckets: Mapping[int, int]) -> str:
 
     Handing DuckDB a table to join would load half of Arrow.
     """
+    if all(hour_ms == bucket_ms for hour_ms, bucket_ms in buckets.items()):
+        return "hour_ms"
     step_ms, hours = HOUR_MS // 4, sorted(buckets)
     starts = range(hours[0], hours[-1] + 1, step_ms)
     listed = ",".join(str(buckets[hours[bisect_right(hours, start_ms) - 1]]) for start_ms in starts)

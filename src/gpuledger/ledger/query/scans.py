@@ -14,6 +14,7 @@ from gpuledger.core.errors import LedgerError
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.files import FileEntry
 from gpuledger.ledger.query import duckdb as engine
+from gpuledger.ledger.query.frames import Text
 from gpuledger.ledger.query.rollup_cache import ROLLUP_CACHE
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.store import Snapshot
@@ -49,12 +50,16 @@ class Scan:
         return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
 
     def rows_with_arrays(self, statement: str, column: str) -> list[dict[str, Any]]:
-        """Returns rows as `rows` does. One column is a list of structs, and becomes a NumPy array for each field."""
+        """Returns rows as `rows` does. One column is a list of structs, whose fields each become an array or `Text`."""
         table = pa.table(self.connection.sql(statement))
         if not len(table):
             return []
         lists = table[column].combine_chunks()
-        arrays = {one.name: lists.values.field(one.name).to_numpy(zero_copy_only=False) for one in lists.values.type}
+        fields = {one.name: lists.values.field(one.name) for one in lists.values.type}
+        arrays = {
+            name: Text.of(pa.chunked_array([field])) if pa.types.is_string(field.type) else field.to_numpy()
+            for name, field in fields.items()
+        }
         columns = {sys.intern(name): table[name].to_pylist() for name in table.column_names if name != column}
         columns[column] = [
             {name: array[start:stop] for name, array in arrays.items()}

@@ -1,0 +1,66 @@
+"""Workloads that are summed as one give what each of them would give by itself."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.scenario import HOUR, Books, Recording, Sacct
+
+RULES = """
+[[rate]]
+per_gpu_hour = 1
+[[team]]
+name = "space"
+match = { "label:project" = ["apollo", "gemini"] }
+[[team]]
+name = "failing"
+match = { state = ["FAILED"] }
+"""
+PROJECTS = "apollo", "gemini", "other", None
+
+
+def team_of(project, default):
+    return "space" if project in ("apollo", "gemini") else default
+
+
+def make_pods(rng):
+    """Each pod has a label or none in each of two hours. Only the namespace `inherits` has the label too."""
+    pods, hours = Recording(), Counter()
+    pods.series("kube_namespace_labels", {"namespace": "inherits", "label_project": "apollo"}, 1, 0, 2 * HOUR)
+    for number in range(16):
+        namespace, first = rng.choice(["inherits", "plain"]), rng.choice(PROJECTS)
+        for start, project in ((0, first), (HOUR, rng.choice([first, rng.choice(PROJECTS)]))):
+            labels = {"app": f"app-{number}"} | ({"project": project} if project else {})
+            pods.pod(f"{namespace}/p{number}", 0, 2 * HOUR, seen=[(start, start + HOUR)], labels=labels)
+            project = project or ("apollo" if namespace == "inherits" else None)
+            hours[team_of(project, namespace), project] += 1
+    return pods, hours
+
+
+def make_runs(rng):
+    """Each run is an array task, whose labels name it by either of its ids."""
+    runs, cards, hours = Sacct(), Recording(), Counter()
+    for number in range(16):
+        name, raw, project, state = f"1_{number}", 100 + number, rng.choice(PROJECTS), rng.choice(["FAILED", None])
+        runs.run(name, 0, HOUR, raw=raw, state=state, nodes="s1")
+        labels = {"hpc_job": rng.choice([name, raw])} | ({"project": project} if project else {})
+        cards.gpu(number, 0, HOUR, node="s1", step=120, **labels)
+        hours[team_of(project, "failing" if state else "a"), project] += 1
+    return runs, cards, hours
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_hour_goes_by_the_label_that_its_workload_had_then(tmp_path, seed):
+    rng = random.Random(seed)
+    (pods, of_pods), (runs, cards, of_runs) = make_pods(rng), make_runs(rng)
+    books = Books(tmp_path, RULES).ingest(pods, cluster="cloud").ingest(runs, cards, cluster="hpc")
+    expected, by_team = of_pods + of_runs, Counter()
+    for (team, _), hours in expected.items():
+        by_team[team] += hours
+
+    assert books.held() == by_team
+    # A filter on the workload keeps the workloads apart.
+    for where in ([], ["workload!=nothing"]):
+        rows = books.report(by="team,label:project", where=where).rows
+        assert {(row["team"], row["label:project"]): row["held_gpu_hours"] for row in rows} == expected
