@@ -10,7 +10,7 @@ from benchmarks.harness.commands import fresh_ledger, run, run_on
 from benchmarks.harness.progress import say
 from benchmarks.harness.table import Row, megabytes, seconds
 from gpuledger import Ledger
-from gpuledger.ledger.catalog.files import FileKind
+from gpuledger.ledger.catalog.files import SUMMARIES, FileKind
 from gpuledger.ledger.store import Store
 
 TITLE = "the ingest data on disk"
@@ -21,8 +21,9 @@ class _Sizes(NamedTuple):
     evidence: float
     """Bytes a GPU sample, with kube-state-metrics' facts counted in."""
     usage: float
-    """Bytes a row, as are the rollups'."""
+    """Bytes a row, as are those of the rollups and the partial results."""
     rollups: float
+    partials: float
 
 
 def measure(bench: Bench) -> list[Row]:
@@ -35,13 +36,14 @@ def measure(bench: Bench) -> list[Row]:
         say("Compacting")
         cost = run_on(ledger.path, os.devnull, "compact")
         require_truth(ledger, dataset)
-        evidence, usage, rollups = _sizes(ledger)
+        evidence, usage, rollups, partials = _sizes(ledger)
     return [
         Row(f"Evidence a GPU sample of {dataset}, as ingested", f"{loose.evidence:.2f} B"),
         Row("The same, compacted", f"{evidence:.2f} B", f"at most {_BYTES_A_SAMPLE} B", evidence <= _BYTES_A_SAMPLE),
         Row("A row of hourly usage, as ingested", f"{loose.usage:.1f} B"),
         Row("The same, compacted", f"{usage:.1f} B", f"at most {_BYTES_A_ROW} B", usage <= _BYTES_A_ROW),
         Row("Rollups besides, for each such row", f"{rollups:.1f} B"),
+        Row("Partial results besides, for each such row", f"{partials:.1f} B"),
         Row("`gpuledger compact`", f"{seconds([cost.seconds])}, {megabytes([cost.peak_bytes])}"),
     ]
 
@@ -49,7 +51,7 @@ def measure(bench: Bench) -> list[Row]:
 def _sizes(ledger: Ledger) -> _Sizes:
     with Store(ledger.path).read() as snapshot:
         files = snapshot.catalog.files()
-    usage, rollups = ([one for one in files if one.kind == kind] for kind in (FileKind.USAGE, FileKind.ROLLUPS))
+    usage, *summaries = ([one for one in files if one.kind == kind] for kind in (FileKind.USAGE, *SUMMARIES))
     samples, rows = ledger.ingests()[0].samples, sum(one.entries for one in usage)
     evidence_bytes = sum(one.bytes for one in files if one.is_evidence)
-    return _Sizes(evidence_bytes / samples, *(sum(one.bytes for one in own) / rows for own in (usage, rollups)))
+    return _Sizes(evidence_bytes / samples, *(sum(one.bytes for one in own) / rows for own in (usage, *summaries)))

@@ -37,6 +37,17 @@ def test_periods_rows_addresses_and_bodies_have_limits(site, monkeypatch):
     assert len(site.get("admin", "report", by="node,cluster")["rows"]) == 3
 
 
+def test_the_first_pages_of_waste_are_those_of_the_whole_list(site, monkeypatch):
+    monkeypatch.setattr("gpuledger.web.views.usage._FIRST_FINDINGS", 1)
+    whole = site.get("admin", "waste", month=CLOSED)
+    count = whole["totals"]["findings"]
+    assert count > 1
+    for offset in (0, 1):
+        page = site.get("admin", "waste", month=CLOSED, limit=1, offset=offset)
+        assert (page["findings"][0], page["totals"]) == (whole["findings"][offset], whole["totals"])
+        assert page["omitted_findings"] == count - offset - 1
+
+
 def test_wrong_tokens_are_limited_and_lock_nobody_out(own_site):
     with own_site() as site, site.client() as client:
         wrong = [client.get("/api/v1/me", headers={"Authorization": f"Bearer {n}"}) for n in range(12)]

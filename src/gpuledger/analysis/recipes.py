@@ -8,8 +8,8 @@ from gpuledger.model.settings.schema import Settings
 from gpuledger.model.settings.sections.waste import minutes_in
 from gpuledger.model.usage import KEY_COLUMNS
 
-# What the usual team rules go by. With quotas and a rule on anything else, `capacity` reads the hourly rows.
-_HOLDER_COLUMNS = [name for name in KEY_COLUMNS if name not in ("node", "gpu", "status", "workload")]
+# With quotas and a team rule on the node or the card, `capacity` reads the hourly rows.
+_HOLDER_COLUMNS = [name for name in KEY_COLUMNS if name not in ("node", "gpu", "status")]
 
 
 def stored_recipes(settings: Settings) -> list[Recipe]:

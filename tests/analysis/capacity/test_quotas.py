@@ -38,3 +38,14 @@ def test_a_quota_of_one_model_for_a_team_named_by_a_label(books):
 def test_a_negative_quota_is_refused(books):
     with pytest.raises(InputError, match="gpus"):
         plan(books.configure('quota = [{ team = "t", gpus = -1 }]'))
+
+
+def test_pods_that_no_rule_tells_apart_all_count_for_their_team(books):
+    recording = Recording()
+    for card, project in enumerate(("cv-1", "cv-2", "nlp", None)):
+        recording.gpu(card, 0, HOUR).pod(f"a/p{card}", 0, HOUR, labels=project and {"project": project})
+    books.ingest(recording).configure(
+        'team = [{ name = "t", match = { "label:project" = "cv-*" } }]\n'
+        'quota = [{ team = "t", gpus = 2 }, { team = "a", gpus = 4 }]'
+    )
+    assert [(use.team, use.peak_held_gpus) for use in plan(books, 1).quotas] == [("t", 2), ("a", 2)]

@@ -116,3 +116,17 @@ def test_the_command(books, run):
 def test_a_table_row_of_thousands_of_gpus_overflows_nothing(books):
     books.ingest(job_table("1,vision,100000,0,5,0.01", more="utilization"))
     assert 0 < books.ledger.waste().totals["gpu_hours"] <= 500_000
+
+
+def test_pods_that_are_priced_as_one_keep_their_own_findings(books):
+    recording = Recording().gpu("free", 0, HOUR, util=0)
+    for card, project in enumerate(("cv-1", "cv-2", "nlp", None)):
+        recording.gpu(card, 0, HOUR, f"a/p{card}", util=0)
+        recording.pod(f"a/p{card}", 0, HOUR, labels=project and {"project": project})
+    books.ingest(recording).configure(
+        'team = [{ name = "t", match = { "label:project" = "cv-*" } }]\n'
+        'rate = [{ per_gpu_hour = 1 }, { per_gpu_hour = 3, match = { "label:project" = "nlp" } }]'
+    )
+    found = books.ledger.waste(period(0, HOUR), checks="held_idle").findings
+    costs = {one.workload: (one.team, one.cost) for one in found if one.workload}
+    assert costs == {"p0": ("t", 1), "p1": ("t", 1), "p2": ("a", 3), "p3": ("a", 1)}

@@ -6,46 +6,52 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from gpuledger.analysis.capacity.groups import GpuGroup, GpuGroups
 from gpuledger.analysis.capacity.holdings import PartialHoldings, hourly_means_of
 from gpuledger.analysis.capacity.scan import PlanningQueries
-from gpuledger.analysis.capacity.step_functions import TRACE_GPUS, GpuIntervals, TimeAxis, rounded, split
+from gpuledger.analysis.capacity.step_functions import TRACE_GPUS, GpuIntervals, TimeAxis, rounded
 from gpuledger.analysis.waits.queue import team_keys
+from gpuledger.analysis.waste.minute_runs import split_by
+from gpuledger.billing.pricing.alike_workloads import pick_alike
 from gpuledger.billing.pricing.key_lookup import KeyLookup
-from gpuledger.billing.rules.rules import Rules, model_matches
+from gpuledger.billing.rules.rules import Rules, classify_values, model_matches
 from gpuledger.core import times
 from gpuledger.ledger.query.frames import Frame
 from gpuledger.ledger.query.usage import BUCKET
-from gpuledger.model.readings import Ints, concatenate
+from gpuledger.model.readings import Ints
 from gpuledger.model.results.capacity import QuotaUse
 from gpuledger.model.settings.sections.capacity import Quota
 from gpuledger.model.usage import Status
 
 
 class Quotas:
-    def __init__(self, groups: GpuGroups) -> None:
+    def __init__(self, groups: GpuGroups, lookup: KeyLookup) -> None:
         self._groups, settings = groups, groups.settings
-        self._rules, keys = Rules(settings), team_keys(settings)
-        self._lookup = KeyLookup(groups.snapshot, settings, groups.hours.interval)
+        self._rules, self._keys = Rules(settings), team_keys(settings)
+        self._lookup = lookup
         self._days = [times.local_date(edge_ms, settings.zone) for edge_ms in groups.hours.edges_ms[:-1].tolist()]
-        self._teams = {quota.team for quota in settings.quota}
+        self._teams = sorted({quota.team for quota in settings.quota})
         self._held: dict[str, list[tuple[GpuGroup, GpuIntervals]]] = {}
-        by_rules = sorted(self._lookup.columns(keys) - {"cluster_id"}) if settings.quota else []
+        by_rules = sorted(self._lookup.columns(self._keys) - {"cluster_id"}) if settings.quota else []
         columns = ["namespace", "account", "table_team", *by_rules, *(["scheduler"] if "uid" in by_rules else [])]
         dates = (times.midnight_ms(day, settings.zone) for day in self._rules.dates)
-        self._changes_ms = sorted({*dates, *self._lookup.changes_ms(keys)}) if settings.quota else []
-        """The instants at which the same usage may go to another team."""
+        changes_ms = sorted({*dates, *self._lookup.changes_ms(self._keys)}) if settings.quota else []
+        edges_ms = groups.hours.edges_ms
+        self._starts_ms = edges_ms[np.flatnonzero(np.diff(np.searchsorted(changes_ms, edges_ms, "right"), prepend=-1))]
+        """The period's first hour, and each hour from which the same usage may go to another team."""
         self.columns = list(dict.fromkeys(columns)) if settings.quota else []
         """The usage columns that decide the team. There are none if no team has a quota."""
 
     def add(self, queries: PlanningQueries, partial: PartialHoldings) -> None:
         if not self.columns:
             return
-        table = queries.held_hours(self.columns)
-        for team, group, rows in self._by_team(table):
+        table, keys = queries.held_hours(self.columns), ("cluster_id", "gpu_model", "hour_ms", *self.columns)
+        teams = self._find_teams(Frame.concat([table.only(keys), partial.table.only(keys)]))
+        for team, group, rows in self._by_team(table, teams[: len(table)]):
             self._held.setdefault(team, []).append((group, hourly_means_of(self._groups.hours, table, rows)))
-        for team, group, rows in self._by_team(partial.table):
+        for team, group, rows in self._by_team(partial.table, teams[len(table) :]):
             self._held.setdefault(team, []).append((group, partial.corrections(rows)))
 
     def uses(self) -> list[QuotaUse]:
@@ -55,22 +61,38 @@ class Quotas:
         uses = filter(None, map(self._use, series.values()))
         return sorted(uses, key=lambda use: (-(use.use_ratio or 0), use.team))
 
-    def _by_team(self, table: Frame) -> Iterator[tuple[str, GpuGroup, Ints]]:
-        groups, keys = self._groups, ["cluster_id", "gpu_model", *self.columns]
-        hour = groups.hours.index(table["hour_ms"])
-        period = np.searchsorted(self._changes_ms, groups.hours.edges_ms[hour], "right")
-        found: dict[tuple[str, GpuGroup], list[Ints]] = {}
-        for values, rows in split(table.only(keys, period=period), [*keys, "period"]):
-            holder = dict(zip(keys, values, strict=False))
-            if (team := self._team_of(holder, int(hour[rows].min()))) in self._teams:
-                group = groups.get(groups.cluster_names[holder["cluster_id"]], holder["gpu_model"])
-                found.setdefault((team, group), []).append(rows)
-        return ((team, group, concatenate(parts)) for (team, group), parts in found.items())
+    def _by_team(self, table: Frame, team: Ints) -> Iterator[tuple[str, GpuGroup, Ints]]:
+        """Yields the rows of each team that has a quota, in each GPU group."""
+        for group, rows in self._groups.rows_of(table):
+            for own in split_by(rows[team[rows] >= 0], team):
+                yield self._teams[team[own[0]]], group, own
 
-    def _team_of(self, holder: dict[str, Any], hour: int) -> str:
-        cluster, at_ms = self._groups.cluster_names[holder["cluster_id"]], int(self._groups.hours.edges_ms[hour])
-        group = holder | {"status": Status.HELD, "cluster": cluster, BUCKET: at_ms}
-        return self._rules.team(self._days[hour], lambda key: self._lookup.getter(key)(group))[0]
+    def _find_teams(self, table: Frame) -> Ints:
+        """Returns the position of each row's team among those that have a quota, or -1."""
+        keys = ["cluster_id", "gpu_model", *self.columns, BUCKET]
+        bucket_ms = self._starts_ms[np.searchsorted(self._starts_ms, table["hour_ms"], "right") - 1]
+        holders, holder = table.only(keys[:-1], **{BUCKET: bucket_ms}).aggregate(keys, {})
+        cases, case = self._with_alike_workloads(holders).aggregate(keys, {})
+        numbers = {team: number for number, team in enumerate(self._teams)}
+        listed = (dict(zip(keys, values, strict=True)) for values in zip(*map(cases.to_list, keys), strict=True))
+        return np.array([numbers.get(self._team_of(one), -1) for one in listed], np.int64)[case][holder]
+
+    def _with_alike_workloads(self, holders: Frame) -> Frame:
+        """Gives one name to the workloads that no team rule tells apart, so that the rules are asked only once."""
+        keys = {key for key in self._keys if "workload" in self._lookup.columns([key])}
+        if not keys or keys & {"workload", "uid"} or not len(holders):
+            return holders
+        classes = {key: classify_values(self._groups.settings, key) for key in keys}
+        columns = {name: holders.text(name).to_arrow() for name in self.columns}
+        columns |= {name: holders[name] for name in ("cluster_id", BUCKET)}
+        columns["status"] = pa.repeat(Status.HELD.value, len(holders))
+        alike = pick_alike(self._lookup, classes, (), {}, pa.table(columns))
+        return holders.only(holders.names, **{name: holders.text(name)[alike] for name in ("workload", "uid")})
+
+    def _team_of(self, holder: dict[str, Any]) -> str:
+        group = holder | {"status": Status.HELD, "cluster": self._groups.cluster_names[holder["cluster_id"]]}
+        day = times.local_date(holder[BUCKET], self._groups.settings.zone)
+        return self._rules.team(day, lambda key: self._lookup.getter(key)(group))[0]
 
     def _use(self, series: Sequence[Quota]) -> QuotaUse | None:
         """Returns the use of one quota, given as its dated versions, or None if it covers none of the chosen GPUs or

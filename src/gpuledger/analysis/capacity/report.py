@@ -40,7 +40,7 @@ def build_capacity_report(
 ) -> CapacityReport:
     settings = pricing.settings
     groups = GpuGroups(snapshot, settings, Hours.of(period, settings.zone), where, pricing.now_ms)
-    supply, quotas = _read(groups, pricing.now_ms, progress)
+    supply, quotas = _read(groups, pricing, progress)
     biller = Biller(snapshot, pricing)
     balances = {group: compute_balance(group, groups.hours, biller) for group in groups.chosen()}
     by_row: dict[Key, list[GpuGroup]] = {}
@@ -79,12 +79,12 @@ def build_capacity_report(
     )
 
 
-def _read(groups: GpuGroups, now_ms: int, progress: Progress) -> tuple[Supply, Quotas]:
-    snapshot, period = groups.snapshot, groups.hours.interval
+def _read(groups: GpuGroups, pricing: Pricing, progress: Progress) -> tuple[Supply, Quotas]:
+    snapshot, period, now_ms = groups.snapshot, groups.hours.interval, pricing.now_ms
     # As in a report, the inventory speaks up to the present, and only for a period that has some data.
     has_data = PlanningQueries(snapshot, period).has_data or times.within([period], snapshot.catalog.ingested())
     until_ms = times.hour_end_ms(max(now_ms, (snapshot.catalog.all_data() or (0, 0))[1]), groups.hours.zone)
-    supply, quotas = Supply(groups, until_ms if has_data else 0), Quotas(groups)
+    supply, quotas = Supply(groups, until_ms if has_data else 0), Quotas(groups, pricing.key_lookup(snapshot, period))
     settings, idle_criteria, idle_rows = groups.settings, read_idle_criteria(groups), []
     for month in months_of(period, groups):
         progress("Reading the usage", (month[0] - period[0]) / (period[1] - period[0]))

@@ -23,8 +23,9 @@ from gpuledger.analysis.waste.minute_runs import (
     reduce_by_group,
     split_by,
 )
+from gpuledger.analysis.waste.payers import Payers
 from gpuledger.analysis.waste.scan import NEVER, Focus, JudgedUsage, MaskedRows, masked_time
-from gpuledger.analysis.waste.usage_groups import Payers, UsageGroups
+from gpuledger.analysis.waste.usage_groups import UsageGroups
 from gpuledger.analysis.waste.wrong_cards import beside_unowned_work, beside_work_on_shared_cards
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.node_labels import NodeLabels
@@ -97,9 +98,7 @@ class CheckContext:
         frozen, self.steady_clusters = find_freezes(snapshot, around, minutes_in(self.waste.frozen_for))
         self.idle_pods = list(find_idle_pods(snapshot, settings, around))
         """The pods of models that served nothing for some hours."""
-        kept: dict[str, set[int]] = {}
-        for one in self.idle_pods:
-            kept.setdefault(one.pod.id[2], set()).update(one.hours_ms)
+        kept = {one.pod.id[2] for one in self.idle_pods}
         usage = JudgedUsage(settings, payers.keys, payers.period_starts_ms, frozen, kept, focus)
         groups, rows, hours, self.taken_nodes = usage.read(snapshot, around)
         self.groups, self.rows = UsageGroups(groups, payers, snapshot.catalog.clusters()), MaskedRows(rows)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from gpuledger.analysis.usage.findings import hours_text, missing_signal
 from gpuledger.analysis.waste.context import CheckContext
-from gpuledger.analysis.waste.usage_groups import Payer
+from gpuledger.analysis.waste.payers import Payer
 from gpuledger.billing.rules import models
 from gpuledger.core.findings import Finding, some_of
 from gpuledger.model.readings import Ints

@@ -1,6 +1,7 @@
 """Reads from the usage files what the waste checks need. Names that end in `_minute` count minutes since 1970."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +12,11 @@ from gpuledger.billing.pricing.attributes import WorkloadId
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.rules.models import signals_of
 from gpuledger.core.times import MINUTE_MS, Interval
+from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.query import partials
 from gpuledger.ledger.query.frames import Frame, aggregate_all, scan
 from gpuledger.ledger.query.partials import Recipe, Tables
+from gpuledger.ledger.query.usage import UsageFiles
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.hardware import idle_watts_of
 from gpuledger.model.readings import Ints, Mask
@@ -90,7 +93,7 @@ class JudgedUsage:
     """Reads usage into usage groups (see `usage_groups`), and takes frozen readings as no readings.
 
     `period_starts_ms` are the starts of the pricing periods, and the end of the last. `keys` are further columns to
-    group by. `kept` gives the hours in which the workloads of some names keep their rows even while they are at work.
+    group by. The workloads that are named in `kept` keep their rows even while they are at work.
     """
 
     def __init__(
@@ -99,12 +102,12 @@ class JudgedUsage:
         keys: Iterable[str],
         period_starts_ms: Sequence[int] = (),
         frozen: FrozenMinutes | None = None,
-        kept: Mapping[str, Collection[int]] | None = None,
+        kept: Collection[str] = (),
         focus: Focus | None = None,
     ) -> None:
         self._waste, self._has_cloud = settings.waste, bool(settings.cloud_node)
         self._period_starts_ms, self._focus = period_starts_ms, focus
-        self._frozen, self._kept = frozen or FrozenMinutes(), kept or {}
+        self._frozen, self._kept = frozen or FrozenMinutes(), kept
         self._keys = list(dict.fromkeys((*ASSIGNMENT_COLUMNS, "user", *keys)))
         self._signals = sorted({"activity", "occupancy", *signals_of(settings.billing)})
         sums = ["time_us", "measured_us", "doubted_us", "frozen_us", "working_us", "active_us", "sound_memory_us"]
@@ -123,13 +126,13 @@ class JudgedUsage:
         return Recipe("waste", (*self._keys, *_READ, *signals), self._judge_batch, repr((*terms, self._signals)))
 
     def read(self, snapshot: Snapshot, during: Interval) -> Judged:
-        recipe, special_hours = self.recipe, set(self._frozen.hours_ms).union(*self._kept.values())
+        recipe = self.recipe
         if self._focus:
             batches = scan(snapshot, during, recipe.columns, recipe.make)
         else:
-            batches = partials.read(snapshot, during, recipe, self._period_starts_ms, special_hours)
+            batches = partials.read(snapshot, during, recipe, self._period_starts_ms, self._frozen.hours_ms)
         joined, waiting, waiting_groups = list[Judged](), list[Judged](), 0
-        for batch in batches:
+        for batch in chain(batches, [self._read_kept(snapshot, during)] if self._kept else []):
             # Most groups go on from one batch into the next, so that joining early saves memory.
             if waiting_groups > _GROUPS_AT_ONCE:
                 joined, waiting, waiting_groups = [*joined, self._join(waiting)], [], 0
@@ -137,6 +140,17 @@ class JudgedUsage:
             waiting_groups += len(part.groups)
             part.groups["pricing_period"] = self._pricing_period_of(part.groups["hour_minute"])
         return self._join([*joined, *waiting])
+
+    def _read_kept(self, snapshot: Snapshot, during: Interval) -> Tables:
+        """Returns one more batch, whose masked rows are those in which the `kept` workloads were simply at work."""
+        files = UsageFiles(snapshot, snapshot.catalog.files(FileKind.USAGE, during), during, {"workload": self._kept})
+        columns = ", ".join(dict.fromkeys(("hour_ms", *self.recipe.columns)))
+        batch = self._judge_batch(Frame.of(files.table(f"SELECT {columns} FROM usage")), at_work=True)
+        # The other batches have counted this time.
+        for table, reducers in (batch["groups"], self._reducers), (batch["cluster_hours"], _CLUSTER_HOURS):
+            for name in (name for name, reduce in reducers.items() if reduce is np.add):
+                table[name] = np.zeros_like(table[name])
+        return batch
 
     def _pricing_period_of(self, hour_minute: Ints) -> np.ndarray:
         return pricing_period_of(self._period_starts_ms, hour_minute * np.int64(MINUTE_MS))
@@ -152,7 +166,7 @@ class JudgedUsage:
         masked_rows = Frame.concat([part.masked_rows for part in parts])
         return Judged(groups, masked_rows, hours, Frame.concat([part.taken_nodes for part in parts]))
 
-    def _judge_batch(self, rows: Frame) -> Tables:
+    def _judge_batch(self, rows: Frame, *, at_work: bool = False) -> Tables:
         """Returns the tables of `Judged`. A group has one of its hours in place of its pricing period."""
         if self._focus:
             rows = rows.take(rows.text("node").is_in(*self._focus.nodes))
@@ -165,7 +179,8 @@ class JudgedUsage:
         reducers = self._reducers | {"hour_minute": np.minimum}
         groups, number = self._group_columns(rows).aggregate(["pricing_period", *self._keys], reducers)
         rows["group"], groups = number.astype(np.int32), groups.only((*self._keys, *reducers))
-        return Judged(groups, self._rows_to_judge(rows), _cluster_hours(rows), self._taken_nodes(rows))._asdict()
+        masked_rows = self._rows_to_judge(rows, at_work=at_work)
+        return Judged(groups, masked_rows, _cluster_hours(rows), self._taken_nodes(rows))._asdict()
 
     def _taken_nodes(self, rows: Frame) -> Frame:
         columns = ("hour_minute", "group", "minutes")
@@ -221,7 +236,8 @@ class JudgedUsage:
             columns[f"{signal}_us"] = rows[f"{signal}_us"] * moves
         return rows.only((*self._keys, "time_us", "shared_us"), **columns)
 
-    def _rows_to_judge(self, rows: Frame) -> Frame:
+    def _rows_to_judge(self, rows: Frame, *, at_work: bool) -> Frame:
+        """Returns the masks of the rows that have something to judge, or with `at_work` those of the other rows."""
         idle, measured_us = rows["idle_minutes"], rows["activity_measured_us"]
         if not rows["on_card"].all():
             # A job table gives one figure for the whole job.
@@ -230,10 +246,8 @@ class JudgedUsage:
         masks = {"idle": idle, "hot": rows["hot_minutes"], "contended": rows["contended_minutes"]}
         rows["spinning"] = self._is_spinning(rows)
         has_minutes = rows["spinning"] | ((idle | masks["hot"] | masks["contended"] | rows["frozen"]) != 0)
-        if self._kept:
-            has_minutes |= rows.text("workload").is_in(*self._kept)
         unheld = rows.text("status").is_in(Status.FREE, Status.UNKNOWN)
-        chosen = np.flatnonzero((rows["minutes"] != 0) & (unheld | rows["pooled"] | has_minutes))
+        chosen = np.flatnonzero((rows["minutes"] != 0) & ((unheld | rows["pooled"] | has_minutes) != at_work))
         names = ("group", "hour_minute", "time_us", "active_us", "minutes", "frozen", "working", "pooled", "spinning")
         masked = rows.take(chosen, names)
         masked["shared"] = is_notable(rows["shared_us"][chosen], masked)

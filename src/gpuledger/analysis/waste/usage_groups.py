@@ -1,97 +1,24 @@
-"""Groups usage for the waste checks, and says who pays for each group.
+"""Groups usage for the waste checks.
 
 An *assignment* is one holder, or one status such as free, on one device. A *pricing period* is a time in which teams
 and prices do not change. A *usage group* is the usage of one assignment in one pricing period.
 """
 
-from collections.abc import Iterable, Mapping
-from fractions import Fraction
+from collections.abc import Collection, Mapping
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
 from gpuledger.analysis.waste.minute_runs import reduce_by_group, sum_by_group
-from gpuledger.analysis.waste.scan import ASSIGNMENT_COLUMNS, NEVER, OUTSIDE, Focus, is_notable, pricing_period_of
+from gpuledger.analysis.waste.payers import Payer, Payers
+from gpuledger.analysis.waste.scan import ASSIGNMENT_COLUMNS, NEVER, OUTSIDE, is_notable
 from gpuledger.billing.pricing.attributes import WorkloadId
-from gpuledger.billing.pricing.keys import Filter
-from gpuledger.billing.pricing.priced_usage import PricedUsage
-from gpuledger.billing.pricing.pricer import Biller
-from gpuledger.billing.rules.supplies import reads_node
-from gpuledger.core.times import MINUTE_MS, Interval, overlap_ms
+from gpuledger.core.times import MINUTE_MS
 from gpuledger.ledger.query.frames import Frame, examples_of
-from gpuledger.ledger.reassignments import reassignments_in_force
 from gpuledger.model.readings import Floats, Ints, Mask
-from gpuledger.model.settings.schema import Billing
-from gpuledger.model.usage import KEY_COLUMNS, Status
+from gpuledger.model.usage import Status
 
 MINUTE_US = MINUTE_MS * 1000
-
-
-class Payer(NamedTuple):
-    """The team, price and billing terms of the usage groups that are billed alike."""
-
-    team: str | None
-    price: Fraction | None
-    terms: Billing
-    wanted: bool
-    """Whether the report's filter keeps this usage."""
-
-
-class Payers:
-    """Finds payers in the bill's own priced usage, so that waste has the same teams and prices as the bill."""
-
-    def __init__(self, biller: Biller, during: Interval, where: Filter, focus: Focus | None) -> None:
-        self._biller, self._during, self._where, self._focus = biller, during, where, focus
-        self._usage = list(self._read_usage())
-        self.period_starts_ms = [*sorted({max(usage.bucket_ms, during[0]) for usage in self._usage}), during[1]]
-        """The start of each pricing period, and the end of the last."""
-        self.keys = [key for key in ("cluster_id", *KEY_COLUMNS) if self._usage and self._usage[0].has_column(key)]
-        """The usage columns that the priced usage is grouped by."""
-
-    def assign_to(self, groups: Frame) -> tuple[list[Payer], Ints]:
-        """Returns the payers, and each group's index among them. The first payer stands for time outside the period."""
-        keys, numbers = ["pricing_period", *self.keys], {Payer(None, None, Billing(), False): 0}
-        pricing_periods = pricing_period_of(
-            self.period_starts_ms, np.array([usage.bucket_ms for usage in self._usage], np.int64)
-        ).tolist()
-        by_key = {
-            (pricing_period, *(usage.column(key) for key in self.keys)): numbers.setdefault(
-                self._payer_of(usage), len(numbers)
-            )
-            for pricing_period, usage in zip(pricing_periods, self._usage, strict=True)
-        }
-        combination, count = groups.number_groups(keys)
-        own_keys = zip(*map(groups.take(examples_of(combination, count), keys).to_list, keys), strict=True)
-        # With a focus, the other usage on its nodes has no payer.
-        own = [0 if key[0] == OUTSIDE or (self._focus and key not in by_key) else by_key[key] for key in own_keys]
-        return list(numbers), np.array(own, np.int64)[combination]
-
-    def _read_usage(self) -> Iterable[PricedUsage]:
-        settings, keys = self._biller.pricing.settings, self._where.keys
-        snapshot, pricing = self._biller.snapshot, self._biller.pricing
-        columns = pricing.key_lookup(snapshot, self._during).columns({*keys, *pricing.payers(snapshot).keys})
-        is_reassigned = any(overlap_ms(one.during_ms, self._during) for one in reassignments_in_force(snapshot))
-        # Workloads that are billed alike are otherwise summed as one, and a payer is found by its exact columns.
-        if is_reassigned or "workload" in columns:
-            keys = [*keys, "workload"]
-        # Nodes that are priced alike are otherwise summed as one.
-        if pricing.supplies.node_keys or any(map(reads_node, keys)):
-            keys = [*keys, "node"]
-        if self._focus:
-            return self._biller.lines(self._during, [*keys, "workload", "uid"], (), self._focus.workloads)
-        # Pools are divided over the whole fleet's month, which `charges` then reads only once.
-        if settings.pool and not (settings.inventory or settings.reservation):
-            return self._biller.charges(self._during, keys).fleet
-        return self._biller.lines(self._during, keys)
-
-    def _payer_of(self, usage: PricedUsage) -> Payer:
-        price = usage.price
-        held = usage.status == Status.HELD
-        if not held:
-            price = self._biller.hardware_price(usage.bucket_ms, usage.cluster, usage.gpu_model, usage.supply)
-        wanted = self._where.admits(usage.values) and (held or not self._where.picks_holders)
-        return Payer(usage.team, price, usage.terms, wanted and (not self._focus or self._focus.is_own(usage)))
 
 
 def _numbers(groups: Frame, *keys: str) -> np.ndarray:
@@ -172,6 +99,9 @@ class UsageGroups:
     def of_holder(self, values: np.ndarray) -> Ints:
         """Returns, for each group, the sum of the values over all groups of its workload."""
         return sum_by_group(values, self.holder)
+
+    def is_named(self, workloads: Collection[str]) -> Mask:
+        return self._groups.text("workload").is_in(*workloads)
 
     def text(self, column: str, group: int) -> str | None:
         values, codes = self._texts(column)

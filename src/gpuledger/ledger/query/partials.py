@@ -19,7 +19,8 @@ from gpuledger.ledger.store import Snapshot
 
 # Raise this when any recipe comes to give other tables.
 # Queries pass over partial results of another version, and `compact` makes them again.
-VERSION = 1
+VERSION = 2
+_ZSTD_LEVEL = 3
 _SOURCES = b"gpuledger.columns"
 _SCHEMA = pa.schema({"recipe": pa.string(), "batch": pa.int32(), "name": pa.string(), "content": pa.binary()})
 
@@ -158,7 +159,7 @@ def _to_stream(frame: Frame) -> bytes:
     sources = {name: next(first for first in columns if columns[first].equals(own)) for name, own in columns.items()}
     table = table.select(list(dict.fromkeys(sources.values())))
     table = table.replace_schema_metadata({_SOURCES: msgspec.json.encode(sources)})
-    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", _ZSTD_LEVEL), use_threads=False)
     with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
         writer.write_batch(table)
     return bytes(sink.getvalue())

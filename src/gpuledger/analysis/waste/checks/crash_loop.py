@@ -135,10 +135,13 @@ def _restarts_of(context: CheckContext, pods: list[int]) -> Iterator[list[_Run]]
     groups = context.groups
     for own in split_by(np.array(pods, np.int64), groups["cluster_id"]):
         subjects = {group: Subject(Kind.POD, groups.workload(group)) for group in own.tolist()}
-        facts = context.biller.snapshot.index(int(groups["cluster_id"][own[0]])).facts_about({*subjects.values()})
+        index = context.biller.snapshot.index(int(groups["cluster_id"][own[0]]))
+        facts = index.facts_mentioning({*subjects.values()}, ["restarts"])
         for group, subject in subjects.items():
+            if subject not in facts:
+                continue
             first_seen: dict[tuple[str, str], int] = {}
-            for span in sorted(facts.get(subject, ()), key=lambda span: span.first_ms):
+            for span in sorted(facts[subject], key=lambda span: span.first_ms):
                 if span.fact == "restarts":
                     first_seen.setdefault((span.get("container"), span.get("count")), span.first_ms // MINUTE_MS)
             first, stop = int(groups.holder_first_minute[group]), int(groups.holder_stop_minute[group])

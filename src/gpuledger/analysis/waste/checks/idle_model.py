@@ -16,8 +16,8 @@ def check(context: CheckContext) -> Iterator[Detection]:
     if not context.idle_pods:
         return
     groups, rows = context.groups, context.rows
-    examples = np.unique(groups.holder, return_index=True)[1].tolist()
-    holders = {groups.workload_id(group): int(groups.holder[group]) for group in examples}
+    named = np.flatnonzero(groups.is_named({one.pod.id[2] for one in context.idle_pods})).tolist()
+    holders = {groups.workload_id(group): int(groups.holder[group]) for group in named}
     idle = [(holders[one.pod.id], one) for one in context.idle_pods if one.pod.id in holders]
     models = {holder: one.pod.models for holder, one in idle}
     hours = [holder * MINUTES_PER_KEY + hour_ms // MINUTE_MS for holder, one in idle for hour_ms in one.hours_ms]
