@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from gpuledger.cli.findings import print_findings
@@ -50,7 +49,7 @@ def show(view: View, output: Format, all_findings: bool = True) -> None:
             sys.stdout.reconfigure(encoding="utf-8", errors="replace")
         writer = csv.writer(sys.stdout, lineterminator="\n")
         writer.writerow(map(_csv_cell, view.columns))
-        columns = (list(map(itemgetter(column), view.rows)) for column in view.columns)
+        columns = zip(*([row[column] for column in view.columns] for row in view.rows), strict=True)
         writer.writerows(zip(*map(_csv_column, columns), strict=True))
         print_findings(console(stderr=True), view.findings, all_findings)
     else:

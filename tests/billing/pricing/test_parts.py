@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuledger.ledger.query import usage
 from tests.scenario import DAY, HOUR, Books, Recording, period
 
 SETTINGS = """
@@ -67,3 +68,12 @@ def test_rows_are_in_the_order_of_their_keys_with_absent_values_last(labelled):
     rows = labelled.report(by="label:project,workload", sort="coverage").rows
     keys = [(row["label:project"], row["workload"]) for row in rows]
     assert keys == [("apollo", "a"), ("apollo", "b"), ("apollo", "d"), ("gemini", "d"), (None, "c")]
+
+
+@pytest.mark.parametrize("model", ["held", "blend"])
+@pytest.mark.parametrize("rows_a_piece", [1, 7])
+def test_hours_that_are_read_in_pieces_give_the_same_report(labelled, monkeypatch, model, rows_a_piece):
+    during = period(DAY - 3 * HOUR, DAY + 3 * HOUR)
+    whole = labelled.report(during, by="hour,team", model=model)
+    monkeypatch.setattr(usage, "_ROWS_A_PIECE", rows_a_piece)
+    assert labelled.report(during, by="hour,team", model=model) == whole

@@ -83,7 +83,7 @@ class DeclaredCapacity:
         """
 
         def node_hours(cluster: str) -> NodeHours:
-            rows = files.node_hours(self._ids.get(cluster, 0), during)
+            rows = files.node_hours(self._ids.get(cluster, 0), during, self.nodes_in(cluster))
             return [row for row in rows if row["node"] or not on_nodes_only]
 
         hours_ms = times.hour_starts(*during, self._settings.zone)
@@ -103,6 +103,10 @@ class DeclaredCapacity:
                             BUCKET: at_ms,
                             "time_us": time_us,
                         }
+
+    def nodes_in(self, cluster: str) -> set[str]:
+        """Returns a cluster's declared nodes, by the names that the ledger's rows have for them."""
+        return {one.node for one in self._by_cluster.get(cluster, ())}
 
     def entries(self) -> list[tuple[str, InventoryEntry]]:
         """Returns each inventory entry with the cluster that it belongs to."""

@@ -19,6 +19,8 @@ from gpuledger.ledger.query.rollup_cache import ROLLUP_CACHE
 from gpuledger.ledger.storage import parquet
 from gpuledger.ledger.store import Snapshot
 
+_FEW = 8
+
 
 class Scan:
     """One query's connection, and the SQL that reads a snapshot's files on it."""
@@ -104,8 +106,13 @@ def one_of(column: str, values: Collection[str]) -> str:
 
     The values are constants, so DuckDB can pass over rows as it reads them.
     """
-    listed = f"{column} IN ({', '.join(map(literal, values))})" if values else "false"
-    return f"({listed} OR {column} IS NULL)" if "" in values else listed
+    if not values:
+        return "false"
+    listed = f"IN ({', '.join(map(literal, values))})"
+    if "" not in values:
+        return f"{column} {listed}"
+    # Beside an OR, DuckDB compares each row with one value after another.
+    return f"({column} {listed} OR {column} IS NULL)" if len(values) <= _FEW else f"coalesce({column}, '') {listed}"
 
 
 def hours_in(interval: Interval) -> str:

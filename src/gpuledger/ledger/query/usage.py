@@ -1,14 +1,15 @@
 """Queries over the usage files, through in-memory DuckDB. Every sum is of integers, so no order changes it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
 
-from gpuledger.core.times import Interval
+from gpuledger.core.times import Interval, overlap_ms
 from gpuledger.ledger.catalog.files import FileEntry
 from gpuledger.ledger.query import rollups
 from gpuledger.ledger.query.planner import BUCKET, QueryPlanner, RowFilter, UsageQuery
@@ -18,6 +19,7 @@ from gpuledger.ledger.store import Snapshot
 from gpuledger.model.usage import KEY_COLUMNS, Weighting
 
 __all__ = ["BUCKET", "UsageFiles", "UsageQuery"]
+_ROWS_A_PIECE = 1_000_000
 
 
 class UsageFiles:
@@ -39,8 +41,25 @@ class UsageFiles:
         """
         assert {*query.by} <= {"cluster_id", *KEY_COLUMNS, BUCKET, "has_billing"}
         assert {*query.part_by} <= {"cluster_id", *KEY_COLUMNS, "hour_ms"}
-        with self._planner(query, self._row_filter) as planner:
-            return planner.groups()
+        groups: list[dict[str, Any]] = []
+        for during in self._cut_into_pieces(query):
+            with self._planner(replace(query, during=during), self._row_filter) as planner:
+                groups += planner.groups()
+        return groups
+
+    def _cut_into_pieces(self, query: UsageQuery) -> Iterable[Interval]:
+        """Cuts the time of a query with a part for each hour, since DuckDB needs a kilobyte for each part it sums.
+
+        A group then comes once for each piece.
+        """
+        (start_ms, end_ms), starts = query.during, query.part_starts
+        is_by_hour = bool(starts) and all(hour_ms == part_ms for hour_ms, part_ms in starts.items())
+        if not is_by_hour or self._row_filter or query.workloads is not None:
+            return [query.during]
+        rows = sum(one.entries for one in self._entries if overlap_ms(one.interval, query.during))
+        hours_ms = sorted(hour_ms for hour_ms in starts if start_ms < hour_ms < end_ms)
+        hours_a_piece = max(1, (len(hours_ms) + 1) * _ROWS_A_PIECE // max(rows, 1))
+        return pairwise([start_ms, *hours_ms[hours_a_piece - 1 :: hours_a_piece], end_ms])
 
     def means(self, weighting: Weighting) -> dict[str | None, float | None]:
         """Returns, for each GPU model that was held, the mean of the signal over its measured held time."""
@@ -101,21 +120,23 @@ class UsageFiles:
         with self._planner(replace(query, by=[*query.by, BUCKET]), self._row_filter) as planner:
             return {row[BUCKET] for row in planner.select(f"DISTINCT {BUCKET} FROM summed WHERE {test}")}
 
-    def node_hours(self, cluster_id: int, during: Interval) -> list[dict[str, Any]]:
-        """Returns a row for each node and GPU model, in which the hours and each sum are lists of the same length."""
-        return self.rows(
-            f"""
-            SELECT node, gpu_model, list(hour_ms) AS hour_ms, list(time_us) AS time_us,
-                   list(on_cards_us) AS on_cards_us, list(unknown_us) AS unknown_us, list(free_us) AS free_us
+    def node_hours(self, cluster_id: int, during: Interval, nodes: Collection[str]) -> list[dict[str, Any]]:
+        """Returns a row for each of the nodes and GPU models, in which the hours and each sum are arrays.
+
+        Usage that names no node is always included.
+        """
+        statement = f"""
+            SELECT node, gpu_model, list(struct_pack(hour_ms, time_us, on_cards_us, unknown_us, free_us)) AS hours
             FROM (SELECT node, gpu_model, hour_ms, sum(time_us)::BIGINT AS time_us,
                          sum(if(gpu IS NULL, 0, time_us))::BIGINT AS on_cards_us,
                          sum(if(status = 'unknown', time_us, 0))::BIGINT AS unknown_us,
                          sum(if(status = 'free', time_us, 0))::BIGINT AS free_us
-                  FROM usage WHERE cluster_id = {cluster_id:d} AND hour_ms >= {during[0]:d} AND hour_ms < {during[1]:d}
+                  FROM usage WHERE cluster_id = {cluster_id:d} AND {hours_in(during)} AND {one_of("node", ["", *nodes])}
                   GROUP BY ALL)
             GROUP BY ALL
-            """
-        )
+        """
+        with self._hourly({}) as scan:
+            return [row | row.pop("hours") for row in scan.rows_with_arrays(statement, "hours")]
 
     def job_mapping(self) -> list[dict[str, Any]]:
         """Returns, for each node, the time that Slurm's runs held on cards, and the time in which labels disagreed."""

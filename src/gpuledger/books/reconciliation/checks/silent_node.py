@@ -65,7 +65,9 @@ def _check_declared_nodes(scope: Scope) -> Iterator[Doubt]:
     cluster_ids = {cluster: cluster_id for cluster_id, cluster in scope.clusters.items()}
 
     def read_node_hours(cluster: str) -> NodeHours:
-        return scope.usage().node_hours(cluster_ids[cluster], scope.during) if cluster in exposed else []
+        if cluster not in exposed:
+            return []
+        return scope.usage().node_hours(cluster_ids[cluster], scope.during, capacity.nodes_in(cluster))
 
     capacity, edges_ms = DeclaredCapacity(scope.snapshot, scope.settings), np.array([*hours_ms, scope.during[1]])
     for node in capacity.by_node(read_node_hours, edges_ms) if exposed else ():
