@@ -37,6 +37,7 @@ _TARGET_LABEL = re.compile(
 _OF_SERVERS = (
     *(*_MODEL_LABELS, "engine", "finished_reason", "method", "ReplicaId", "WorkerId"),
     *("version", "request_type", "status", "error_type", "exported_endpoint", "priority"),
+    *("response_metric_type", "api_surface"),
 )
 # LiteLLM writes the first for a label that it lacks. The llm-d router writes the others.
 _NO_VALUE, _NO_CALLER = "None", ("default-flow", "other")

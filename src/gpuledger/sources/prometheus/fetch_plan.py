@@ -136,12 +136,15 @@ class LiveSource:
         self._requests = Selector(KUBE_REQUESTS, (f"resource=~{gpu_like}",), _POD_LABELS)
 
     def windows(
-        self, start_ms: int, end_ms: int, try_remote_read: Callable[[Interval], bool] = lambda day: False
+        self,
+        start_ms: int,
+        end_ms: int,
+        try_remote_read: Callable[[Interval, tuple[str, ...]], bool] = lambda day, targets: False,
     ) -> Iterator[Window]:
         """Yields a period's windows.
 
         Each begins just after an hour, so that its edge does not change the hour before. `try_remote_read` is called
-        for each day that has data, and tells whether remote read is in use.
+        for each day that has data, with some targets if there are many. It tells whether remote read is in use.
         """
         shift_ms = self._normaliser.telemetry.max_gap_ms
         for day in cut_at_multiples(start_ms, end_ms, DAY_MS):
@@ -150,7 +153,8 @@ class LiveSource:
             counters = self._counters.names and self._server.most_series(self._counters, *day)
             in_all = None if counted is None else counted + (counters or 0)
             series = _SERIES_A_TARGET * len(targets) if counted is None else counted
-            most = _SERIES_HOURS_A_WINDOW * (_WINDOW_FACTOR_OF_REMOTE_READ if series and try_remote_read(day) else 1)
+            reads_remotely = series and try_remote_read(day, _sample_of(targets))
+            most = _SERIES_HOURS_A_WINDOW * (_WINDOW_FACTOR_OF_REMOTE_READ if reads_remotely else 1)
             fitting = (h for h in _WINDOW_HOURS if in_all is not None and in_all * h <= most)
             for _, hour_ms in cut_at_multiples(*day, next(fitting, 1) * HOUR_MS):
                 if start_ms < (stop_ms := min(hour_ms + shift_ms, end_ms)):
@@ -164,10 +168,8 @@ class LiveSource:
 
     def _most_series(self, targets: list[str], day: Interval) -> int | None:
         """Estimates the live GPU series. A large fleet is judged by some targets, as counting all would be slow."""
-        if len(targets) <= 2 * _TARGETS_COUNTED:
+        if not (some := _sample_of(targets)):
             return self._server.most_series(self._gpu, *day)
-        # Not every nth, which could be the same kind of node in every rack.
-        some = tuple(sorted(targets, key=short_hash)[:_TARGETS_COUNTED])
         counted = self._server.most_series(replace(self._gpu, listed_label="instance", listed_values=some), *day)
         return counted * len(targets) // len(some) if counted else self._server.most_series(self._gpu, *day)
 
@@ -384,6 +386,12 @@ def find_label_names(server: Prometheus, period: Interval) -> dict[str, str]:
     selector = Selector(("kube_pod_info", *KUBE_REQUESTS, KUBE_PHASE, KUBE_NODE_CONDITION, *KUBE_OWNERS), any_case=True)
     names = set(server.label_names(selector, *period))
     return {name.lower(): name for name in sorted(names) if name.lower() not in names}
+
+
+def _sample_of(targets: list[str]) -> tuple[str, ...]:
+    """Returns some of many targets, or none if they are few enough to be looked at whole."""
+    # Not every nth, which could be the same kind of node in every rack.
+    return tuple(sorted(targets, key=short_hash)[:_TARGETS_COUNTED]) if len(targets) > 2 * _TARGETS_COUNTED else ()
 
 
 def _short_lists(values: list[str]) -> Iterator[tuple[str, ...]]:

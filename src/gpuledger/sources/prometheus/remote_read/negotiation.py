@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 
 import msgspec
 import yaml
@@ -32,13 +33,15 @@ class Negotiation:
         self._is_decided = self._external_labels is None
         self._was_turned_on = False
 
-    def prepare(self, interval: Interval) -> bool:
+    def prepare(self, interval: Interval, targets: tuple[str, ...] = ()) -> bool:
         """Tries to turn remote read on before an interval is read, and tells whether it is on.
 
-        That takes a series with data, so the choice is left open until an interval has one.
+        That takes a series with data, so the choice is left open until an interval has one. The search is held to
+        the `targets` if any are given, since it takes seconds among all series of a large fleet.
         """
         start_ms, end_ms = interval
-        query = f"topk(1, {self._server.scoped(self._end_marks)})"
+        end_marks = replace(self._end_marks, listed_label="instance", listed_values=targets)
+        query = f"topk(1, {self._server.scoped(end_marks)})"
         try:
             for instant_ms in (end_ms, start_ms, (start_ms + end_ms) // 2):
                 if not self._is_decided and (found := self._server.instant(query, instant_ms).labels):
