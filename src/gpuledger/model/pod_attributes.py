@@ -1,6 +1,6 @@
 """What well-known labels and annotations say about a pod: its owner, its queue and its user."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 
@@ -70,14 +70,14 @@ def usual_kind(kind: str) -> str:
 
 
 def list_owners(
-    direct: str | None, label_of: Callable[[str], str | None], referenced: Callable[[str], list[str]]
+    direct: str | None, label_of: Callable[[str], str | None], referenced: Callable[[str], Sequence[str]]
 ) -> list[str]:
     """Returns a pod's owners from the nearest to the topmost, which is what the user submitted.
 
     `direct` is the pod's owner reference, and `label_of` gives one of its labels. `referenced` gives an owner and those
     that its own references lead to.
     """
-    owners = referenced(direct) if direct else []
+    owners = list(referenced(direct)) if direct else []
     for row in OWNER_LABELS:
         name, kind = label_of(row.label), row.kind or (row.kind_label and label_of(row.kind_label))
         fits = not owners or owners[-1].partition("/")[0] in row.made_of

@@ -64,3 +64,26 @@ def test_each_hour_goes_by_the_label_that_its_workload_had_then(tmp_path, seed):
     for where in ([], ["workload!=nothing"]):
         rows = books.report(by="team,label:project", where=where).rows
         assert {(row["team"], row["label:project"]): row["held_gpu_hours"] for row in rows} == expected
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_hour_goes_by_the_owner_that_its_pod_had_then(tmp_path, seed):
+    """A pod's owner is its Job, the CronJob of that Job, or the JobSet that a label names for some of the time."""
+    rng, pods, expected = random.Random(seed), Recording(), Counter()
+    for number in range(16):
+        job, has_cron_job = rng.choice([None, f"j{number}", f"j{number}"]), rng.random() < 0.4
+        if job and has_cron_job:
+            owned = {"namespace": "a", "job_name": job, "owner_kind": "CronJob", "owner_name": "nightly"}
+            pods.series("kube_job_owner", owned | {"owner_is_controller": "true"}, 1, 0, 2 * HOUR)
+        for start in (0, HOUR):
+            is_in_set = bool(job) and not has_cron_job and rng.random() < 0.5
+            labels = {"app": f"app-{number}"} | ({"jobset_sigs_k8s_io_jobset_name": "set"} if is_in_set else {})
+            made_by = {"created_by_kind": "Job", "created_by_name": job} if job else {}
+            pods.pod(f"a/p{number}", 0, 2 * HOUR, seen=[(start, start + HOUR)], labels=labels, **made_by)
+            owner = job and ("CronJob/nightly" if has_cron_job else "JobSet/set" if is_in_set else f"Job/{job}")
+            expected[owner] += 1
+    books = Books(tmp_path, '[[team]]\nname = "batch"\nmatch = { owner = ["CronJob/*", "Job/j1*"] }').ingest(pods)
+    in_batch = sum(hours for owner, hours in expected.items() if owner and owner.startswith(("CronJob/", "Job/j1")))
+
+    assert books.held() == {"batch": in_batch, "a": 32 - in_batch}
+    assert books.held("owner") == books.held("owner", where="workload!=nothing") == expected

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuledger.ledger.catalog.index import Index
+from gpuledger.billing.pricing.own_labels import LabelValues
 from tests.books.reconciliation.helpers import at_stake
 from tests.scenario import HOUR, Recording
 
@@ -74,5 +74,5 @@ def test_two_spellings_of_one_pods_label_are_one_value(books):
 
 
 def test_no_labels_are_read_without_such_a_rule(books, monkeypatch):
-    monkeypatch.delattr(Index, "distinct_labels_during")
+    monkeypatch.delattr(LabelValues, "distinct")
     assert at_stake(books.configure(FROM_LABEL + ANY_RATE).ingest(labelled("cc-1"))) == {}

@@ -12,6 +12,7 @@ from gpuledger.analysis.usage.findings import holder_findings, require_signal
 from gpuledger.analysis.usage.reassignment_notes import reassignment_findings
 from gpuledger.billing.pricing import costs, measures
 from gpuledger.billing.pricing.attributes import Attributes, WorkloadId
+from gpuledger.billing.pricing.owners import owners_in
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core import times
@@ -157,9 +158,11 @@ def _find_by_owner(snapshot: Snapshot, cluster_id: int, name: str, qualifiers: s
     """Returns the pods that have an owner of this name, at any level."""
     index, attributes = snapshot.index(cluster_id), Attributes(snapshot, (BEGINNING_MS, FOREVER_MS), 0)
     rows = dict.fromkeys(index.workloads_labelled(name))
+    referenced, ending = owners_in(index).referenced, f"/{name}"
     for namespace, owner in index.owners():
-        if any(one.partition("/")[2] == name for one in attributes.referenced_owners(cluster_id, namespace, owner)):
-            rows |= dict.fromkeys(index.workloads_owned_by(namespace, owner))
+        for one in referenced(namespace, owner):
+            if one.endswith(ending) and one.partition("/")[2] == name:
+                rows |= dict.fromkeys(index.workloads_owned_by(namespace, owner))
     # A Notebook and its StatefulSet have one name, and are one workload even for pods that do not show the Notebook.
     above: dict[tuple[str, str], str] = {}
     matches = []

@@ -12,12 +12,12 @@ from itertools import pairwise
 
 from gpuledger.analysis.waits.queue_records import QueueRecords
 from gpuledger.billing.pricing.attributes import Attributes
+from gpuledger.billing.pricing.owners import owners_in
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, SECOND_MS, Interval
 from gpuledger.ledger.catalog.index import Index
-from gpuledger.ledger.catalog.packed_facts import unpack
 from gpuledger.metering.pods.object_labels import labels_and_annotations
 from gpuledger.metering.queues.admissions import AT_ONCE_MS, Admission, PodSet, Stay
-from gpuledger.model.evidence import UNSIZED, Kind
+from gpuledger.model.evidence import UNSIZED
 from gpuledger.model.hardware import label_key
 from gpuledger.model.reservation_pods import is_reservation_name
 from gpuledger.model.usage import WorkloadRow
@@ -139,8 +139,7 @@ class PodWaits:
 
         A Job has a new start each time that it is resumed, and a name has a new creation each time that it is reused.
         """
-        packed = self._index.packed_by_name(Kind.OWNER).get(f"{namespace}/{owner}")
-        if not (spans := [span for span in unpack(packed) if span.fact != "owner"] if packed else []):
+        if not (spans := [span for span in owners_in(self._index).spans_of(namespace, owner) if span.fact != "owner"]):
             return
         creations_ms, starts_ms = (
             sorted({int(span.get("at_ms")) for span in spans if span.fact == fact}) for fact in ("created", "started")

@@ -75,7 +75,7 @@ def _find_in_bulk(attributes: Attributes, key: str, cluster_id: int, workloads: 
     if key in RUN_KEYS:
         values = list(map(attributes.run_values(key, cluster_id).get, workloads["uid"].to_pylist()))
         return values, ~is_run.to_numpy()
-    if not key.startswith((LABEL_PREFIX, ANNOTATION_PREFIX)):
+    if key != "owner" and not key.startswith((LABEL_PREFIX, ANNOTATION_PREFIX)):
         return [None] * len(workloads), np.ones(len(workloads), bool)
     # A run's labels are kept under its name alone, or else under the raw id with which its uid begins.
     namespaces, uids = (pc.if_else(is_run, "", workloads[name]).to_pylist() for name in ("namespace", "uid"))

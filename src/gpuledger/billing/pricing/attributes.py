@@ -1,43 +1,38 @@
 """Looks up what usage rows do not carry, as it was at the time: a workload's owner, state and labels (rule 13)."""
 
-import json
-import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from itertools import count, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
+import msgspec
 import pyarrow.compute as pc
 
 from gpuledger.billing.pricing.node_labels import LABELLED_WITHIN_MS
-from gpuledger.billing.pricing.own_labels import LabelValues, OwnLabels, group_records
+from gpuledger.billing.pricing.own_labels import LabelValues, NameInCluster, group_records, own_labels_in
+from gpuledger.billing.pricing.owners import owners_in
 from gpuledger.core.times import HOUR_MS, Interval
 from gpuledger.ledger.catalog.index import Index
 from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.holdings import dated_labels
 from gpuledger.metering.runs.run_records import held_intervals, holding_during, uids
-from gpuledger.metering.spans import Timeline, lasting_timeline, latest, value_at
+from gpuledger.metering.spans import Timeline, lasting_timeline, value_at
 from gpuledger.model.evidence import RECORDS, Kind, Pairs, Span
-from gpuledger.model.hardware import label_key
 from gpuledger.model.keys import ANNOTATION_PREFIX, LABEL_PREFIX, NAMESPACE_LABEL_PREFIX, PREFIXES, stored_name
 from gpuledger.model.object_metadata import OMITTED_KEY
-from gpuledger.model.pod_attributes import OWNER_LABELS, list_owners
 from gpuledger.model.usage import WorkloadRow
 
 # The cluster's id, and the workload's namespace, name and uid.
 WorkloadId = tuple[int, str, str, str]
-_DEEPEST_OWNER = 4
 # These keys are columns of a run's record.
 RUN_KEYS = ("state", "job_name", "reservation", "wckey")
 # These columns give a run's uid and the time of its holding.
 _RUN_IDENTITY = ("table", "raw_id", "submitted_ms", "start_ms", "end_ms", "finished", "time_limit_ms")
 _FROM_MS = attrgetter("from_ms")
-_label_key = cache(label_key)
 _stored_name = cache(stored_name)
-_ANY_OWNER_LABEL = re.compile("|".join(f'"{label_key(row.label)}"' for row in OWNER_LABELS))
 
 
 class _RunTimes(NamedTuple):
@@ -54,34 +49,34 @@ class Attributes:
     def __init__(self, snapshot: Snapshot, during: Interval, max_gap_ms: int) -> None:
         self._snapshot, self._during, self._max_gap_ms = snapshot, during, max_gap_ms
         self._with_margin = during[0] - HOUR_MS, during[1]
-        self._labels_in = cache(json.loads)
+        self._labels_in = cache(msgspec.json.decode)
         self._run_values = cache(self._read_run_values)
         self._run_times = cache(self._read_run_times)
-        self._owners = cache(self._list_owners)
         self._may_have = cache(self._search_labels)
-        self._own_labels = cache(self._read_own_labels)
+        self._owners = cache(lambda cluster_id: owners_in(snapshot.index(cluster_id)))
+        self._records = cache(self._read_records)
+        self.label_values = cache(self._read_label_values)
+        """Returns the values that a cluster's workloads have themselves for a label, an annotation or `owner`."""
 
     def of_workload(self, key: str, workload: WorkloadId, at_ms: int) -> str | None:
         """Returns a key's value at an instant, for a pod or for a job that only labels name."""
         if key.startswith((LABEL_PREFIX, ANNOTATION_PREFIX)):
             own = self.label_values(key, workload[0]).at(workload[1:], at_ms)
             return own or self.of_namespace(key, workload[0], workload[1], at_ms)
+        if key == "owner":
+            return self.label_values(key, workload[0]).at(workload[1:], at_ms)
         return self.of_row(key, workload, self._row_at(workload, at_ms), at_ms)
 
-    def label_values(self, key: str, cluster_id: int) -> LabelValues:
-        """Returns the values that a cluster's workloads have themselves for a label or an annotation."""
-        return self._own_labels(cluster_id).values_of(_stored_name(key))
-
-    def _read_own_labels(self, cluster_id: int) -> OwnLabels:
-        index = self._snapshot.index(cluster_id)
-        return index.once(("own labels", self._with_margin), partial(OwnLabels, index, self._with_margin))
+    def _read_label_values(self, key: str, cluster_id: int) -> LabelValues:
+        labels = own_labels_in(self._snapshot.index(cluster_id), self._with_margin)
+        return labels.owners if key == "owner" else labels.values_of(_stored_name(key))
 
     def run_values(self, key: str, cluster_id: int) -> Mapping[str, str]:
         """Returns the values of one of `RUN_KEYS` by uid. Runs that have no value are left out."""
         return self._run_values(key)[cluster_id]
 
     def _row_at(self, workload: WorkloadId, at_ms: int) -> WorkloadRow | None:
-        rows = self._workloads.get(workload)
+        rows = self.rows_of(workload)
         return rows[bisect_right(rows, at_ms, lo=1, key=_FROM_MS) - 1] if rows else None
 
     def of_run(self, key: str, workload: WorkloadId, at_ms: int) -> str | None:
@@ -102,7 +97,7 @@ class Attributes:
         cluster_id, namespace, _, _ = workload
         if key.startswith(PREFIXES):
             own = self._labels_in(row.labels) if row and not key.startswith(NAMESPACE_LABEL_PREFIX) else {}
-            return own.get(stored_name(key)) or self.of_namespace(key, cluster_id, namespace, at_ms)
+            return own.get(_stored_name(key)) or self.of_namespace(key, cluster_id, namespace, at_ms)
         if key == "owner" and row:
             return self.owner(cluster_id, row)
         if key == "state" and row:
@@ -112,19 +107,19 @@ class Attributes:
     def of_namespace(self, key: str, cluster_id: int, namespace: str, at_ms: int) -> str | None:
         """Returns a namespace's label or annotation at an instant."""
         labels = value_at(self._namespaces.get((cluster_id, namespace), []), at_ms) or {}
-        return labels.get(stored_name(key)) or None
+        return labels.get(_stored_name(key)) or None
 
     def rows_of(self, workload: WorkloadId) -> Sequence[WorkloadRow]:
         """Returns a workload's records in order of time. It has a new one for each change of its labels."""
-        return self._workloads.get(workload, ())
+        return self._records(workload[0]).get(workload[1:], ())
 
     def own_label(self, key: str, row: WorkloadRow) -> str | None:
         """Returns a label or an annotation of the pod itself, and never its namespace's."""
-        return None if key.startswith(NAMESPACE_LABEL_PREFIX) else self._labels_in(row.labels).get(stored_name(key))
+        return None if key.startswith(NAMESPACE_LABEL_PREFIX) else self._labels_in(row.labels).get(_stored_name(key))
 
     def namespaces_omitting(self, key: str) -> set[str]:
         """Returns the namespaces that had an annotation whose value was not stored, or whose pods had."""
-        rows = (row for own in self._workloads.values() for row in own)
+        rows = (row for index in self._indexes for row in index.workloads_during(self._with_margin))
         of_pods = {row.namespace for row in rows if _omits(self._labels_in(row.labels), key)}
         return of_pods | {
             name for (_, name), dated in self._namespaces.items() if any(_omits(own, key) for _, _, own in dated)
@@ -139,7 +134,9 @@ class Attributes:
 
     def creator(self, cluster_id: int, row: WorkloadRow) -> str | None:
         """Returns the user who made the pod's owner, where the owner says."""
-        dated = self._creators.get((cluster_id, f"{row.namespace}/{self.owner(cluster_id, row)}"), [])
+        spans = self._owners(cluster_id).spans_of(row.namespace, self.owner(cluster_id, row))
+        own = [span for span in spans if span.fact == "creator"]
+        dated = lasting_timeline(own, self._max_gap_ms) if own else []
         return dict(value_at(dated, row.start_ms or row.created_ms or 0) or ()).get("user")
 
     def some_pod_may_have(self, keys: Iterable[str]) -> bool:
@@ -160,17 +157,11 @@ class Attributes:
 
     def owner(self, cluster_id: int, row: WorkloadRow) -> str | None:
         """Returns what the user submitted, such as `PyTorchJob/llama`, or None for a pod that nothing owns."""
-        return next(reversed(self.owners(cluster_id, row)), None)
+        return self._owners(cluster_id).topmost(row.namespace, row.owner, row.labels)
 
-    def owners(self, cluster_id: int, row: WorkloadRow) -> list[str]:
+    def owners(self, cluster_id: int, row: WorkloadRow) -> Sequence[str]:
         """Returns a pod's known owners, from the nearest to the topmost."""
-        # Most pods have none of the labels that name an owner, and decoding all of theirs would slow every statement.
-        labels = row.labels if _ANY_OWNER_LABEL.search(row.labels) else "{}"
-        return self._owners(cluster_id, row.namespace, row.owner, labels)
-
-    def _list_owners(self, cluster_id: int, namespace: str, direct: str | None, labels: str) -> list[str]:
-        own, referenced = self._labels_in(labels), partial(self.referenced_owners, cluster_id, namespace)
-        return list_owners(direct, lambda label: own.get(_label_key(label)), referenced)
+        return self._owners(cluster_id).of_pod(row.namespace, row.owner, row.labels)
 
     def holding(self, workload: WorkloadId, scheduler: str) -> tuple[int | None, int | None, str | None]:
         """Returns a holding's start and end, and whether they are known from `scheduler` or `labels`."""
@@ -180,7 +171,7 @@ class Attributes:
             if (position := runs.position_of.get(uid)) is None:
                 return None, None, "scheduler"
             return runs.starts_ms[position], runs.ends_ms[position], "scheduler"
-        rows = sorted(self._workloads.get(workload, ()), key=lambda row: row.basis)
+        rows = sorted(self.rows_of(workload), key=lambda row: row.basis)
         return (rows[-1].start_ms, rows[-1].end_ms, rows[-1].basis) if rows else (None, None, None)
 
     def parent_account(self, cluster_id: int, account: str, at_ms: int) -> str | None:
@@ -191,15 +182,6 @@ class Attributes:
         records_end_ms = self._records_until_ms[cluster_id] - self._max_gap_ms
         gone = row.known_until_ms is not None and row.known_until_ms < records_end_ms
         return "Deleted" if row.state in ("Running", "Pending") and gone else row.state
-
-    def referenced_owners(self, cluster_id: int, namespace: str, owner: str) -> list[str]:
-        """Returns an owner and those above it: the Deployment of a ReplicaSet, the CronJob of a Job, and so on."""
-        owners = [owner]
-        while len(owners) <= _DEEPEST_OWNER and (
-            parent := self._parents.get((cluster_id, f"{namespace}/{owners[-1]}"))
-        ):
-            owners.append(parent)
-        return owners
 
     def account_changes_ms(self) -> set[int]:
         """Returns the instants at which the record of any Slurm account changed."""
@@ -254,37 +236,9 @@ class Attributes:
             for subject, spans in self._snapshot.index(cluster_id).facts_of_kind(Kind.ACCOUNT).items()
         }
 
-    @cached_property
-    def _owner_facts(self) -> dict[tuple[int, str], list[Span]]:
-        return {
-            (cluster_id, subject.name): spans
-            for cluster_id in self._snapshot.catalog.clusters()
-            for subject, spans in self._snapshot.index(cluster_id).facts_of_kind(Kind.OWNER).items()
-        }
-
-    @cached_property
-    def _parents(self) -> dict[tuple[int, str], str]:
-        return {
-            owner: span.get("owner")
-            for owner, spans in self._owner_facts.items()
-            if (span := latest(span for span in spans if span.fact == "owner"))
-        }
-
-    @cached_property
-    def _creators(self) -> dict[tuple[int, str], Timeline[Pairs]]:
-        return {
-            owner: lasting_timeline(own, self._max_gap_ms)
-            for owner, spans in self._owner_facts.items()
-            if (own := [span for span in spans if span.fact == "creator"])
-        }
-
-    @cached_property
-    def _workloads(self) -> dict[WorkloadId, list[WorkloadRow]]:
-        return {
-            (index.cluster_id, *name): rows
-            for index in self._indexes
-            for name, rows in group_records(index.workloads_during(self._with_margin)).items()
-        }
+    def _read_records(self, cluster_id: int) -> dict[NameInCluster, list[WorkloadRow]]:
+        index, during = self._snapshot.index(cluster_id), self._with_margin
+        return index.once(("records", during), lambda: group_records(index.workloads_during(during)))
 
     @cached_property
     def _namespaces(self) -> dict[tuple[int, str], Timeline[dict[str, str]]]:

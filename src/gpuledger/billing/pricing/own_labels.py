@@ -1,4 +1,4 @@
-"""Reads the labels and annotations that workloads have themselves, and not through their namespaces (rule 13).
+"""Reads the labels, annotations and owners that workloads have themselves, and not through namespaces (rule 13).
 
 A rule on a label needs it for each of a month's workloads. Few of them ever change it, so it is kept as one value for
 each, and whole records are read only for those that do.
@@ -6,12 +6,15 @@ each, and whole records are read only for those that do.
 
 import json
 from bisect import bisect_right
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
+import msgspec
+
+from gpuledger.billing.pricing.owners import owners_in
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.index import Index
 from gpuledger.model.usage import WorkloadRow
@@ -33,37 +36,55 @@ class LabelValues(NamedTuple):
             return dated[bisect_right(dated, at_ms, lo=1, key=_FROM_MS) - 1][1]
         return self.constant.get(workload)
 
+    def distinct(self) -> set[str]:
+        dated = (value for own in self.changing.values() for _, value in own)
+        return set(filter(None, {*self.constant.values(), *dated}))
+
     def changes_ms(self) -> set[int]:
         pairs = (pair for dated in self.changing.values() for pair in pairwise(dated))
         return {at_ms for (_, before), (at_ms, after) in pairs if before != after}
 
 
 class OwnLabels:
-    """The labels of one cluster's workloads in one interval."""
+    """The labels and owners of one cluster's workloads in one interval."""
 
     def __init__(self, index: Index, during: Interval) -> None:
         self._index, self._during = index, during
         rows = index.labels_during(during)
         self._workloads: list[NameInCluster] = list(map(itemgetter(0, 1, 2), rows))
-        self._texts: list[str] = list(map(itemgetter(3), rows))
-        self._decode = cache(json.loads)
+        self._direct_owners: list[str | None] = list(map(itemgetter(3), rows))
+        self._texts: list[str] = list(map(itemgetter(4), rows))
         self.values_of = cache(self._read_values)
         """Returns the values of the label that is stored under a name."""
+
+    @cached_property
+    def owners(self) -> LabelValues:
+        """What the user of each workload submitted."""
+        topmost, namespaces = owners_in(self._index).topmost, map(itemgetter(0), self._workloads)
+        values = list(map(topmost, namespaces, self._direct_owners, self._texts))
+        return self._tabulate(values, lambda row: topmost(row.namespace, row.owner, row.labels))
 
     def _read_values(self, name: str) -> LabelValues:
         # Only text that has the name is decoded, since each pod may have labels that are like no other's.
         quoted = json.dumps(name)
-        value_in = {text: self._decode(text).get(name) for text in set(self._texts) if quoted in text}
-        values = list(map(value_in.get, self._texts))
+        value_in = {text: msgspec.json.decode(text).get(name) for text in set(self._texts) if quoted in text}
+        return self._tabulate(list(map(value_in.get, self._texts)), lambda row: value_in.get(row.labels))
+
+    def _tabulate(self, values: list[str | None], value_of: Callable[[WorkloadRow], str | None]) -> LabelValues:
+        """`values` has what `value_of` gives for each record that was read."""
         last = dict(zip(self._workloads, values, strict=True))
         differing = set[NameInCluster]()
         if len(last) < len(values):
             differing = {one for one, value in zip(self._workloads, values, strict=True) if last[one] != value}
         records = group_records(self._index.workloads_named_during({one[1] for one in differing}, self._during))
-        changing = {one: [(row.from_ms, value_in.get(row.labels)) for row in records[one]] for one in differing}
+        changing = {one: [(row.from_ms, value_of(row)) for row in records[one]] for one in differing}
         for one in differing:
             del last[one]
         return LabelValues(last, changing)
+
+
+def own_labels_in(index: Index, during: Interval) -> OwnLabels:
+    return index.once(("labels", during), partial(OwnLabels, index, during))
 
 
 def group_records(rows: Iterable[WorkloadRow]) -> dict[NameInCluster, list[WorkloadRow]]:

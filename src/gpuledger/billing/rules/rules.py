@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from datetime import date
 from fnmatch import fnmatchcase
-from functools import cache
 
 from gpuledger.core.hostlist import is_host_list, node_fits
 from gpuledger.model.departments import levels_of
@@ -85,7 +84,9 @@ def classify_values(settings: Settings, key: str) -> Callable[[str | None], Hash
         return lambda value: value
     all_matches = [entry.match for entries in (settings.team, settings.rate, settings.cost_centre) for entry in entries]
     index = _MatchIndex([{key: match[key]} for match in all_matches if key in match])
-    return cache(lambda value: index.matching(lambda _: value))
+    beginnings = tuple(_literal_beginning(key, glob) for match in all_matches for glob in as_list(match.get(key, [])))
+    # Pods have very many values, of which most begin as no glob does.
+    return lambda value: index.matching(lambda _: value) if value and value.startswith(beginnings) else ()
 
 
 class _MatchIndex:

@@ -3,8 +3,9 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache, cached_property
+from functools import cache
 
+from gpuledger.billing.pricing.own_labels import own_labels_in
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import HOUR_MS
 from gpuledger.metering.pods.object_labels import by_key
@@ -21,7 +22,6 @@ class Spellings:
     def __init__(self, scope: Scope, cluster_id: int) -> None:
         self._index = scope.snapshot.index(cluster_id)
         self._during = scope.during[0] - HOUR_MS, scope.during[1]
-        self._facts_of = cache(self._index.facts_of_kind)
         self.values_of = cache(self._read_values)
         """Returns a key's values on the pods of the period, and on all namespaces or nodes."""
 
@@ -49,15 +49,13 @@ class Spellings:
     def _read_values(self, key: str) -> set[str]:
         values = {value for _, value in self._of_namespaces_or_nodes(key)}
         if _pods_may_have(key):
-            values |= {labels.get(stored_name(key), "") for labels in self._labels_of_pods}
-        return values - {""}
-
-    @cached_property
-    def _labels_of_pods(self) -> list[dict[str, str]]:
-        return [json.loads(text) for text in self._index.distinct_labels_during(self._during)]
+            values |= own_labels_in(self._index, self._during).values_of(stored_name(key)).distinct()
+        return values
 
     def _of_namespaces_or_nodes(self, key: str) -> Iterator[tuple[ObjectId, str]]:
-        return _values_in(self._facts_of(Kind.NODE if key.startswith(NODE_LABEL_PREFIX) else Kind.NAMESPACE), key)
+        return _values_in(
+            self._index.facts_of_kind(Kind.NODE if key.startswith(NODE_LABEL_PREFIX) else Kind.NAMESPACE), key
+        )
 
 
 def _pods_may_have(key: str) -> bool:

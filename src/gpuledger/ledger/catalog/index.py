@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from functools import cache, partial
 from typing import Any, TypeVar
 
+from cachetools import LRUCache
+
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.packed_facts import Packed, pack, unpack, unpack_facts
 from gpuledger.ledger.catalog.protocol import Sql
@@ -16,6 +18,8 @@ T = TypeVar("T")
 _WORKLOAD_COLUMNS = ", ".join(f'"{name}"' for name in WorkloadRow._fields)
 # Old builds of SQLite take 999 values a statement.
 _NAMES_A_STATEMENT = 900
+# A query that goes through a long time in steps must not keep what it read for each of them.
+_MOST_KNOWN, _MOST_PERIODS = 32, 3
 
 
 class Index:
@@ -24,12 +28,12 @@ class Index:
     def __init__(self, connection: Sql, cluster_id: int) -> None:
         self._connection = connection
         self.cluster_id = cluster_id
-        self._known: dict[Hashable, Any] = {}
+        self._known: LRUCache[Hashable, Any] = LRUCache(_MOST_KNOWN)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Returns a value that depends only on the key and this index. Callers share it, and must not change it.
 
-        The parts of one query need much the same from the index. The value is kept until the index is written to.
+        The parts of one query need much the same from the index. Any write to it drops all such values.
         """
         if key not in self._known:
             self._known[key] = compute()
@@ -187,7 +191,7 @@ class Index:
 
     def workloads_during(self, interval: Interval) -> list[WorkloadRow]:
         start_ms, end_ms = interval
-        read = self.once("workloads by period", dict[Interval, list[WorkloadRow]])
+        read = self.once("workloads by period", lambda: LRUCache[Interval, list[WorkloadRow]](_MOST_PERIODS))
         for (first_ms, after_ms), rows in read.items():
             if first_ms <= start_ms and end_ms <= after_ms:
                 return [row for row in rows if (row.end_ms or 0) >= start_ms and (row.start_ms or 0) < end_ms]
@@ -251,18 +255,20 @@ class Index:
         pair = json.dumps({name: value})[1:-1].lower().replace("\\", "_")
         return self._workloads("lower(labels) LIKE ?", f"%{pair}%")
 
-    def labels_during(self, interval: Interval) -> list[tuple[str, str, str, str]]:
-        """Returns only the namespace, name, uid and labels of what `workloads_during` gives, and in no order."""
+    def labels_during(self, interval: Interval) -> list[tuple[str, str, str, str | None, str]]:
+        """Returns only the namespace, name, uid, owner and labels of what `workloads_during` gives, in no order."""
         statement = (
-            "SELECT namespace, workload, uid, labels FROM workloads "
+            "SELECT namespace, workload, uid, owner, labels FROM workloads "
             "WHERE +cluster_id = ? AND end_ms >= ? AND start_ms < ?"
         )
         return list(self._connection.execute(statement, [self.cluster_id, *interval]))
 
-    def distinct_labels_during(self, interval: Interval) -> list[str]:
-        """Returns each set of labels that a workload in the interval has, as a JSON object."""
-        statement = "SELECT DISTINCT labels FROM workloads WHERE +cluster_id = ? AND end_ms >= ? AND start_ms < ?"
-        return [labels for (labels,) in self._connection.execute(statement, [self.cluster_id, *interval])]
+    def namespaces(self) -> list[str]:
+        """Returns the namespaces that have ever had a workload."""
+        statement = "SELECT DISTINCT namespace FROM workloads WHERE +cluster_id = ?"
+        return self.once(
+            "namespaces", lambda: [own for (own,) in self._connection.execute(statement, [self.cluster_id])]
+        )
 
     def has_workload_with(self, labels: Collection[str], interval: Interval) -> bool:
         """Tells whether a workload in the interval may have one of these labels. A false alarm is possible."""
@@ -270,8 +276,8 @@ class Index:
         statement = (
             f"SELECT 1 FROM workloads WHERE +cluster_id = ? AND end_ms >= ? AND start_ms < ? AND ({tests}) LIMIT 1"
         )
-        patterns = (f'%"{name}":%' for name in labels)
-        return bool(self._connection.execute(statement, [self.cluster_id, *interval, *patterns]).fetchone())
+        values = self.cluster_id, *interval, *(f'%"{name}":%' for name in labels)
+        return self.once(("labelled", values), lambda: bool(self._connection.execute(statement, values).fetchone()))
 
     def has_job_with_attributes(self, interval: Interval) -> bool:
         """Tells whether a workload in the interval has no namespace, and has labels, an owner or a priority class."""
@@ -284,7 +290,7 @@ class Index:
     def owners(self) -> list[tuple[str, str]]:
         """Returns the namespace and direct owner of every workload that has an owner."""
         statement = "SELECT DISTINCT namespace, owner FROM workloads WHERE cluster_id = ? AND owner IS NOT NULL"
-        return sorted(self._connection.execute(statement, [self.cluster_id]))
+        return self.once("direct owners", lambda: sorted(self._connection.execute(statement, [self.cluster_id])))
 
     def workload_names(self) -> list[str]:
         statement = (

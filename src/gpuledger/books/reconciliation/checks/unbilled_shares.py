@@ -76,7 +76,7 @@ def _check_time_without_fractions(scope: Scope, cluster_id: int) -> Iterator[Dou
     if not (signs := index.spans(FRACTIONS)):
         return
     for blind in _lasting(scope, without([scope.during], _time_seen(scope, signs))):
-        rows = index.workloads_during(blind)
+        rows = index.workloads_during(blind) if any(map(is_reservation_name, index.namespaces())) else []
         nodes = {row.node for row in rows if row.node and is_reservation_name(row.namespace)}
         pods = {Subject(Kind.POD, f"{row.namespace}/{row.workload}") for row in rows if row.node in nodes}
         # For each card, these are the times in which a tenant was listed, and what that tenant is billed.
