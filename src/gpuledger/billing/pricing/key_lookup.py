@@ -121,6 +121,10 @@ class KeyLookup:
             changes |= self._attributes.label_changes_ms(labels)
         if of_namespaces:
             changes |= self._attributes.namespace_changes_ms(of_namespaces)
+        if "owner" in keys:
+            changes = changes.union(
+                *(self._attributes.label_values("owner", own).changes_ms() for own in self._clusters)
+            )
         if "user" in keys:
             changes |= self._pod_keys.user_changes_ms()
         for key in keys:
