@@ -15,7 +15,6 @@ from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.apportion import as_money, round_to_money
 from gpuledger.books.adjustments import biller_as_closed, describe_charge, key_of, posted_for, sums_of
 from gpuledger.books.bill import Bill, variant_of
-from gpuledger.books.explain.credits import of_credit
 from gpuledger.books.explain.explanation import Subject
 from gpuledger.books.explain.pools import describe_idle_cost
 from gpuledger.books.relation import relate_to_statement
@@ -111,6 +110,9 @@ def of_line(biller: Biller, line_id: str, team: str | None) -> tuple[Biller, Sub
     if line is None:
         raise InputError(f"No statement has a line {line_id}. `gpuledger statement {month} --lines` lists the ids.")
     if line.kind == "credit":
+        # This loads all of faults and of tables, which no statement and no other line needs.
+        from gpuledger.books.explain.credits import of_credit
+
         return biller, of_credit(biller, month, line)
     return biller, _of_charge(Bill(biller, line.corrects or month, strict=False), line, lines)
 
