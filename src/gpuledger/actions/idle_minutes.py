@@ -11,8 +11,8 @@ from gpuledger.analysis.waste.freezes import find_freezes
 from gpuledger.analysis.waste.minute_runs import merge_masks, reduce_by_group
 from gpuledger.analysis.waste.scan import is_notable
 from gpuledger.analysis.waste.wrong_cards import may_have_more_devices
-from gpuledger.billing.pricing.attributes import Attributes, WorkloadId
-from gpuledger.billing.pricing.node_labels import NodeLabels
+from gpuledger.billing.pricing.lookup.attributes import Attributes, WorkloadId
+from gpuledger.billing.pricing.lookup.node_labels import NodeLabels
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core.times import MINUTE_MS, Interval
 from gpuledger.ledger.query.frames import Frame, examples_of, scan

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from gpuledger.billing.pricing.key_lookup import KeyLookup
+from gpuledger.billing.pricing.lookup.key_lookup import KeyLookup
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.rules import ValueOf, matches

@@ -13,7 +13,7 @@ from gpuledger.actions.protocols import Due, Survey
 from gpuledger.actions.recovery import critical_faults, name_faults, recovery_of
 from gpuledger.actions.surveys import usual_lag_ms
 from gpuledger.analysis.reliability.health import read_health
-from gpuledger.billing.pricing.node_labels import NodeLabels
+from gpuledger.billing.pricing.lookup.node_labels import NodeLabels
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core.formatting import moment
 from gpuledger.core.times import FOREVER_MS, Interval, parse_duration_ms, rfc3339, to_datetime, to_ms

@@ -17,7 +17,7 @@ from gpuledger.analysis.usage.reassignment_notes import describe_by_team
 from gpuledger.analysis.usage.run_findings import run_findings
 from gpuledger.analysis.usage.usage import not_ingested
 from gpuledger.billing.pricing import costs, measures
-from gpuledger.billing.pricing.exported_metadata import find_unseen_keys
+from gpuledger.billing.pricing.lookup.exported_metadata import find_unseen_keys
 from gpuledger.billing.pricing.pool_findings import energy_findings, pool_findings
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from gpuledger.billing.pricing.exported_metadata import find_unseen_keys
+from gpuledger.billing.pricing.lookup.exported_metadata import find_unseen_keys
 from gpuledger.billing.pricing.pool_findings import find_double_costs
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.billing.rules.rules import UNMAPPED, model_matches

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 
-from gpuledger.billing.pricing.node_labels import NodeLabels
+from gpuledger.billing.pricing.lookup.node_labels import NodeLabels
 from gpuledger.core.times import Interval
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.holdings import dated_labels

@@ -6,10 +6,10 @@ from datetime import date
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
 
-from gpuledger.billing.pricing.node_lives import read_node_lives
+from gpuledger.billing.pricing.capacity.node_lives import read_node_lives
+from gpuledger.billing.pricing.capacity.unused import read_unused_usage
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import Pricing, UsageReader
-from gpuledger.billing.pricing.unused import read_unused_usage
 from gpuledger.billing.rules.rules import matches, model_matches
 from gpuledger.billing.rules.supplies import Supply, monthly_entries
 from gpuledger.core import times

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuledger.billing.pricing.own_labels import LabelValues
+from gpuledger.billing.pricing.lookup.own_labels import LabelValues
 from tests.books.reconciliation.helpers import at_stake
 from tests.scenario import HOUR, Recording
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuledger.actions.savings.outcome import HeldPrices, Outcome
-from gpuledger.billing.pricing.attributes import Attributes, WorkloadId
+from gpuledger.billing.pricing.lookup.attributes import Attributes, WorkloadId
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core import times
 from gpuledger.core.times import DAY_MS, FOREVER_MS, MINUTE_MS, Interval, parse_duration_ms

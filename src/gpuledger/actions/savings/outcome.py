@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from fractions import Fraction
 
-from gpuledger.billing.pricing.attributes import WorkloadId
+from gpuledger.billing.pricing.lookup.attributes import WorkloadId
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core.times import Interval
 from gpuledger.model.cases import Subject

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuledger.analysis.capacity.forecast import HISTORY_WEEKS
 from gpuledger.analysis.capacity.step_functions import GpuIntervals, Hours, split
-from gpuledger.billing.pricing.declared_capacity import time_with_records
+from gpuledger.billing.pricing.capacity.declared_capacity import time_with_records
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.core import times
 from gpuledger.core.times import DAY_MS, Interval

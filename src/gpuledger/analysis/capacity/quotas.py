@@ -14,8 +14,8 @@ from gpuledger.analysis.capacity.scan import PlanningQueries
 from gpuledger.analysis.capacity.step_functions import TRACE_GPUS, GpuIntervals, TimeAxis, rounded
 from gpuledger.analysis.waits.queue import team_keys
 from gpuledger.analysis.waste.minute_runs import split_by
-from gpuledger.billing.pricing.alike_workloads import pick_alike
-from gpuledger.billing.pricing.key_lookup import KeyLookup
+from gpuledger.billing.pricing.lookup.alike_workloads import pick_alike
+from gpuledger.billing.pricing.lookup.key_lookup import KeyLookup
 from gpuledger.billing.rules.rules import Rules, classify_values, model_matches
 from gpuledger.core import times
 from gpuledger.ledger.query.frames import Frame

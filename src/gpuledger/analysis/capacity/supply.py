@@ -10,7 +10,7 @@ from gpuledger.analysis.capacity.groups import GpuGroup, GpuGroups
 from gpuledger.analysis.capacity.heatmap import NodeLoads
 from gpuledger.analysis.capacity.scan import NODE_KEYS, HourlyUse, PlanningQueries
 from gpuledger.analysis.capacity.step_functions import TRACE_GPUS, Hours
-from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
+from gpuledger.billing.pricing.capacity.declared_capacity import DeclaredCapacity
 from gpuledger.core import times
 from gpuledger.core.times import HOUR_US, Interval
 from gpuledger.ledger.query.frames import Frame, aggregate_all

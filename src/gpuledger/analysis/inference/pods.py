@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from gpuledger.analysis.inference.counters import Counters, PodName
-from gpuledger.billing.pricing.attributes import Attributes, WorkloadId
+from gpuledger.billing.pricing.lookup.attributes import Attributes, WorkloadId
 from gpuledger.core import times
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, HOUR_MS, MINUTE_MS, Interval
 from gpuledger.ledger.store import Snapshot

@@ -17,7 +17,7 @@ from gpuledger.analysis.inference.pieces import Piece, cut_by_caller, cut_by_pod
 from gpuledger.analysis.inference.served import Portion, Served
 from gpuledger.analysis.usage.findings import require_signal
 from gpuledger.analysis.usage.team_scope import Teams
-from gpuledger.billing.pricing.key_lookup import format_time_key
+from gpuledger.billing.pricing.lookup.key_lookup import format_time_key
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.apportion import apportion
 from gpuledger.core import times

@@ -12,7 +12,7 @@ from gpuledger.analysis.inference.counters import Counters, PodName
 from gpuledger.analysis.inference.pods import ServingPod, find_serving_pods
 from gpuledger.analysis.inference.replicas import find_like_replicas, join_replicas, measure_coverage
 from gpuledger.analysis.inference.tokens import Tokens, add_tokens, divide_tokens
-from gpuledger.billing.pricing.attributes import WorkloadId
+from gpuledger.billing.pricing.lookup.attributes import WorkloadId
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.rules.apportion import apportion

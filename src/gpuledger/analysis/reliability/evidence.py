@@ -7,7 +7,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
+from gpuledger.billing.pricing.capacity.declared_capacity import DeclaredCapacity
 from gpuledger.core import times
 from gpuledger.core.hostlist import expand, short_name
 from gpuledger.core.times import Interval

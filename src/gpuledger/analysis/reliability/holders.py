@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuledger.billing.pricing.attributes import Attributes
+from gpuledger.billing.pricing.lookup.attributes import Attributes
 from gpuledger.core import times
 from gpuledger.core.times import HOUR_MS, MINUTE_MS, Interval
 from gpuledger.ledger.catalog.files import FileEntry, FileKind

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpuledger.analysis.reliability.evidence import NodeEvidence
-from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
+from gpuledger.billing.pricing.capacity.declared_capacity import DeclaredCapacity
 from gpuledger.core import times
 from gpuledger.core.hostlist import expand, short_name
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, Interval

@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 from gpuledger.analysis.capacity.groups import time_with_readings
 from gpuledger.analysis.usage.source_health import whole_second
-from gpuledger.billing.pricing.declared_capacity import time_with_records
+from gpuledger.billing.pricing.capacity.declared_capacity import time_with_records
 from gpuledger.core import times
 from gpuledger.core.times import HOUR_MS, Interval
 from gpuledger.ledger.store import Snapshot

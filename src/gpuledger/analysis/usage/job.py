@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from gpuledger.analysis.usage.findings import holder_findings, require_signal
 from gpuledger.analysis.usage.reassignment_notes import reassignment_findings
 from gpuledger.billing.pricing import costs, measures
-from gpuledger.billing.pricing.attributes import Attributes, WorkloadId
-from gpuledger.billing.pricing.owners import owners_in
+from gpuledger.billing.pricing.lookup.attributes import Attributes, WorkloadId
+from gpuledger.billing.pricing.lookup.owners import owners_in
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core import times

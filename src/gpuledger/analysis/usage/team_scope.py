@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpuledger.analysis.usage.job import FoundWorkload, find_candidates, require_one
-from gpuledger.billing.pricing.key_lookup import KeyLookup
 from gpuledger.billing.pricing.keys import Filter
+from gpuledger.billing.pricing.lookup.key_lookup import KeyLookup
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import Pricing, UsageReader
 from gpuledger.core import times

@@ -14,8 +14,8 @@ from gpuledger.analysis.usage.findings import fleet_findings, holder_findings, r
 from gpuledger.analysis.usage.places import add_places
 from gpuledger.analysis.usage.run_findings import run_findings
 from gpuledger.billing.pricing import costs, measures
-from gpuledger.billing.pricing.exported_metadata import find_unseen_keys
 from gpuledger.billing.pricing.keys import Filter
+from gpuledger.billing.pricing.lookup.exported_metadata import find_unseen_keys
 from gpuledger.billing.pricing.parts import suits_parts
 from gpuledger.billing.pricing.pool_findings import energy_findings, pool_findings
 from gpuledger.billing.pricing.priced_usage import PricedUsage

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from gpuledger.analysis.waits.queue_records import QueueRecords
-from gpuledger.billing.pricing.attributes import Attributes
-from gpuledger.billing.pricing.owners import owners_in
+from gpuledger.billing.pricing.lookup.attributes import Attributes
+from gpuledger.billing.pricing.lookup.owners import owners_in
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, SECOND_MS, Interval
 from gpuledger.ledger.catalog.index import Index
 from gpuledger.metering.pods.object_labels import labels_and_annotations

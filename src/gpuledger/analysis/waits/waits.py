@@ -13,8 +13,8 @@ from gpuledger.analysis.waits.backlog import Backlog, find_backlog, mark_partial
 from gpuledger.analysis.waits.node_sizes import largest_node_gpus
 from gpuledger.analysis.waits.pod_waits import PodWaits, Wait
 from gpuledger.analysis.waits.queue_records import QueueRecords
-from gpuledger.billing.pricing.declared_capacity import fleet_of, time_with_records
-from gpuledger.billing.pricing.key_lookup import KeyLookup
+from gpuledger.billing.pricing.capacity.declared_capacity import fleet_of, time_with_records
+from gpuledger.billing.pricing.lookup.key_lookup import KeyLookup
 from gpuledger.core import times
 from gpuledger.core.hostlist import expand
 from gpuledger.core.times import FOREVER_MS, Interval

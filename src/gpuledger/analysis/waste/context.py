@@ -28,7 +28,7 @@ from gpuledger.analysis.waste.scan import NEVER, Focus, JudgedUsage, MaskedRows,
 from gpuledger.analysis.waste.usage_groups import UsageGroups
 from gpuledger.analysis.waste.wrong_cards import beside_unowned_work, beside_work_on_shared_cards
 from gpuledger.billing.pricing.keys import Filter
-from gpuledger.billing.pricing.node_labels import NodeLabels
+from gpuledger.billing.pricing.lookup.node_labels import NodeLabels
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core.findings import Finding
 from gpuledger.core.times import HOUR_MS, HOUR_US, MINUTE_MS, Interval

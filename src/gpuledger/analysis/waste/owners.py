@@ -6,8 +6,8 @@ from fractions import Fraction
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuledger.billing.pricing.attributes import Attributes
-from gpuledger.billing.pricing.pod_keys import PodKeys
+from gpuledger.billing.pricing.lookup.attributes import Attributes
+from gpuledger.billing.pricing.lookup.pod_keys import PodKeys
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, HOUR_US, to_ms
 from gpuledger.ledger.store import Snapshot
 from gpuledger.model.results.waste import WasteFinding

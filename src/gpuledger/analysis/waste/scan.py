@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuledger.analysis.waste.freezes import FrozenMinutes
-from gpuledger.billing.pricing.attributes import WorkloadId
+from gpuledger.billing.pricing.lookup.attributes import WorkloadId
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.rules.models import signals_of
 from gpuledger.core.times import MINUTE_MS, Interval

@@ -12,7 +12,7 @@ import numpy as np
 from gpuledger.analysis.waste.minute_runs import reduce_by_group, sum_by_group
 from gpuledger.analysis.waste.payers import Payer, Payers
 from gpuledger.analysis.waste.scan import ASSIGNMENT_COLUMNS, NEVER, OUTSIDE, is_notable
-from gpuledger.billing.pricing.attributes import WorkloadId
+from gpuledger.billing.pricing.lookup.attributes import WorkloadId
 from gpuledger.core.times import MINUTE_MS
 from gpuledger.ledger.query.frames import Frame, examples_of
 from gpuledger.model.readings import Floats, Ints, Mask

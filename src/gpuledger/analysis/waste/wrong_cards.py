@@ -12,7 +12,7 @@ import numpy as np
 from gpuledger.analysis.waste.minute_runs import merge_masks, number_hours, split_by
 from gpuledger.analysis.waste.scan import MaskedRows
 from gpuledger.analysis.waste.usage_groups import UsageGroups
-from gpuledger.billing.pricing.node_labels import NodeLabels
+from gpuledger.billing.pricing.lookup.node_labels import NodeLabels
 from gpuledger.core.times import MINUTE_MS
 from gpuledger.ledger.store import Snapshot
 from gpuledger.metering.readings.minute_masks import bits_between

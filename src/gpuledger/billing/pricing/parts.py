@@ -14,7 +14,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pyarrow as pa
 
-from gpuledger.billing.pricing.key_lookup import KeyLookup, format_time_key
+from gpuledger.billing.pricing.lookup.key_lookup import KeyLookup, format_time_key
 from gpuledger.billing.pricing.priced_usage import Parts, PartValues, PricedUsage
 from gpuledger.billing.pricing.service_units import SERVICE_UNIT_SUMS, ServiceUnits
 from gpuledger.billing.rules import models

@@ -9,14 +9,14 @@ from functools import cache, cached_property, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from gpuledger.billing.pricing.attributes import WorkloadId
+from gpuledger.billing.pricing.capacity.node_lives import read_node_lives
+from gpuledger.billing.pricing.capacity.unused import read_unused_usage
 from gpuledger.billing.pricing.costs import exact_cost
+from gpuledger.billing.pricing.lookup.attributes import WorkloadId
 from gpuledger.billing.pricing.measures import with_status
-from gpuledger.billing.pricing.node_lives import read_node_lives
 from gpuledger.billing.pricing.pooling import IdleKey, idle_cost, kind_fields, sum_uses
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import Pricing, UsageReader
-from gpuledger.billing.pricing.unused import read_unused_usage
 from gpuledger.billing.rules import pools
 from gpuledger.billing.rules.pools import Division, Kind, NodeLife
 from gpuledger.billing.rules.supplies import PoolId, Supply, monthly_entries

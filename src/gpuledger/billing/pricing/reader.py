@@ -18,16 +18,16 @@ from typing import Any
 import pyarrow as pa
 from msgspec.structs import replace
 
-from gpuledger.billing.pricing.alike_nodes import AlikeNodes
-from gpuledger.billing.pricing.alike_workloads import Classify, pick_alike
-from gpuledger.billing.pricing.attributes import WorkloadId
+from gpuledger.billing.pricing.capacity.declared_capacity import DeclaredCapacity
 from gpuledger.billing.pricing.costliest import pick_costliest
-from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
-from gpuledger.billing.pricing.key_lookup import Group, KeyLookup, format_time_key
+from gpuledger.billing.pricing.lookup.alike_nodes import AlikeNodes
+from gpuledger.billing.pricing.lookup.alike_workloads import Classify, pick_alike
+from gpuledger.billing.pricing.lookup.attributes import WorkloadId
+from gpuledger.billing.pricing.lookup.key_lookup import Group, KeyLookup, format_time_key
+from gpuledger.billing.pricing.lookup.reassigned import ReassignedWorkloads
 from gpuledger.billing.pricing.parts import PartReader
 from gpuledger.billing.pricing.payers import Payers
 from gpuledger.billing.pricing.priced_usage import PricedUsage, Reassigned, Ruling
-from gpuledger.billing.pricing.reassigned import ReassignedWorkloads
 from gpuledger.billing.pricing.service_units import SERVICE_UNIT_SUMS, ServiceUnits
 from gpuledger.billing.pricing.splits import split_by_cost_centre
 from gpuledger.billing.rules import models

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuledger.billing.pricing.attributes import Attributes
+from gpuledger.billing.pricing.lookup.attributes import Attributes
 from gpuledger.core import times
 from gpuledger.core.times import HOUR_MS, Interval
 from gpuledger.ledger.query.usage import UsageFiles, UsageQuery

@@ -8,7 +8,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple, Self
 
-from gpuledger.billing.pricing.key_lookup import KeyLookup
+from gpuledger.billing.pricing.lookup.key_lookup import KeyLookup
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.core import times

@@ -12,7 +12,7 @@ from msgspec import structs
 from gpuledger.analysis.usage import findings as usage_findings
 from gpuledger.analysis.usage.reassignment_notes import describe_reassignments
 from gpuledger.billing.pricing import costs, measures
-from gpuledger.billing.pricing.attributes import Attributes, WorkloadId
+from gpuledger.billing.pricing.lookup.attributes import Attributes, WorkloadId
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.row_sums import RowSums

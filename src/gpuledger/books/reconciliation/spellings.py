@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 
-from gpuledger.billing.pricing.own_labels import own_labels_in
+from gpuledger.billing.pricing.lookup.own_labels import own_labels_in
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import HOUR_MS
 from gpuledger.metering.pods.object_labels import by_key

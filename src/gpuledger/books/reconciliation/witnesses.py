@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 
-from gpuledger.billing.pricing.declared_capacity import fleet_of
+from gpuledger.billing.pricing.capacity.declared_capacity import fleet_of
 from gpuledger.core import times
 from gpuledger.core.source_names import is_kubernetes
 from gpuledger.core.times import Interval

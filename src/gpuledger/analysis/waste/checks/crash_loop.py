@@ -9,7 +9,7 @@ from gpuledger.analysis.waste.context import CheckContext, Detection, Occurrence
 from gpuledger.analysis.waste.messages import describe_holding, hardware_evidence, holder_name
 from gpuledger.analysis.waste.minute_runs import split_by
 from gpuledger.analysis.waste.usage_groups import MINUTE_US
-from gpuledger.billing.pricing.attributes import Attributes
+from gpuledger.billing.pricing.lookup.attributes import Attributes
 from gpuledger.core.findings import Finding
 from gpuledger.core.times import MINUTE_MS
 from gpuledger.metering.readings.minute_masks import bits_between

@@ -7,7 +7,7 @@ import numpy as np
 from gpuledger.analysis.waste.context import CheckContext, Detection
 from gpuledger.analysis.waste.edges import claim_idle_edges
 from gpuledger.analysis.waste.messages import describe_holding, format_minutes, hardware_evidence, holder_name
-from gpuledger.billing.pricing.attributes import Attributes
+from gpuledger.billing.pricing.lookup.attributes import Attributes
 from gpuledger.core.findings import Finding
 from gpuledger.model.readings import Mask
 from gpuledger.model.settings.sections.waste import minutes_in

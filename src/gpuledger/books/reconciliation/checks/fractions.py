@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from gpuledger.billing.pricing.declared_capacity import fleet_of
+from gpuledger.billing.pricing.capacity.declared_capacity import fleet_of
 from gpuledger.books.reconciliation.doubts import Cause, Doubt
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import HOUR_MS, HOUR_US, Interval, union, within

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from gpuledger.billing.pricing.declared_capacity import fleet_of
+from gpuledger.billing.pricing.capacity.declared_capacity import fleet_of
 from gpuledger.books.reconciliation.doubts import WORKLOAD_COLUMNS, Cause, Doubt, workload_in
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import HOUR_MS, Interval, hour_starts, within

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gpuledger.billing.pricing.attributes import Attributes
+from gpuledger.billing.pricing.lookup.attributes import Attributes
 from gpuledger.books.reconciliation.doubts import WORKLOAD_COLUMNS, Cause, Doubt, workload_in
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import HOUR_MS

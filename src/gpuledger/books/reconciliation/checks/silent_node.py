@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity, NodeHours
+from gpuledger.billing.pricing.capacity.declared_capacity import DeclaredCapacity, NodeHours
 from gpuledger.books.reconciliation.doubts import Cause, Doubt
 from gpuledger.books.reconciliation.minutes import TIME_IN_MASK, interval_of, tabulate_masks
 from gpuledger.books.reconciliation.scope import Scope

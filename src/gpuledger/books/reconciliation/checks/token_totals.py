@@ -8,7 +8,7 @@ from gpuledger.analysis.inference.calls import Offerings
 from gpuledger.analysis.inference.counters import months_with_counters
 from gpuledger.analysis.inference.served import Served
 from gpuledger.analysis.inference.uncounted import explain_missing_engines, measure_uncounted, time_not_idle_us
-from gpuledger.billing.pricing.attributes import WorkloadId
+from gpuledger.billing.pricing.lookup.attributes import WorkloadId
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.reader import Pricing

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from gpuledger.billing.pricing.attributes import Attributes
+from gpuledger.billing.pricing.lookup.attributes import Attributes
 from gpuledger.model.keys import ANNOTATION_PREFIX, LABEL_PREFIX, NAMESPACE_LABEL_PREFIX
 from gpuledger.model.pod_attributes import (
     NOTEBOOK_LABEL,

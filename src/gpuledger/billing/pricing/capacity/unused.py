@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
-from gpuledger.billing.pricing.node_labels import NodeLabels
+from gpuledger.billing.pricing.capacity.declared_capacity import DeclaredCapacity
+from gpuledger.billing.pricing.capacity.reservations import Claim, claims_during
+from gpuledger.billing.pricing.lookup.node_labels import NodeLabels
 from gpuledger.billing.pricing.priced_usage import PricedUsage
 from gpuledger.billing.pricing.reader import NO_SUMS, Pricing, UsageReader
-from gpuledger.billing.pricing.reservations import Claim, claims_during
 from gpuledger.billing.rules import models
 from gpuledger.core import times
 from gpuledger.core.hostlist import expand, short_name

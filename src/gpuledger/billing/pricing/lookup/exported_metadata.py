@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpuledger.billing.pricing.attributes import Attributes
+from gpuledger.billing.pricing.lookup.attributes import Attributes
 from gpuledger.core.findings import Finding
 from gpuledger.core.times import BEGINNING_MS, FOREVER_MS, Interval
 from gpuledger.ledger.store import Snapshot

@@ -9,9 +9,9 @@ from functools import cache
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from gpuledger.billing.pricing.attributes import Attributes
-from gpuledger.billing.pricing.node_labels import NodeLabels
-from gpuledger.billing.pricing.pod_keys import PodKeys
+from gpuledger.billing.pricing.lookup.attributes import Attributes
+from gpuledger.billing.pricing.lookup.node_labels import NodeLabels
+from gpuledger.billing.pricing.lookup.pod_keys import PodKeys
 from gpuledger.core import times
 from gpuledger.core.times import Interval
 from gpuledger.ledger.query.usage import BUCKET

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from gpuledger.billing.pricing.attributes import Attributes
-from gpuledger.billing.pricing.key_lookup import Group
+from gpuledger.billing.pricing.lookup.attributes import Attributes
+from gpuledger.billing.pricing.lookup.key_lookup import Group
 from gpuledger.core import times
 from gpuledger.core.times import Interval
 from gpuledger.ledger.query.usage import BUCKET

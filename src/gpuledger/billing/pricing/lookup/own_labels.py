@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpuledger.billing.pricing.owners import owners_in
+from gpuledger.billing.pricing.lookup.owners import owners_in
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.index import Index
 from gpuledger.model.usage import WorkloadRow

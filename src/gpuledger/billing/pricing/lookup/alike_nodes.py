@@ -7,7 +7,7 @@ one by one. It has only a few kinds of node.
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import pairwise
 
-from gpuledger.billing.pricing.node_labels import NodeLabels
+from gpuledger.billing.pricing.lookup.node_labels import NodeLabels
 from gpuledger.billing.rules.supplies import Supplies
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.files import FileKind

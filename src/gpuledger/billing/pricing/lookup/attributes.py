@@ -10,9 +10,9 @@ from typing import NamedTuple
 import msgspec
 import pyarrow.compute as pc
 
-from gpuledger.billing.pricing.node_labels import LABELLED_WITHIN_MS
-from gpuledger.billing.pricing.own_labels import LabelValues, NameInCluster, group_records, own_labels_in
-from gpuledger.billing.pricing.owners import owners_in
+from gpuledger.billing.pricing.lookup.node_labels import LABELLED_WITHIN_MS
+from gpuledger.billing.pricing.lookup.own_labels import LabelValues, NameInCluster, group_records, own_labels_in
+from gpuledger.billing.pricing.lookup.owners import owners_in
 from gpuledger.core.times import HOUR_MS, Interval
 from gpuledger.ledger.catalog.index import Index
 from gpuledger.ledger.query.jobs import JobFiles

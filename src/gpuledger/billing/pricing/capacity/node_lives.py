@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpuledger.billing.pricing.alike_nodes import node_values
-from gpuledger.billing.pricing.node_labels import NodeLabels
+from gpuledger.billing.pricing.lookup.alike_nodes import node_values
+from gpuledger.billing.pricing.lookup.node_labels import NodeLabels
 from gpuledger.billing.rules.pools import NodeLife
 from gpuledger.billing.rules.supplies import PoolId, Supplies
 from gpuledger.core import times

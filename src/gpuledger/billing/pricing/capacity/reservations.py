@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import pairwise
 
-from gpuledger.billing.pricing.attributes import Attributes
-from gpuledger.billing.pricing.declared_capacity import DeclaredCapacity
+from gpuledger.billing.pricing.capacity.declared_capacity import DeclaredCapacity
+from gpuledger.billing.pricing.lookup.attributes import Attributes
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.billing.rules.rules import UNMAPPED
 from gpuledger.core import times

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuledger.billing.pricing.attributes import RUN_KEYS, Attributes
-from gpuledger.billing.pricing.key_lookup import KeyLookup
+from gpuledger.billing.pricing.lookup.attributes import RUN_KEYS, Attributes
+from gpuledger.billing.pricing.lookup.key_lookup import KeyLookup
 from gpuledger.ledger.query.frames import Frame, examples_of
 from gpuledger.ledger.query.usage import BUCKET
 from gpuledger.model.keys import ANNOTATION_PREFIX, LABEL_PREFIX
