@@ -15,6 +15,7 @@ from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.pricer import Biller
 from gpuledger.billing.pricing.reader import Pricing
 from gpuledger.core import times
+from gpuledger.core.errors import LedgerError
 from gpuledger.core.progress import quietly
 from gpuledger.core.times import DAY_MS, HOUR_MS, HOUR_US
 from gpuledger.ledger.catalog.files import FileKind
@@ -191,7 +192,7 @@ def test_partial_results_of_other_rows_are_found_out(two_days, tmp_path):
         assert has_wrong_partials(transaction, usage, Settings())
 
 
-def test_they_follow_their_usage_through_a_second_ingest_compaction_and_a_retraction(books):
+def test_they_follow_their_usage_through_a_second_ingest_damage_compaction_and_a_retraction(books):
     def ingest(card):
         books.ingest(Recording().gpu(card, 0, 25 * HOUR, f"t/p{card}", util=0, step=240))
 
@@ -204,7 +205,13 @@ def test_they_follow_their_usage_through_a_second_ingest_compaction_and_a_retrac
     of_one = idle_hours()
     ingest(1)
     assert (of_one, idle_hours()) == (pytest.approx(25, abs=0.1), pytest.approx(2 * of_one))
+    for path in books.path.glob("partials/*/*"):
+        path.write_bytes(b"damaged")
+    with pytest.raises(LedgerError, match="verify"):
+        idle_hours()
+    books.ledger.verify(repair=True)
     books.ledger.compact()
+    assert idle_hours() == pytest.approx(2 * of_one)
     assert books.ledger.verify(deep=True).findings == []
     books.ledger.retract(2)
     assert idle_hours() == of_one
