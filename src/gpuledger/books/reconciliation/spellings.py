@@ -48,7 +48,7 @@ class Spellings:
 
     def _read_values(self, key: str) -> set[str]:
         values = {value for _, value in self._of_namespaces_or_nodes(key)}
-        if _pods_may_have(key):
+        if _pods_may_have(key) and self._index.has_workload_with([stored_name(key)], self._during):
             values |= own_labels_in(self._index, self._during).values_of(stored_name(key)).distinct()
         return values
 
