@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from datetime import date
 from fractions import Fraction
@@ -84,6 +85,7 @@ class Biller:
         self._coarse_charges: dict[Interval, Charges] = {}
         self.snapshot, self.pricing, self._settings = snapshot, pricing, pricing.settings
         self._divided: dict[str, dict[PoolId, Division]] = {}
+        self._fleet_usage = cache(partial(self._read_usage_and_inventory, keys=_IMPLIED_KEYS))
         self._unused = cache(self._read_unused)
         self._pool_price = cache(self._sum_of_pools)
         self._pool_price_on = cache(self._sum_of_pools_on)
@@ -246,8 +248,11 @@ class Biller:
         return read() if self.shared is None else self.shared.get(("lives of cloud nodes", month), read)
 
     def _read_fleet(self, during: Interval, keys: Sequence[str]) -> list[PricedUsage]:
-        if self.shared is None or not {*keys} <= {*_IMPLIED_KEYS}:
+        if not {*keys} <= {*_IMPLIED_KEYS}:
             return self._read_usage_and_inventory(during, keys)
+        if self.shared is None:
+            # Each reader gets copies, since the pools' prices are set on them.
+            return list(map(copy, self._fleet_usage(during)))
         # Usage is read by the month, so periods can share whole months. What an inventory adds depends on the period.
         pieces = [during]
         if not self._settings.inventory:

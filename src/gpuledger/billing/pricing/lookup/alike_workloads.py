@@ -4,14 +4,16 @@ A team rule on a label needs the label of each of a month's workloads, but a pri
 """
 
 from collections.abc import Callable, Collection, Hashable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuledger.billing.pricing.lookup.attributes import RUN_KEYS, Attributes
+from gpuledger.billing.pricing.lookup.attributes import RUN_KEYS
 from gpuledger.billing.pricing.lookup.key_lookup import KeyLookup
+from gpuledger.billing.pricing.lookup.own_labels import NameInCluster
 from gpuledger.ledger.query.frames import Frame, examples_of
 from gpuledger.ledger.query.usage import BUCKET
 from gpuledger.model.keys import ANNOTATION_PREFIX, LABEL_PREFIX
@@ -39,10 +41,9 @@ def pick_alike(
     classes = {f"class of {key}": np.zeros(len(sums), np.int64) for key in keys}
     for cluster_id in pc.unique(sums["cluster_id"]).to_pylist():
         rows = np.flatnonzero(marks["cluster_id"] == cluster_id)
-        workloads = sums.select([*context, "workload", "uid"]).take(rows)
+        workloads = _Workloads(lookup, cluster_id, sums.select([*context, "workload", "uid"]).take(rows))
         for key, classify in keys.items():
-            values = _find_values(lookup, key, cluster_id, workloads, absent)
-            classes[f"class of {key}"][rows] = _number_classes(values, classify)
+            classes[f"class of {key}"][rows] = _number_classes(workloads.find_values(key, absent), classify)
     numbers, count = marks.only([*context, "apart"], **classes).number_groups([*context, "apart", *classes])
     return examples_of(numbers, count)[numbers]
 
@@ -55,35 +56,46 @@ def _number_classes(values: list[Any], classify: Classify) -> Ints:
     return np.fromiter(map(number_of.__getitem__, values), np.int64, len(values))
 
 
-def _find_values(
-    lookup: KeyLookup, key: str, cluster_id: int, workloads: pa.Table, absent: Mapping[str, int]
-) -> list[Any]:
-    """Returns each row's value of a key, or `_INHERITED`. Only what cannot be found in bulk is asked of `lookup`."""
-    values, is_unsettled = _find_in_bulk(lookup.attributes, key, cluster_id, workloads)
-    rest = np.flatnonzero(is_unsettled)
-    names, columns = workloads.column_names, [column.to_pylist() for column in workloads.take(rest).columns]
-    value_of, group = lookup.getter(key), dict(absent)
-    for row, own in zip(rest.tolist(), zip(*columns, strict=True), strict=True):
-        group.update(zip(names, own))  # noqa: B905
-        values[row] = value_of(group)
-    return values
+class _Workloads:
+    """The rows of sums by workload that are in one cluster."""
 
+    def __init__(self, lookup: KeyLookup, cluster_id: int, rows: pa.Table) -> None:
+        self._lookup, self._cluster_id, self._rows = lookup, cluster_id, rows
+        self._is_run = pc.not_equal(rows["scheduler"], "").fill_null(False)
 
-def _find_in_bulk(attributes: Attributes, key: str, cluster_id: int, workloads: pa.Table) -> tuple[list[Any], Mask]:
-    """Returns the values that one look-up gives, and the rows for which that is not enough."""
-    is_run = pc.not_equal(workloads["scheduler"], "").fill_null(False)
-    if key in RUN_KEYS:
-        values = list(map(attributes.run_values(key, cluster_id).get, workloads["uid"].to_pylist()))
-        return values, ~is_run.to_numpy()
-    if key != "owner" and not key.startswith((LABEL_PREFIX, ANNOTATION_PREFIX)):
-        return [None] * len(workloads), np.ones(len(workloads), bool)
-    # A run's labels are kept under its name alone, or else under the raw id with which its uid begins.
-    namespaces, uids = (pc.if_else(is_run, "", workloads[name]).to_pylist() for name in ("namespace", "uid"))
-    ids = list(zip(namespaces, workloads["workload"].to_pylist(), uids, strict=True))
-    labels = attributes.label_values(key, cluster_id)
-    found = list(map(labels.constant.get, ids))
-    lacks_value = ~np.fromiter(map(bool, found), bool, len(found))
-    is_unsettled = np.fromiter(map(labels.changing.__contains__, ids), bool, len(ids)) if labels.changing else False
-    raw_ids = pc.list_element(pc.split_pattern(workloads["uid"], "@", max_splits=1), 0)
-    has_other_id = pc.and_(is_run, pc.not_equal(raw_ids, workloads["workload"])).fill_null(False).to_numpy()
-    return [value or _INHERITED for value in found], is_unsettled | (lacks_value & has_other_id)
+    def find_values(self, key: str, absent: Mapping[str, int]) -> list[Any]:
+        """Returns each row's value of a key, or `_INHERITED`. Only what cannot be found in bulk is looked up singly."""
+        values, is_unsettled = self._find_in_bulk(key)
+        rest = np.flatnonzero(is_unsettled)
+        names, columns = self._rows.column_names, [column.to_pylist() for column in self._rows.take(rest).columns]
+        value_of, group = self._lookup.getter(key), dict(absent)
+        for row, own in zip(rest.tolist(), zip(*columns, strict=True), strict=True):
+            group.update(zip(names, own))  # noqa: B905
+            values[row] = value_of(group)
+        return values
+
+    def _find_in_bulk(self, key: str) -> tuple[list[Any], Mask]:
+        """Returns the values that one look-up gives, and the rows for which that is not enough."""
+        attributes, count = self._lookup.attributes, len(self._rows)
+        if key in RUN_KEYS:
+            values = list(map(attributes.run_values(key, self._cluster_id).get, self._rows["uid"].to_pylist()))
+            return values, ~self._is_run.to_numpy()
+        if key != "owner" and not key.startswith((LABEL_PREFIX, ANNOTATION_PREFIX)):
+            return [None] * count, np.ones(count, bool)
+        constant, changing = attributes.label_values(key, self._cluster_id)
+        found = list(map(constant.get, self._names))
+        lacks_value = ~np.fromiter(map(bool, found), bool, count)
+        is_changing = np.fromiter(map(changing.__contains__, self._names), bool, count) if changing else False
+        return [value or _INHERITED for value in found], is_changing | (lacks_value & self._has_other_id)
+
+    @cached_property
+    def _names(self) -> list[NameInCluster]:
+        """A run's labels are kept under its name alone, or else under the raw id with which its uid begins."""
+        namespaces, uids = (pc.if_else(self._is_run, "", self._rows[name]).to_pylist() for name in ("namespace", "uid"))
+        return list(zip(namespaces, self._rows["workload"].to_pylist(), uids, strict=True))
+
+    @cached_property
+    def _has_other_id(self) -> Mask:
+        raw_ids = pc.list_element(pc.split_pattern(self._rows["uid"], "@", max_splits=1), 0)
+        differs: Mask = pc.and_(self._is_run, pc.not_equal(raw_ids, self._rows["workload"])).fill_null(False).to_numpy()
+        return differs

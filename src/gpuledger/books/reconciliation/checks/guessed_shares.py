@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from gpuledger.billing.pricing.capacity.declared_capacity import fleet_of
@@ -126,11 +127,16 @@ def _check_replicas(
     }
     if not nodes:
         return
-    shown_shared = _find_nodes_with_two_on_a_card(scope, cluster_id, nodes)
-    for row, during in _held_by_day(scope, cluster_id, one_of("node", nodes)):
-        node = row["node"]
+    guessed = {node for node in nodes if any(state.guessed_cards for _, _, state in fleet.states[node])}
+    shown_shared = _find_nodes_with_two_on_a_card(scope, cluster_id, guessed) if guessed else set()
+
+    @cache
+    def states_during(node: str, during: Interval) -> list[NodeState]:
         declared = scope.inventory(cluster_id, during[0]).gpus_on(node, "")
-        states = [state.given(declared) for start, end, state in fleet.states[node] if within([during], [(start, end)])]
+        return [state.given(declared) for start, end, state in fleet.states[node] if within([during], [(start, end)])]
+
+    for row, during in _held_by_day(scope, cluster_id, one_of("node", nodes)):
+        node, states = row["node"], states_during(row["node"], during)
         place = scope.clusters[cluster_id], node, during
         holder, gpu_model = workload_in(row), row["gpu_model"] or ""
         replicas = max((state.advertised // state.guessed_cards for state in states if state.guessed_cards), default=0)
