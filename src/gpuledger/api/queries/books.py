@@ -35,7 +35,7 @@ class StatementQuery(Query[Statement]):
         return None if self.month in closed else [time_billed(self.month, closed, context.settings.zone)]
 
     def answer(self, snapshot: Snapshot, context: QueryContext) -> Statement:
-        return statement_of(Biller(snapshot, context.pricing()), self.month)
+        return statement_of(context.fleet_biller(snapshot, context.pricing()), self.month)
 
 
 @dataclass(frozen=True)

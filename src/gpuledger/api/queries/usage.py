@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -13,7 +12,7 @@ from gpuledger.api.arguments import Conditions
 from gpuledger.api.queries.context import PeriodQuery, Query, QueryContext
 from gpuledger.billing.pricing.keys import Filter
 from gpuledger.billing.pricing.pricer import Biller
-from gpuledger.books.reconciliation.reconciler import Doubts, Reconciler
+from gpuledger.books.reconciliation.reconciler import Reconciler, find_doubts
 from gpuledger.books.relation import relate_to_statement
 from gpuledger.core import times
 from gpuledger.core.period import AllData, Period
@@ -94,15 +93,8 @@ class ReconciledPartQuery(PeriodQuery[ReconciledPart]):
 
 
 def _reconcile(fleet: Biller, context: QueryContext, period: Period, where: Filter) -> Reconciler:
-    """Returns the reconciler for a period and a filter.
-
-    The checks look at the whole fleet whoever asks, so the service runs them once for all its callers.
-    """
-    during, is_given = context.interval(period), not isinstance(period, AllData)
-    run_checks = partial(Doubts, fleet.snapshot, fleet.pricing, during, is_given=is_given)
-    if fleet.shared is None:
-        return Reconciler(fleet, run_checks(), where)
-    return Reconciler(fleet, fleet.shared.get(("doubts", during, is_given, fleet.pricing.model), run_checks), where)
+    doubts = find_doubts(fleet, context.interval(period), is_given=not isinstance(period, AllData))
+    return Reconciler(fleet, doubts, where)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from msgspec.structs import asdict, replace
 
@@ -197,4 +197,14 @@ class Reconciler:
 def reconcile_month(biller: Biller, month: str) -> Reconciler:
     pricing = biller.pricing
     interval = times.month_interval(times.first_day(month), pricing.settings.zone)
-    return Reconciler(biller, Doubts(biller.snapshot, pricing, interval, is_given=True))
+    return Reconciler(biller, find_doubts(biller, interval, is_given=True))
+
+
+def find_doubts(fleet: Biller, during: Interval, *, is_given: bool) -> Doubts:
+    """Runs the checks. They look at the whole fleet whoever asks, so the service runs them once for all its callers."""
+    run_checks = partial(Doubts, fleet.snapshot, fleet.pricing, during, is_given=is_given)
+    return (
+        fleet.shared.get(("doubts", during, is_given, fleet.pricing.model), run_checks)
+        if fleet.shared
+        else run_checks()
+    )

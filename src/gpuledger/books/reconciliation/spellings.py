@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 
-from gpuledger.billing.pricing.lookup.own_labels import own_labels_in
+from gpuledger.billing.pricing.lookup.own_labels import read_label_values
 from gpuledger.books.reconciliation.scope import Scope
 from gpuledger.core.times import HOUR_MS
 from gpuledger.metering.pods.object_labels import by_key
@@ -49,7 +49,7 @@ class Spellings:
     def _read_values(self, key: str) -> set[str]:
         values = {value for _, value in self._of_namespaces_or_nodes(key)}
         if _pods_may_have(key) and self._index.has_workload_with([stored_name(key)], self._during):
-            values |= own_labels_in(self._index, self._during).values_of(stored_name(key)).distinct()
+            values |= read_label_values(self._index, self._during, key).distinct()
         return values
 
     def _of_namespaces_or_nodes(self, key: str) -> Iterator[tuple[ObjectId, str]]:

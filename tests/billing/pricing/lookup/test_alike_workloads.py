@@ -87,3 +87,23 @@ def test_each_hour_goes_by_the_owner_that_its_pod_had_then(tmp_path, seed):
 
     assert books.held() == {"batch": in_batch, "a": 32 - in_batch}
     assert books.held("owner") == books.held("owner", where="workload!=nothing") == expected
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_users_and_queues_are_the_same_as_when_each_pod_is_kept_apart(tmp_path, seed):
+    """Several labels can give each. Some pods change them, and one namespace names a user too."""
+    rng, pods = random.Random(seed), Recording()
+    pods.series("kube_namespace_labels", {"namespace": "named", "label_who": "ann"}, 1, 0, 2 * HOUR)
+    names = "who", "hub_jupyter_org_username", "kueue_x_k8s_io_queue_name", "runai_queue"
+    for number in range(40):
+        namespace, labels = rng.choice(["named", "plain"]), {}
+        for start in (0, HOUR):
+            if not start or rng.random() < 0.2:
+                labels = {name: rng.choice(["ann", "bob"]) for name in names if rng.random() < 0.4} | {"app": "x"}
+            pods.pod(f"{namespace}/p{number}", 0, 2 * HOUR, seen=[(start, start + HOUR)], labels=labels)
+    rules = '[telemetry]\nuser_from = ["label:who"]\n[[team]]\nname = "b"\nmatch = { user = "b*", queue = "a*" }'
+    books = Books(tmp_path, rules).ingest(pods)
+
+    for key in ("user", "queue", "team"):
+        assert books.held(key) == books.held(key, where="workload!=nothing")
+        assert len(books.held(key)) > 1

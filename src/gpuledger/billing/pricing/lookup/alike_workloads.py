@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from gpuledger.billing.pricing.lookup.attributes import RUN_KEYS
 from gpuledger.billing.pricing.lookup.key_lookup import KeyLookup
 from gpuledger.billing.pricing.lookup.own_labels import NameInCluster
+from gpuledger.billing.pricing.lookup.pod_keys import NOTEBOOK_KEY
 from gpuledger.ledger.query.frames import Frame, examples_of
 from gpuledger.ledger.query.usage import BUCKET
 from gpuledger.model.keys import ANNOTATION_PREFIX, LABEL_PREFIX
@@ -80,9 +81,23 @@ class _Workloads:
         if key in RUN_KEYS:
             values = list(map(attributes.run_values(key, self._cluster_id).get, self._rows["uid"].to_pylist()))
             return values, ~self._is_run.to_numpy()
-        if key != "owner" and not key.startswith((LABEL_PREFIX, ANNOTATION_PREFIX)):
+        if key == "owner" or key.startswith((LABEL_PREFIX, ANNOTATION_PREFIX)):
+            return self._find_own_values(key)
+        sources = self._lookup.pod_keys.sources_of(key) if key in ("user", "queue") else []
+        if not sources or sources[0] == NOTEBOOK_KEY:
             return [None] * count, np.ones(count, bool)
-        constant, changing = attributes.label_values(key, self._cluster_id)
+        # Among the workloads of one context, the first source decides. One that only a later source names is left open.
+        values, is_unsettled = self._find_own_values(sources[0])
+        for later, is_changing in map(self._find_own_values, sources[1:]):
+            only_later = [
+                own is _INHERITED and other is not _INHERITED for own, other in zip(values, later, strict=True)
+            ]
+            is_unsettled = is_unsettled | is_changing | np.array(only_later, bool)
+        return values, is_unsettled
+
+    def _find_own_values(self, key: str) -> tuple[list[Any], Mask]:
+        count = len(self._rows)
+        constant, changing = self._lookup.attributes.label_values(key, self._cluster_id)
         found = list(map(constant.get, self._names))
         lacks_value = ~np.fromiter(map(bool, found), bool, count)
         is_changing = np.fromiter(map(changing.__contains__, self._names), bool, count) if changing else False

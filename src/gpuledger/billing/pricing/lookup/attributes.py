@@ -11,7 +11,7 @@ import msgspec
 import pyarrow.compute as pc
 
 from gpuledger.billing.pricing.lookup.node_labels import LABELLED_WITHIN_MS
-from gpuledger.billing.pricing.lookup.own_labels import LabelValues, NameInCluster, group_records, own_labels_in
+from gpuledger.billing.pricing.lookup.own_labels import LabelValues, NameInCluster, group_records, read_label_values
 from gpuledger.billing.pricing.lookup.owners import owners_in
 from gpuledger.core.times import HOUR_MS, Interval
 from gpuledger.ledger.catalog.index import Index
@@ -31,6 +31,8 @@ WorkloadId = tuple[int, str, str, str]
 RUN_KEYS = ("state", "job_name", "reservation", "wckey")
 # These columns give a run's uid and the time of its holding.
 _RUN_IDENTITY = ("table", "raw_id", "submitted_ms", "start_ms", "end_ms", "finished", "time_limit_ms")
+# Once this many workloads have been asked about, all of the period's are read together.
+_MOST_READ_SINGLY = 2000
 _FROM_MS = attrgetter("from_ms")
 _stored_name = cache(stored_name)
 
@@ -54,7 +56,7 @@ class Attributes:
         self._run_times = cache(self._read_run_times)
         self._may_have = cache(self._search_labels)
         self._owners = cache(lambda cluster_id: owners_in(snapshot.index(cluster_id)))
-        self._records = cache(self._read_records)
+        self._records, self._records_named = cache(self._read_records), cache(self._read_records_named)
         self.label_values = cache(self._read_label_values)
         """Returns the values that a cluster's workloads have themselves for a label, an annotation or `owner`."""
 
@@ -68,8 +70,7 @@ class Attributes:
         return self.of_row(key, workload, self._row_at(workload, at_ms), at_ms)
 
     def _read_label_values(self, key: str, cluster_id: int) -> LabelValues:
-        labels = own_labels_in(self._snapshot.index(cluster_id), self._with_margin)
-        return labels.owners if key == "owner" else labels.values_of(_stored_name(key))
+        return read_label_values(self._snapshot.index(cluster_id), self._with_margin, key)
 
     def run_values(self, key: str, cluster_id: int) -> Mapping[str, str]:
         """Returns the values of one of `RUN_KEYS` by uid. Runs that have no value are left out."""
@@ -111,7 +112,10 @@ class Attributes:
 
     def rows_of(self, workload: WorkloadId) -> Sequence[WorkloadRow]:
         """Returns a workload's records in order of time. It has a new one for each change of its labels."""
-        return self._records(workload[0]).get(workload[1:], ())
+        cluster_id, name = workload[0], workload[2]
+        is_one_of_few = self._records_named.cache_info().currsize < _MOST_READ_SINGLY
+        records = self._records_named(cluster_id, name) if is_one_of_few else self._records(cluster_id)
+        return records.get(workload[1:], ())
 
     def own_label(self, key: str, row: WorkloadRow) -> str | None:
         """Returns a label or an annotation of the pod itself, and never its namespace's."""
@@ -235,6 +239,9 @@ class Attributes:
             for cluster_id in self._snapshot.catalog.clusters()
             for subject, spans in self._snapshot.index(cluster_id).facts_of_kind(Kind.ACCOUNT).items()
         }
+
+    def _read_records_named(self, cluster_id: int, name: str) -> dict[NameInCluster, list[WorkloadRow]]:
+        return group_records(self._snapshot.index(cluster_id).workloads_named_during([name], self._with_margin))
 
     def _read_records(self, cluster_id: int) -> dict[NameInCluster, list[WorkloadRow]]:
         index, during = self._snapshot.index(cluster_id), self._with_margin

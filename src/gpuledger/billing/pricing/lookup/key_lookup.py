@@ -44,7 +44,7 @@ class KeyLookup:
     ) -> None:
         self._settings = settings
         self._attributes = Attributes(snapshot, during, settings.telemetry.max_gap_ms)
-        self._pod_keys = PodKeys(self._attributes, settings.telemetry)
+        self.pod_keys = PodKeys(self._attributes, settings.telemetry)
         self._clusters = snapshot.catalog.clusters()
         self.node_labels = node_labels or NodeLabels(snapshot, settings.zone, settings.telemetry.max_gap_ms)
         self._local_date = cache(lambda instant_ms: times.local_date(instant_ms, settings.zone))
@@ -56,7 +56,7 @@ class KeyLookup:
         A job's user and partition are columns, so only a ledger whose pods name theirs is read by workload for them.
         Likewise, a label that only namespaces have is read by namespace.
         """
-        pods = self._pod_keys
+        pods = self.pod_keys
         columns = columns_for("namespace" if self._is_of_namespaces(key) else key for key in keys)
         names_pods = ("user" in keys and pods.pods_name_users) or ("queue" in keys and pods.pods_name_queues)
         if names_pods or columns & {"workload", "uid"}:
@@ -101,9 +101,9 @@ class KeyLookup:
     def of_pod(self, key: str, cluster_id: int, row: WorkloadRow, at_ms: int) -> str | None:
         """Returns a key's value from one record of a pod, which need not have any usage yet."""
         if key == "user":
-            return self._pod_keys.user(cluster_id, row.namespace, self._rows_like(cluster_id, row), at_ms)
+            return self.pod_keys.user(cluster_id, row.namespace, self._rows_like(cluster_id, row), at_ms)
         if key == "queue":
-            return self._pod_keys.queue(self._rows_like(cluster_id, row))
+            return self.pod_keys.queue(self._rows_like(cluster_id, row))
         if key.startswith(NODE_LABEL_PREFIX):
             return self.node_labels.value(self._clusters[cluster_id], row.node, key, row.start_ms or at_ms)
         return self._attributes.of_row(key, (cluster_id, row.namespace, row.workload, row.uid), row, at_ms)
@@ -126,7 +126,7 @@ class KeyLookup:
                 *(self._attributes.label_values("owner", own).changes_ms() for own in self._clusters)
             )
         if "user" in keys:
-            changes |= self._pod_keys.user_changes_ms()
+            changes |= self.pod_keys.user_changes_ms()
         for key in keys:
             if key.startswith(NODE_LABEL_PREFIX):
                 changes |= self.node_labels.changes_ms(key)
@@ -149,12 +149,12 @@ class KeyLookup:
     def _user(self, group: Group) -> str | None:
         if group.get("user") or not group.get("namespace"):
             return group.get("user") or None
-        rows = self._rows_of(group) if self._pod_keys.pods_name_users else ()
-        return self._pod_keys.user(group["cluster_id"], group["namespace"], rows, group[BUCKET])
+        rows = self._rows_of(group) if self.pod_keys.pods_name_users else ()
+        return self.pod_keys.user(group["cluster_id"], group["namespace"], rows, group[BUCKET])
 
     def _queue(self, group: Group) -> str | None:
-        if group.get("namespace") and self._pod_keys.pods_name_queues:
-            return self._pod_keys.queue(self._rows_of(group))
+        if group.get("namespace") and self.pod_keys.pods_name_queues:
+            return self.pod_keys.queue(self._rows_of(group))
         return group.get("partition") or None
 
     def _rows_of(self, group: Group) -> Sequence[WorkloadRow]:

@@ -7,7 +7,7 @@ each, and whole records are read only for those that do.
 import json
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
-from functools import cache, cached_property, partial
+from functools import partial
 from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
@@ -17,6 +17,7 @@ import msgspec
 from gpuledger.billing.pricing.lookup.owners import owners_in
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.index import Index
+from gpuledger.model.keys import stored_name
 from gpuledger.model.usage import WorkloadRow
 
 # A workload's namespace, name and uid.
@@ -45,7 +46,7 @@ class LabelValues(NamedTuple):
         return {at_ms for (_, before), (at_ms, after) in pairs if before != after}
 
 
-class OwnLabels:
+class _OwnLabels:
     """The labels and owners of one cluster's workloads in one interval."""
 
     def __init__(self, index: Index, during: Interval) -> None:
@@ -54,17 +55,14 @@ class OwnLabels:
         self._workloads: list[NameInCluster] = list(map(itemgetter(0, 1, 2), rows))
         self._direct_owners: list[str | None] = list(map(itemgetter(3), rows))
         self._texts: list[str] = list(map(itemgetter(4), rows))
-        self.values_of = cache(self._read_values)
-        """Returns the values of the label that is stored under a name."""
 
-    @cached_property
-    def owners(self) -> LabelValues:
-        """What the user of each workload submitted."""
+    def read_owners(self) -> LabelValues:
         topmost, namespaces = owners_in(self._index).topmost, map(itemgetter(0), self._workloads)
         values = list(map(topmost, namespaces, self._direct_owners, self._texts))
         return self._tabulate(values, lambda row: topmost(row.namespace, row.owner, row.labels))
 
-    def _read_values(self, name: str) -> LabelValues:
+    def read_values(self, name: str) -> LabelValues:
+        """Returns the values of the label that is stored under a name."""
         # Only text that has the name is decoded, since each pod may have labels that are like no other's.
         quoted = json.dumps(name)
         value_in = {text: msgspec.json.decode(text).get(name) for text in set(self._texts) if quoted in text}
@@ -83,8 +81,14 @@ class OwnLabels:
         return LabelValues(last, changing)
 
 
-def own_labels_in(index: Index, during: Interval) -> OwnLabels:
-    return index.once(("labels", during), partial(OwnLabels, index, during))
+def read_label_values(index: Index, during: Interval, key: str) -> LabelValues:
+    """Returns the values that a cluster's workloads have themselves for a label, an annotation or `owner`."""
+
+    def read() -> LabelValues:
+        labels = index.once(("labels", during), partial(_OwnLabels, index, during))
+        return labels.read_owners() if key == "owner" else labels.read_values(stored_name(key))
+
+    return index.once_for_all(("label values", during, key), read)
 
 
 def group_records(rows: Iterable[WorkloadRow]) -> dict[NameInCluster, list[WorkloadRow]]:

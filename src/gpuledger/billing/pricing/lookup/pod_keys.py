@@ -16,7 +16,7 @@ from gpuledger.model.pod_attributes import (
 from gpuledger.model.settings.schema import Telemetry
 from gpuledger.model.usage import WorkloadRow
 
-_NOTEBOOK = LABEL_PREFIX + NOTEBOOK_LABEL
+NOTEBOOK_KEY = LABEL_PREFIX + NOTEBOOK_LABEL
 _PROFILE = NAMESPACE_LABEL_PREFIX + PROFILE_LABEL
 _PROFILE_OWNER = ANNOTATION_PREFIX + PROFILE_OWNER
 
@@ -30,11 +30,17 @@ class PodKeys:
     @cached_property
     def pods_name_users(self) -> bool:
         """Whether the pods of one namespace may have different users."""
-        return self._attributes.some_pod_may_have((*self._user_from, *USER_SOURCES, _NOTEBOOK))
+        return self._attributes.some_pod_may_have((*self._user_from, *USER_SOURCES, NOTEBOOK_KEY))
 
     @cached_property
     def pods_name_queues(self) -> bool:
         return self._attributes.some_pod_may_have(QUEUE_SOURCES)
+
+    def sources_of(self, key: str) -> list[str]:
+        """Returns the labels and annotations that some pod may have, and that can give its `user` or `queue`."""
+        keys = (*self._user_from, *USER_SOURCES, NOTEBOOK_KEY) if key == "user" else QUEUE_SOURCES
+        own = (one for one in keys if not one.startswith(NAMESPACE_LABEL_PREFIX))
+        return [one for one in own if self._attributes.some_pod_may_have([one])]
 
     def user_changes_ms(self) -> set[int]:
         """Returns the instants at which the user that a namespace names changed."""
@@ -51,7 +57,7 @@ class PodKeys:
                 return user
         if user := self._at_start(rows, USER_SOURCES):
             return user
-        if self._at_start(rows, [_NOTEBOOK]) and (user := self._attributes.creator(cluster_id, rows[-1])):
+        if self._at_start(rows, [NOTEBOOK_KEY]) and (user := self._attributes.creator(cluster_id, rows[-1])):
             return user
         return of_namespace(_PROFILE_OWNER) if of_namespace(_PROFILE) == PROFILE_VALUE else None
 
