@@ -9,6 +9,8 @@ from pathlib import Path
 
 # Parameters of glibc's mallopt.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+# A worker's ordinary tasks fit in this, and are quicker if each finds the last one's memory.
+_BYTES_WORTH_KEEPING = 450 * 2**20
 
 
 def memory_bytes() -> int:
@@ -42,3 +44,11 @@ def tune_process() -> None:
         mallopt(_ARENA_MAX, 1)
         mallopt(_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_TRIM_THRESHOLD, 256 * 2**20)
+
+
+def release_free_memory() -> None:
+    """Gives the heap's free pages back to the system, if the process has grown large."""
+    if sys.platform == "linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+        if resident_pages * os.sysconf("SC_PAGE_SIZE") > _BYTES_WORTH_KEEPING:
+            malloc_trim(0)

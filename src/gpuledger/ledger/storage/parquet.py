@@ -34,6 +34,7 @@ SCALES = {
     )
 }
 _SPAN_TIMES = ("first_ms", "last_ms", "step_ms")
+_DETAILS = msgspec.json.Decoder(Pairs)
 _USAGE_ORDER = ("node", "workload", "hour_ms", "gpu")
 _USAGE_ROWS_A_GROUP = 16_384
 _USAGE_ZSTD_LEVEL = 15
@@ -102,10 +103,9 @@ def facts_to_table(facts: Facts) -> pa.Table:
 
 def facts_from_table(table: pa.Table) -> Facts:
     facts: Facts = {}
-    for row in table.to_pylist():
-        detail = msgspec.json.decode(row["detail"], type=Pairs)
-        span = Span(row["fact"], detail, row["stream"], *(row[name] for name in _SPAN_TIMES))
-        facts.setdefault(Subject(row["kind"], row["name"]), []).append(span)
+    columns = (table[name].to_pylist() for name in ("kind", "name", "fact", "detail", "stream", *_SPAN_TIMES))
+    for kind, name, fact, detail, *rest in zip(*columns, strict=True):
+        facts.setdefault(Subject(kind, name), []).append(Span(fact, _DETAILS.decode(detail), *rest))
     return facts
 
 

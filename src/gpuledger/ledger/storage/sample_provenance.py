@@ -1,8 +1,9 @@
 """Cuts and merges files of readings. A sample is stored once, with the set of all the ingests that brought it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -55,9 +56,14 @@ class SampleProvenance:
         """Returns the samples in the intervals, which must be sorted and must not overlap."""
         return self._only(np.searchsorted(np.ravel(intervals), self.times_ms, side="right") % 2 == 1)
 
-    def on_hosts(self, wanted: Collection[str]) -> "SampleProvenance":
+    def split_by_host(self, group_of: Mapping[str, int]) -> Iterator[tuple[int, "SampleProvenance"]]:
+        """Yields each group that has samples, with those samples. `group_of` has every host that has any."""
         hosts, origin = _hosts(self.series)
-        return self._only(np.array([host in wanted for host in hosts])[origin][self.row])
+        groups = np.array([group_of.get(host, 0) for host in hosts], np.int32)[origin][self.row]
+        order = np.argsort(groups, kind="stable")
+        for group, (start, stop) in enumerate(pairwise(offsets_of(np.bincount(groups)))):
+            if start < stop:
+                yield group, self._only(order[start:stop])
 
     def counts_by_host(self) -> Counter[str]:
         hosts, origin = _hosts(self.series)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
 
+from gpuledger.core.process import release_free_memory
 from gpuledger.core.progress import Progress, quietly
 from gpuledger.core.times import (
     BEGINNING_MS,
@@ -252,6 +253,8 @@ def _attach_rows(file_tasks: list[UsageFileTask], results: Iterator[tuple[Interv
         while last_start_ms < end_ms and (result := next(results, None)):
             held.append(result)
             (last_start_ms, _), _ = result
+        # The workers need most memory while they write, and by now this process is done with the hours' pods.
+        release_free_memory()
         rows = [rows for (first_ms, after_ms), rows in held if first_ms < end_ms and start_ms < after_ms]
         held = [((first_ms, after_ms), rows) for (first_ms, after_ms), rows in held if after_ms > end_ms]
         yield replace(file_task, rows=rows)

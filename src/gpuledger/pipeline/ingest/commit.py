@@ -9,6 +9,7 @@ from gpuledger import __version__
 from gpuledger.core.actor import user_name
 from gpuledger.core.errors import InputError
 from gpuledger.core.findings import Finding
+from gpuledger.core.process import release_free_memory
 from gpuledger.core.progress import Progress, quietly
 from gpuledger.core.times import Interval, within
 from gpuledger.ledger.catalog import expiry, source_cards
@@ -285,6 +286,7 @@ class _WindowCommit:
         ]
         for facts, _ in self._new_by_cluster.values():
             facts.pieces.clear()
+        release_free_memory()
         for cluster_id, (_, changes) in self._new_by_cluster.items():
             findings += exclude_blocked_time(
                 transaction, cluster_id, None if self._skips_expired else self._ingest_id, changes

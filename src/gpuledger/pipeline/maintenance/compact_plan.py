@@ -9,6 +9,8 @@ from gpuledger.pipeline.maintenance import merge
 
 _BLOCK_HOURS = (24, 12, 8, 6, 4, 3, 2, 1)
 _ROWS_A_FILE = 1_000_000
+# Spans are joined as Python objects, which take nearly 2 kB each.
+_SPANS_A_FILE = 400_000
 
 
 class Merge(NamedTuple):
@@ -63,12 +65,12 @@ def _plan_readings(entries: list[FileEntry], block_ms: int) -> Iterator[Merge]:
 
 def _plan_rows(entries: list[FileEntry]) -> Iterator[Merge]:
     groups: list[list[FileEntry]] = [[]]
-    rows = 0
+    rows, most = 0, _SPANS_A_FILE if entries[0].kind == FileKind.FACTS else _ROWS_A_FILE
     for entry in entries:
-        if rows + entry.entries > _ROWS_A_FILE and groups[-1]:
+        if rows + entry.entries > most and groups[-1]:
             groups.append([])
             rows = 0
-        if entry.entries <= _ROWS_A_FILE:
+        if entry.entries <= most:
             groups[-1].append(entry)
             rows += entry.entries
     for group in filter(None, groups):

@@ -96,18 +96,19 @@ def _merge_by_hosts(pieces: list[MergedFile]) -> Iterator[MergedFile]:
     if total <= SAMPLES_A_FILE:
         yield from merge_files(FileKind.READINGS, [piece.file for piece in pieces])
         return
-    counts = [SampleProvenance.of(piece.file).counts_by_host() for piece in pieces]
-    overall: Counter[str] = Counter()
-    for own in counts:
-        overall.update(own)
-    hosts, groups = sorted(overall), dict[int, set[str]]()
-    for host, before in zip(hosts, accumulate((overall[host] for host in hosts), initial=0), strict=False):
-        groups.setdefault(before * files_for(total) // total, set()).add(host)
-    for group in groups.values():
-        wanted = (piece for piece, own in zip(pieces, counts, strict=True) if not group.isdisjoint(own))
-        yield sample_provenance.merge_samples(
-            SampleProvenance.of(piece.file).on_hosts(group) for piece in wanted
-        ).pack()
+    counts: Counter[str] = Counter()
+    for piece in pieces:
+        counts.update(SampleProvenance.of(piece.file).counts_by_host())
+    hosts = sorted(counts)
+    samples_before = accumulate((counts[host] for host in hosts), initial=0)
+    group_of = {host: before * files_for(total) // total for host, before in zip(hosts, samples_before, strict=False)}
+    # A piece can have hosts of every group, so it is dealt out once, and not read again for each of them.
+    groups: dict[int, list[EvidenceFile]] = {}
+    while pieces:
+        for group, part in SampleProvenance.of(pieces.pop().file).split_by_host(group_of):
+            groups.setdefault(group, []).append(part.pack(zstd_level=1).file)
+    for group in sorted(groups):
+        yield from merge_files(FileKind.READINGS, groups.pop(group))
 
 
 def files_for(samples: int) -> int:

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from gpuledger.core.errors import GpuLedgerError, InputError
-from gpuledger.core.process import memory_bytes, tune_process
+from gpuledger.core.process import memory_bytes, release_free_memory, tune_process
 from gpuledger.pipeline.workers import protocol
 from gpuledger.pipeline.workers.protocol import Pool
 
@@ -127,6 +127,7 @@ def serve(descriptor: int) -> None:
     with suppress(EOFError, ConnectionError), Connection(descriptor) as connection:
         while True:
             connection.send_bytes(protocol.run(connection.recv_bytes()))
+            release_free_memory()
 
 
 def _end_with_parent() -> None:
