@@ -1,5 +1,6 @@
 """Reads the minutes of each whole job, as its user submitted it, from the stored usage."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -56,7 +57,16 @@ class Holder:
 class SubjectMinutes:
     """The subjects that had any idle minute in some whole hours. Bit 0 of each mask is the first of those minutes."""
 
-    def __init__(self, biller: Biller, during: Interval, *, finds_still: bool = False) -> None:
+    def __init__(
+        self,
+        biller: Biller,
+        during: Interval,
+        *,
+        finds_still: bool = False,
+        least_idle_minutes: int = 1,
+        followed: Collection[Subject] = (),
+    ) -> None:
+        """A subject whose GPUs had fewer than `least_idle_minutes` in all is left out, unless it is `followed`."""
         self._biller, self._during = biller, during
         snapshot, settings = biller.snapshot, biller.pricing.settings
         self._attributes = Attributes(snapshot, during, settings.telemetry.max_gap_ms)
@@ -78,7 +88,7 @@ class SubjectMinutes:
         if finds_still:
             rows["still"] |= find_freezes(snapshot, during, STILL_MINUTES).minutes.of(rows)
         if (rows := rows.take(held))["idle"].any():
-            self._gather(rows)
+            self._gather(rows, max(1, least_idle_minutes), followed)
 
     def instant_ms(self, minute: int) -> int:
         return self._during[0] + minute * MINUTE_MS
@@ -134,11 +144,14 @@ class SubjectMinutes:
             unplaced[shared] = np.array(list(map(may_have_more_devices, records, np.bincount(hour).tolist())))[hour]
         return unplaced
 
-    def _gather(self, rows: Frame) -> None:
+    def _gather(self, rows: Frame, least_idle_minutes: int, followed: Collection[Subject]) -> None:
         number, count = rows.number_groups(_HOLDER)
         ids = _ids_in(rows.take(examples_of(number, count), _HOLDER))
         names = [self._name_subject(own) for own in ids]
-        with_idle = {names[own] for own in np.flatnonzero(merge_masks(rows["idle"], number, count)).tolist()}
+        of_holders, idle_minutes = np.bincount(number, np.bitwise_count(rows["idle"]), count), Counter[Subject]()
+        for own in np.flatnonzero(of_holders).tolist():
+            idle_minutes[names[own]] += int(of_holders[own])
+        with_idle = {name for name, total in idle_minutes.items() if total >= least_idle_minutes or name in followed}
         rows["number"] = number
         for own, holder in _join_rows(rows.take(np.array([name in with_idle for name in names])[number]), ids):
             self.subjects.setdefault(names[own], []).append(holder)

@@ -75,8 +75,8 @@ class IdleReplay:
 
     def _replay_window(self, window: Interval) -> Iterator[Outcome]:
         around = hours_to_replay(self._settings, window)
-        minutes = SubjectMinutes(self._biller, around)
         least = min(policy.warn_after_ms for policy in self._policies) // MINUTE_MS
+        minutes = SubjectMinutes(self._biller, around, least_idle_minutes=least, followed=self._stopped_ms)
         stretches = {
             subject: [one for one in idle_stretches([each.minutes for each in own]) if one.stop - one.first >= least]
             for subject, own in minutes.subjects.items()
