@@ -14,14 +14,12 @@ import pytest
 from gpuledger import Period
 from gpuledger.api.queries.books import StatementQuery
 from gpuledger.api.served_ledger import ServedLedger
-from gpuledger.ledger.catalog.index import Index
 from gpuledger.web import limits
 from gpuledger.web.auth.access import Caller
 from gpuledger.web.redaction import redact_result, redact_waste
 from gpuledger.web.state import AppState
 from gpuledger.web.views import Views
 from tests.scenario import HOUR, START, Recording, stop_clock
-from tests.scenario import period as span
 from tests.web.conftest import CLOSED, FIRST, GLOB, MARKUP, OPEN, TEAMS, fleet
 
 FLEET_TOTALS = ("capacity_gpu_hours", "free_gpu_hours", "unavailable_gpu_hours", "unknown_gpu_hours")
@@ -238,19 +236,3 @@ def test_an_admins_credit_is_logged_under_its_name_and_a_close_can_be_refused(ow
         closed = client.post(f"/api/v1/statements/{OPEN}/close", json={"force": "Leaving early."}).json()
         assert closed["statement"]["closed_by"].startswith("ops (token ")
         assert site.get("vision", f"statements/{OPEN}")["status"] == "closed"
-
-
-def test_the_service_reads_the_labels_once_for_all_queries_until_the_data_changes(books, monkeypatch):
-    books.configure('[[team]]\nname = "space"\nmatch = { "label:project" = ["apollo", "gemini"] }')
-    books.ingest(Recording().pod("a/p", 0, HOUR, labels={"project": "apollo"}))
-    state, reads, read = AppState(books.ledger), [], Index.labels_during
-    monkeypatch.setattr(Index, "labels_during", lambda *arguments: reads.append(1) or read(*arguments))
-
-    def held(by):
-        report = views_of(state).report(span(0, 2 * HOUR), by=by)
-        return {row["team"]: row["held_gpu_hours"] for row in report.rows}
-
-    assert held("team,node") == held("team,namespace") == {"space": 1}
-    assert len(reads) == 1
-    books.ingest(Recording().pod("a/q", HOUR, 2 * HOUR, labels={"project": "gemini"}))
-    assert held("team,node") == {"space": 2}

@@ -12,7 +12,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 
 from gpuledger.core.errors import InputError, LedgerError, needing_extra
-from gpuledger.core.result_cache import SharedResults
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.books import Records
 from gpuledger.ledger.catalog.files import Catalog, FileEntry, FileKind
@@ -51,19 +50,13 @@ class Snapshot:
         """The catalog as it is stored. For a ledger in an older format, all else reads a migrated copy of it."""
         self._intact: set[str] = set()
         self._indexes: dict[int, Index] = {}
-        self._shared: SharedResults | None = None
 
     @property
     def has_older_format(self) -> bool:
         return self.as_stored is not self._connection
 
     def index(self, cluster_id: int) -> Index:
-        return self._indexes.setdefault(cluster_id, Index(self._connection, cluster_id, self._shared))
-
-    def share_look_ups(self, shared: SharedResults) -> None:
-        """Has the indexes share their look-ups with other snapshots of the same data. A transaction must not."""
-        assert not isinstance(self, Transaction)
-        self._shared, self._indexes = shared, {}
+        return self._indexes.setdefault(cluster_id, Index(self._connection, cluster_id))
 
     def damage(self, entry: FileEntry) -> str | None:
         return self.files.damage(entry)

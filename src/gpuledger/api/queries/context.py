@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import ClassVar, Generic, TypeVar
 
@@ -22,11 +22,10 @@ from gpuledger.core.result_cache import ResultCache, SharedResults
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.revision import revision_of
 from gpuledger.ledger.query.planner import RowFilter
-from gpuledger.ledger.store import Snapshot, Transaction
+from gpuledger.ledger.store import Snapshot
 from gpuledger.model.settings.schema import BillingModel, Settings
 
 T = TypeVar("T")
-_LOOK_UP_BYTES = 64 * 2**20
 
 
 class Query(ABC, Generic[T]):
@@ -62,8 +61,6 @@ class Service:
 
     cache: ResultCache
     settings_version: int
-    look_ups: ResultCache = field(default_factory=lambda: ResultCache(_LOOK_UP_BYTES, key_bytes=0))
-    """The labels and owners of a period's pods. They are large, so they are kept where they push out no answers."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +77,6 @@ class QueryContext:
 
     def ask(self, query: Query[T]) -> T:
         with self.open_snapshot(query) as snapshot:
-            if self.service and not isinstance(snapshot, Transaction) and (shared := self.shared_results(snapshot)):
-                snapshot.share_look_ups(replace(shared, cache=self.service.look_ups))
             return query.answer(snapshot, self)
 
     def open_snapshot(self, query: Query[T]) -> AbstractContextManager[Snapshot]:

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
-from gpuledger.core.result_cache import SharedResults
 from gpuledger.core.times import Interval
 from gpuledger.ledger.catalog.packed_facts import Packed, pack, unpack, unpack_facts
 from gpuledger.ledger.catalog.protocol import Sql
@@ -26,8 +25,8 @@ _MOST_KNOWN, _MOST_PERIODS = 32, 3
 class Index:
     """The index of one cluster. A subject is something that facts are about, such as a card, node, pod or job."""
 
-    def __init__(self, connection: Sql, cluster_id: int, shared: SharedResults | None = None) -> None:
-        self._connection, self._shared = connection, shared
+    def __init__(self, connection: Sql, cluster_id: int) -> None:
+        self._connection = connection
         self.cluster_id = cluster_id
         self._known: LRUCache[Hashable, Any] = LRUCache(_MOST_KNOWN)
 
@@ -40,10 +39,6 @@ class Index:
             self._known[key] = compute()
         value: T = self._known[key]
         return value
-
-    def once_for_all(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Does what `once` does. In the service, all queries of the same data share the value, which must pickle."""
-        return self.once(key, partial(self._shared.get, (self.cluster_id, key), compute) if self._shared else compute)
 
     def spans(self, subject: Subject) -> list[Span]:
         return unpack_facts(self._packed("kind = ? AND name = ?", *subject)).get(subject, [])

@@ -88,7 +88,7 @@ def read_label_values(index: Index, during: Interval, key: str) -> LabelValues:
         labels = index.once(("labels", during), partial(_OwnLabels, index, during))
         return labels.read_owners() if key == "owner" else labels.read_values(stored_name(key))
 
-    return index.once_for_all(("label values", during, key), read)
+    return index.once(("label values", during, key), read)
 
 
 def group_records(rows: Iterable[WorkloadRow]) -> dict[NameInCluster, list[WorkloadRow]]:
