@@ -49,6 +49,8 @@ def tune_process() -> None:
 def release_free_memory() -> None:
     """Gives the heap's free pages back to the system, if the process has grown large."""
     if sys.platform == "linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
-        if resident_pages * os.sysconf("SC_PAGE_SIZE") > _BYTES_WORTH_KEEPING:
-            malloc_trim(0)
+        # A chroot may have no /proc.
+        with suppress(OSError):
+            resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+            if resident_pages * os.sysconf("SC_PAGE_SIZE") > _BYTES_WORTH_KEEPING:
+                malloc_trim(0)
