@@ -16,6 +16,8 @@ from gpuledger.model.usage import Demand, WorkloadRow
 
 T = TypeVar("T")
 _WORKLOAD_COLUMNS = ", ".join(f'"{name}"' for name in WorkloadRow._fields)
+# The || keeps the database on the index by time: the one by kind would read every pod that there ever was.
+_OF_KIND_DURING = "end_ms > ? AND start_ms < ? AND kind || '' = ?"
 # Old builds of SQLite take 999 values a statement.
 _NAMES_A_STATEMENT = 900
 # A query that goes through a long time in steps must not keep what it read for each of them.
@@ -106,8 +108,13 @@ class Index:
 
     def packed_during(self, kind: Kind, interval: Interval) -> Packed:
         """Returns the packed spans of the subjects of a kind that can cause usage in the interval."""
-        # The || keeps the database on the index by time: the one by kind would read every pod that there ever was.
-        return self._packed("end_ms > ? AND start_ms < ? AND kind || '' = ?", *interval, kind)
+        return self._packed(_OF_KIND_DURING, *interval, kind)
+
+    def subjects_during(self, kind: Kind, interval: Interval) -> list[Subject]:
+        """Returns the subjects that `packed_during` gives, without their spans."""
+        statement = f"SELECT name FROM subjects WHERE cluster_id = ? AND {_OF_KIND_DURING}"
+        rows = self._connection.execute(statement, [self.cluster_id, *interval, kind])
+        return sorted(Subject(kind.value, name) for (name,) in rows)
 
     def save(self, entries: Iterable[tuple[Subject, bytes, Interval | None]]) -> None:
         """Stores subjects. Each comes with all of its spans, packed, and the time in which it can cause usage."""

@@ -100,7 +100,7 @@ def _add_comparisons(comparisons: list[_Comparison], day: Interval, earlier: Set
 
 def _facts_of(cluster: ClusterMeter, during: Interval) -> ClusterFacts:
     index = cluster.snapshot.index(cluster.cluster_id)
-    has_pods = cache(lambda: bool(index.packed_during(Kind.POD, during)))
+    has_pods = cache(lambda: bool(index.subjects_during(Kind.POD, during)))
     return ClusterFacts(during, cluster.fleet, list(_allocations_during(cluster, during)), has_pods)
 
 

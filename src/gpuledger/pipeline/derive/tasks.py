@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from gpuledger.core.hostlist import expand, short_name
 from gpuledger.core.times import Interval, hour_starts
 from gpuledger.ledger.catalog.files import FileEntry, FileKind
+from gpuledger.ledger.catalog.index import Index
 from gpuledger.ledger.catalog.packed_facts import Packed, unpack
 from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.storage import parquet
@@ -39,6 +40,7 @@ from gpuledger.pipeline.derive.usage_files import from_ipc, to_ipc
 from gpuledger.pipeline.workers import Workers
 
 _SAMPLES_AT_ONCE = 3_000_000
+_PODS_AT_ONCE = 5_000
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,7 @@ class ClusterMeter:
                 if load > _SAMPLES_AT_ONCE:
                     yield from self._in_shards(whole, nodes)
                 else:
+                    whole = replace(whole, pods=self.snapshot.index(self.cluster_id).packed_during(Kind.POD, part))
                     yield whole if nodes is None else replace(whole, nodes=nodes, fleet=_part_of(self.fleet, nodes))
 
     def cards_during(self, interval: Interval) -> int:
@@ -137,6 +140,7 @@ class ClusterMeter:
         return len(self.fleet.states.keys() - self.fleet.cards.keys())
 
     def _task(self, part: Interval, inventory: Inventory) -> MeteringTask:
+        """Returns the task for all nodes, as yet without its pods. Those of a large fleet are read for each shard."""
         index = self.snapshot.index(self.cluster_id)
         needed = readings_needed(part, self.settings.telemetry.max_gap_ms, self.fleet.silences)
         self.metering_cache.forget_contents_before(needed[0])
@@ -151,9 +155,9 @@ class ClusterMeter:
             nodes=None,
             fleet=self.fleet,
             readings=self.snapshot.catalog.files(FileKind.READINGS, needed, self.cluster_id),
-            pods=index.packed_during(Kind.POD, part),
+            pods={},
             runs=self.job_files.select(lambda runs: needed_to_meter(runs, part), with_lag),
-            named_jobs=self._recorded([subject.name for subject in index.packed_during(Kind.JOB, needed)]),
+            named_jobs=self._recorded([subject.name for subject in index.subjects_during(Kind.JOB, needed)]),
         )
 
     def _in_shards(self, whole: MeteringTask, nodes: set[str] | None) -> Iterator[MeteringTask]:
@@ -162,10 +166,9 @@ class ClusterMeter:
         unread = [entry for entry in whole.readings if entry not in contents]
         contents |= zip(unread, self.workers.map(_read_contents, ((whole.files, one) for one in unread)), strict=True)
         self.metering_cache.contents |= contents
-        pods_on: dict[str, list[Subject]] = {}
-        for subject, spans in whole.pods.items():
-            for node in {span.get("node") for span in unpack(spans)} - {""}:
-                pods_on.setdefault(node, []).append(subject)
+        index = self.snapshot.index(self.cluster_id)
+        all_pods = index.subjects_during(Kind.POD, whole.interval)
+        pods_on, is_pod_then = _pods_by_node(index, all_pods), set(all_pods).__contains__
         hostlists_of: dict[str, list[str]] = {}
         for hostlist in pc.unique(whole.runs["nodes"]).to_pylist():
             for node in expand(hostlist) or ("",):
@@ -175,7 +178,7 @@ class ClusterMeter:
             nodes_called.setdefault(short_name(node), []).append(node)
         pods_called: dict[str, list[Subject]] = {}
         if hostlists_of:
-            for subject in whole.pods:
+            for subject in all_pods:
                 pods_called.setdefault(name_of(subject)[1], []).append(subject)
         nodes = {*self.fleet.states, *hostlists_of} if nodes is None else nodes
         # Several shards are metered at once, so each is smaller than a whole task: about one share of a fetch.
@@ -192,7 +195,7 @@ class ClusterMeter:
                 nodes=shard.nodes,
                 fleet=_part_of(self.fleet, shard.nodes),
                 readings=[entry for entry in whole.readings if entry in shard.files],
-                pods={subject: whole.pods[subject] for subject in sorted(pods) if subject in whole.pods},
+                pods=index.packed_about(filter(is_pod_then, sorted(pods))),
                 runs=_with_any(whole.runs, nodes=hostlists, job=jobs, raw_id=jobs),
                 named_jobs={job: whole.named_jobs[job] for job in sorted(jobs)},
             )
@@ -225,6 +228,17 @@ class ClusterMeter:
                 start_ms, load, busiest = hour[0], 0.0, 0.0
             load, busiest = load + more, max(busiest, more)
         yield (start_ms, interval[1]), load
+
+
+def _pods_by_node(index: Index, pods: list[Subject]) -> dict[str, list[Subject]]:
+    """Returns the pods whose records name each node."""
+    found: dict[str, list[Subject]] = {}
+    for start in range(0, len(pods), _PODS_AT_ONCE):
+        packed = index.packed_about(some := pods[start : start + _PODS_AT_ONCE])
+        for pod in some:
+            for node in {span.get("node") for span in unpack(packed[pod])} - {""}:
+                found.setdefault(node, []).append(pod)
+    return found
 
 
 def _part_of(fleet: Fleet, nodes: set[str]) -> Fleet:

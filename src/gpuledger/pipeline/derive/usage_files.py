@@ -18,7 +18,8 @@ from gpuledger.model.evidence import NAMELESS_HOST
 from gpuledger.model.settings.schema import Settings
 from gpuledger.pipeline.derive.rollups import put_usage
 
-_CARD_HOURS_A_FILE = 200_000
+# Writing a file takes about 2 kB of memory for each of its card-hours.
+_CARD_HOURS_A_FILE = 150_000
 _HOURS_A_FILE = (12, 6, 3, 2)
 _ROWS_AT_ONCE = 20_000
 
