@@ -8,6 +8,7 @@ from decimal import Decimal
 import pytest
 from msgspec.structs import replace
 
+from gpuledger import Ledger, Period
 from gpuledger.analysis.capacity.report import build_capacity_report
 from gpuledger.analysis.waste.checks import CHECKS
 from gpuledger.analysis.waste.report import WasteAnalysis
@@ -156,6 +157,19 @@ def test_an_idle_run_through_midnight_is_one_finding_and_no_hourly_row_is_read(t
     assert scanned == []
 
 
+@pytest.mark.parametrize("zone", ["Asia/Kolkata", "Asia/Kathmandu"])
+def test_an_idle_run_is_whole_in_an_hour_that_two_files_share(books, zone):
+    """The run is from 23:50 to 00:25 UTC, and touches neither end of its local hour in Kolkata."""
+    books.configure(f'timezone = "{zone}"')
+    recording = Recording()
+    for start, end, util in (22 * 60, 23 * 60 + 50, 80), (23 * 60 + 50, 24 * 60 + 25, 0), (24 * 60 + 25, 26 * 60, 80):
+        recording.gpu(0, start * 60, end * 60, "t/p", util=util)
+    books.ingest(recording)
+    during = Period(start="2026-11-01", end="2026-11-05")
+    assert books.ledger.waste(during).totals["gpu_hours"] == pytest.approx(35 / 60)
+    assert books.ledger.capacity(during).reclaim.idle_gpu_hours == pytest.approx(35 / 60)
+
+
 def test_only_the_day_that_the_period_cuts_is_read_by_the_hour(two_days, scanned):
     assert waste_of(two_days, Settings(), (START_MS + HOUR_MS, DAYS[1][1])).totals["held_gpu_hours"] == 47
     assert scanned == [START_MS]
@@ -215,3 +229,27 @@ def test_they_follow_their_usage_through_a_second_ingest_damage_compaction_and_a
     assert books.ledger.verify(deep=True).findings == []
     books.ledger.retract(2)
     assert idle_hours() == of_one
+
+
+def test_they_serve_after_a_move_to_postgresql_and_s3_and_after_a_backup_from_there(
+    books, shared_storage, scanned, tmp_path, monkeypatch
+):
+    def answers(place):
+        ledger, during = Ledger(place), period(0, 24 * HOUR)
+        scanned.clear()
+        found = ledger.waste(during).totals["gpu_hours"], ledger.capacity(during).reclaim.idle_gpu_hours
+        assert scanned == []
+        return found
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    books.ingest(Recording().gpu(0, 0, 24 * HOUR, "t/p0", util=0, step=240))
+    with shared_storage.for_one_test():
+        url, files = shared_storage.place()
+        books.ledger.move(url, files=files)
+        assert answers(url) == (24, 24)
+        Ledger(url).ingest(books.save(Recording().gpu(1, 0, 24 * HOUR, "t/p1", util=0, step=240)))
+        Ledger(url).compact()
+        assert answers(url) == (48, 48)
+        Ledger(url).backup(tmp_path / "backup")
+    Ledger(tmp_path / "restored").restore(tmp_path / "backup")
+    assert answers(tmp_path / "restored") == (48, 48)

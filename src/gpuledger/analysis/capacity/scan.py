@@ -28,7 +28,6 @@ _IDLE_COLUMNS = (*ASSIGNMENT_KEYS, "gpu_model", "status", "time_us", "shared_us"
 _HOLDING_KEYS = (*_GROUP_HOUR, "slice_profile", "namespace", "uid", "name")
 _HOLDING_SUMS = dict.fromkeys(("held_us", "rows", "whole_rows"), np.add)
 _WHOLE_HOUR = 2**60 - 1
-_FIRST_AND_LAST_MINUTE = 2**59 + 1
 
 
 class WorkloadTimes(Index):
@@ -187,8 +186,10 @@ def _partial(rows: Frame, keys: Sequence[str]) -> Frame:
 
 
 def _idle_rows(rows: Frame, idle_criteria: IdleCriteria) -> Frame:
-    idle = rows["idle_minutes"] & ~rows["frozen"]
-    may_last = (idle & _FIRST_AND_LAST_MINUTE != 0) | (np.bitwise_count(idle) >= min(idle_criteria.least_minutes, 60))
+    idle, minutes = rows["idle_minutes"] & ~rows["frozen"], rows["minutes"]
+    # A run can go on in another row, even within the hour: where the zone is off UTC's hours, two files share one.
+    edges = minutes & ~((minutes << 1) & (minutes >> 1))
+    may_last = (idle & edges != 0) | (np.bitwise_count(idle) >= min(idle_criteria.least_minutes, 60))
     chosen = np.flatnonzero(rows["held"] & rows["on_card"] & (idle != 0) & may_last)
     found = rows.take(chosen, (*ASSIGNMENT_KEYS, "gpu_model", "hour_ms"))
     is_whole = (rows["shared_us"][chosen] == 0) & found.text("slice_profile").is_in(None)

@@ -19,7 +19,7 @@ from gpuledger.ledger.store import Snapshot
 
 # Raise this when any recipe comes to give other tables.
 # Queries pass over partial results of another version, and `compact` makes them again.
-VERSION = 2
+VERSION = 3
 _ZSTD_LEVEL = 3
 _SOURCES = b"gpuledger.columns"
 _SCHEMA = pa.schema({"recipe": pa.string(), "batch": pa.int32(), "name": pa.string(), "content": pa.binary()})
