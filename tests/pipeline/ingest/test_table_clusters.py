@@ -62,3 +62,18 @@ def test_a_job_moves_to_another_cluster_only_if_it_is_removed_from_its_own(books
         books.ingest(table("1,a,2,0,3,west"), replace=True)
     books.ingest(table("1,a,0,0,3,east", "1,a,2,0,3,west"), replace=True).ingest(table("1,a,2,0,3,west"))
     assert books.held("cluster") == {"west": 6}
+
+
+def test_a_job_that_has_moved_is_not_said_to_count_twice(books):
+    books.ingest(table("1,a,2,0,3,east"))
+    result = books.ledger.ingest(books.save(table("1,a,0,0,3,east", "1,a,2,0,3,west")), replace=True)
+    assert result.findings == []
+
+
+@pytest.mark.parametrize("name", ["east", "prod"], ids=["as it was", "renamed"])
+def test_a_second_export_may_spell_a_cluster_in_another_letter_case(books, name):
+    books.ingest(table("1,a,2,0,3,east"))
+    if name != "east":
+        books.ledger.rename_cluster("east", name)
+    books.ingest(table("1,a,2,1,3,EAST", "2,a,1,0,1,EAST"), replace=True)
+    assert books.held("cluster") == {name: 5}

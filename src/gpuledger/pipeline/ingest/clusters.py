@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuledger.core.errors import InputError
@@ -34,7 +35,8 @@ def check_cluster(
         own_index, other_index = transaction.index(cluster_id), transaction.index(other_id)
         if DEFAULT_CLUSTER not in (name, other):
             refuse_second_name(name, own_index, other, other_index, facts)
-            if cards := _in_both(Kind.CARD, facts, other_index) or _jobs_in_both(transaction, cluster_id, other_id):
+            cards = _in_both(Kind.CARD, facts, other_index)
+            if cards := cards or _jobs_in_both(transaction, cluster_id, other_id, only_billed=True):
                 yield Finding(
                     "card_in_two_clusters",
                     "warning",
@@ -105,13 +107,15 @@ def _node_names(index: Index) -> set[str]:
     return {short_name(subject.name) for subject in index.facts_of_kind(Kind.NODE)}
 
 
-def _jobs_in_both(transaction: Transaction, one_id: int, other_id: int) -> list[str]:
+def _jobs_in_both(transaction: Transaction, one_id: int, other_id: int, *, only_billed: bool = False) -> list[str]:
     """Returns jobs that both clusters have a record of, or that one has a record of and the other only labels for."""
     one_files = transaction.catalog.files(FileKind.JOBS, cluster_id=one_id)
     other_files = transaction.catalog.files(FileKind.JOBS, cluster_id=other_id)
     for job_file in {entry.fingerprint for entry in one_files} & {entry.fingerprint for entry in other_files}:
         (one,) = JobFiles(transaction, one_id).called([job_file])
         (other,) = JobFiles(transaction, other_id).called([job_file])
+        if only_billed:
+            one, other = _without_removed_rows(one), _without_removed_rows(other)
         if common := one["job"].filter(pc.is_in(uids(one), uids(other))).to_pylist():
             return [f"job {job}" for job in common]
     for labelled_id, recorded_id, own_records in ((one_id, other_id, one_files), (other_id, one_id, other_files)):
@@ -120,6 +124,11 @@ def _jobs_in_both(transaction: Transaction, one_id: int, other_id: int) -> list[
         if job := _first_labelled_job(transaction.index(labelled_id), JobFiles(transaction, recorded_id)):
             return [f"job {job}"]
     return []
+
+
+def _without_removed_rows(runs: pa.Table) -> pa.Table:
+    """Leaves out a job table's rows with no GPUs, which is how a job is removed from a cluster."""
+    return runs.filter(pc.or_(pc.equal(runs["table"], ""), pc.not_equal(runs["gres"], "")))
 
 
 def _first_labelled_job(labelled: Index, recorded: JobFiles) -> str | None:
