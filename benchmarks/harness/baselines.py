@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPResponse
 from urllib.parse import urlencode, urlsplit
 
+from benchmarks.fleets.copies import match_tens
 from benchmarks.fleets.datasets import UTILIZATION, Dataset
 from benchmarks.harness.errors import BenchmarkError
 from gpuledger.model.hardware import GPU_RESOURCE_PATTERN
@@ -52,6 +53,9 @@ def fetch_and_discard(url: str, dataset: Dataset, selector: str) -> Fetch:
 def fetch_all_and_discard(url: str, dataset: Dataset) -> Fetch:
     """Fetches all that an ingest reads: the GPU metrics, and those of kube-state-metrics if the fleet has it."""
     selectors = [GPU_METRICS, KUBE_STATE] if dataset.spec.kube_state else [GPU_METRICS]
+    if dataset.copies > 1:
+        # Prometheus refuses to load an hour of all copies at once.
+        selectors = [f"{one.removesuffix('}')},{matcher}}}" for one in selectors for matcher in match_tens(dataset)]
     fetches = [fetch_and_discard(url, dataset, selector) for selector in selectors]
     return Fetch(sum(one.seconds for one in fetches), sum(one.reply_bytes for one in fetches))
 
