@@ -56,3 +56,8 @@ def marked(series: Series, more_labels: Collection[str] = ()) -> Series:
     names = _NAMES.union(_OWNERS, more_labels)
     labels = {name: f"{value}-{MARK}" for name, value in series.labels.items() if name in names}
     return replace(series, labels=series.labels | labels | {"instance": f"{MARK}.{series.labels['instance']}"})
+
+
+def match_tens(dataset: Dataset) -> list[str]:
+    """Returns a label matcher for each ten of the copies."""
+    return [f'instance=~"c{first // 10:04d}.*"' for first in range(0, dataset.copies, 10)]
