@@ -82,6 +82,15 @@ def test_both_ways_give_the_same_labels_and_samples(selector, series, labelled):
         assert by_query == [([("__name__", "probe")], minutes, str(np.array([1, 0.1, np.nan])))]
 
 
+def test_a_large_fleets_end_mark_is_looked_for_only_among_the_given_targets(labelled):
+    server = Prometheus(labelled.url, gpuledger.Connection())
+    gpus, fleet_time = Selector(("DCGM_FI_DEV_GPU_UTIL",)), (MIDNIGHT_MS - 3_600_000, MIDNIGHT_MS)
+    targets = tuple(server.label_values("instance", gpus, *fleet_time))
+    assert not Negotiation(server, gpus).prepare(fleet_time, ("no such target",))
+    assert Negotiation(server, gpus).prepare(fleet_time, targets[:1])
+    server.close()
+
+
 def test_both_ways_give_the_same_ledger_and_one_carries_on_from_the_other(labelled, undisturbed, tmp_path):
     with stand_in(lambda request: forward_all(labelled, request)) as proxy:
         remotely = read(tmp_path / "remote", proxy.url)

@@ -138,6 +138,22 @@ def test_a_large_fleet_is_cut_by_hours_and_then_by_hosts(books, monkeypatch):
     assert contents == [(240, "n0", "n1")] * 2 + [(240, "n2", "n3")] * 2
 
 
+def test_a_file_with_hosts_of_every_part_is_not_read_again_for_each_part(books, monkeypatch):
+    for start in range(0, 60, 15):
+        fleet = Recording()
+        for card in range(12):
+            fleet.gpu(card, start * MINUTE, (start + 15) * MINUTE, "a/p", node=f"n{card:02}")
+        books.ingest(fleet)
+    samples_read, read = [], merge.SampleProvenance.of
+    monkeypatch.setattr(merge, "SAMPLES_A_FILE", 120)
+    monkeypatch.setattr(merge.SampleProvenance, "of", lambda file: samples_read.append(len(one := read(file))) or one)
+    books.ledger.compact()
+    assert [entry.entries for entry in listed(books, FileKind.READINGS)] == [120] * 12
+    # Each sample is read to count it, to deal it out and to merge it.
+    assert sum(samples_read) == 3 * 12 * 120
+    assert books.held() == {"a": 12}
+
+
 def test_an_ingest_or_a_retraction_during_a_merge_is_not_undone(books, monkeypatch):
     books.ingest(minutes(0, 30), minutes(30, 60), minutes(60, 90))
     meanwhile, written = [lambda: books.ledger.retract(2), lambda: books.ingest(minutes(0, 30))], merge.write_merged
