@@ -44,9 +44,10 @@ def count_tokens(snapshot: Snapshot, cluster_id: int, hours: Interval, zone: Zon
     tables = [SLOT_SCHEMA.empty_table()]
     for part in _parts(counter_files(snapshot, cluster_id, hours), hours):
         near_ms = part[0] - MARGIN_MS
-        counters = _read(snapshot, cluster_id, (near_ms, part[1]))
+        near, before = (near_ms, part[1]), (part[0] - LONGEST_GAP_MS, near_ms)
+        counters = _read(snapshot, counter_files(snapshot, cluster_id, near), near)
         if keys := keys_without_past(counters, part[0]):
-            earlier = _read(snapshot, cluster_id, (part[0] - LONGEST_GAP_MS, near_ms), keys)
+            earlier = _read(snapshot, counter_files(snapshot, cluster_id, before), before, keys)
             counters = Counters.concatenate([earlier, counters])
         tables.append(sum_rises(counters, part, slot_ms))
     return pa.concat_tables(tables)
@@ -54,8 +55,13 @@ def count_tokens(snapshot: Snapshot, cluster_id: int, hours: Interval, zone: Zon
 
 def models_with_lookalikes(snapshot: Snapshot, cluster_id: int, during: Interval) -> set[str]:
     """Returns the models whose tokens may count twice, because two of a server's counters look like one."""
-    parts = _parts(counter_files(snapshot, cluster_id, during), _whole_hours(during))
-    return {server.model or UNKNOWN for part in parts for server in find_lookalikes(_read(snapshot, cluster_id, part))}
+    # An ingest goes on beside a damaged file, whose hours wait for its repair.
+    intact = [one for one in counter_files(snapshot, cluster_id, during) if not snapshot.files.damage(one)]
+    models = set()
+    for part in _parts(intact, _whole_hours(during)):
+        counters = _read(snapshot, [one for one in intact if within([one.interval], [part])], part)
+        models |= {server.model or UNKNOWN for server in find_lookalikes(counters)}
+    return models
 
 
 def _whole_hours(interval: Interval) -> Interval:
@@ -70,10 +76,10 @@ def _parts(entries: list[FileEntry], hours: Interval) -> Iterator[Interval]:
         yield from cut_at_multiples(*interval, length * HOUR_MS)
 
 
-def _read(snapshot: Snapshot, cluster_id: int, during: Interval, keys: set[str] | None = None) -> Counters:
-    """Reads the samples of an interval, or only those of the counters with these keys."""
+def _read(snapshot: Snapshot, entries: list[FileEntry], during: Interval, keys: set[str] | None = None) -> Counters:
+    """Reads the files' samples of an interval, or only those of the counters with these keys."""
     parts = []
-    for entry in counter_files(snapshot, cluster_id, during):
+    for entry in entries:
         content = snapshot.content(entry)
         if keys is None:
             parts.append(counters_from_bytes(content).between(*during))
