@@ -57,6 +57,11 @@ def table_job_file(table: str) -> str:
     return f"table:{table}"
 
 
+def without_removed_rows(runs: pa.Table) -> pa.Table:
+    """Leaves out a job table's rows with no GPUs, which is how a job is removed from a cluster."""
+    return runs.filter(pc.or_(pc.equal(runs["table"], ""), pc.not_equal(runs["gres"], "")))
+
+
 def split_by_job_file(runs: pa.Table) -> Iterator[tuple[str, pa.Table]]:
     """Yields the name of each job file with the runs that belong in it.
 

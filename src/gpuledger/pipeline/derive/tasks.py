@@ -168,7 +168,7 @@ class ClusterMeter:
         self.metering_cache.contents |= contents
         index = self.snapshot.index(self.cluster_id)
         all_pods = index.subjects_during(Kind.POD, whole.interval)
-        pods_on, is_pod_then = _pods_by_node(index, all_pods), set(all_pods).__contains__
+        pods_on, pods_of_interval = _pods_by_node(index, all_pods), set(all_pods)
         hostlists_of: dict[str, list[str]] = {}
         for hostlist in pc.unique(whole.runs["nodes"]).to_pylist():
             for node in expand(hostlist) or ("",):
@@ -195,7 +195,7 @@ class ClusterMeter:
                 nodes=shard.nodes,
                 fleet=_part_of(self.fleet, shard.nodes),
                 readings=[entry for entry in whole.readings if entry in shard.files],
-                pods=index.packed_about(filter(is_pod_then, sorted(pods))),
+                pods=index.packed_about(sorted(pods & pods_of_interval)),
                 runs=_with_any(whole.runs, nodes=hostlists, job=jobs, raw_id=jobs),
                 named_jobs={job: whole.named_jobs[job] for job in sorted(jobs)},
             )

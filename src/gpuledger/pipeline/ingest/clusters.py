@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuledger.core.errors import InputError
@@ -16,7 +15,7 @@ from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.store import Transaction
 from gpuledger.metering.nodes.fleet import hosts_in
 from gpuledger.metering.pods.records import LABEL_FACTS
-from gpuledger.metering.runs.run_records import held_intervals, holding_during, uids
+from gpuledger.metering.runs.run_records import held_intervals, holding_during, uids, without_removed_rows
 from gpuledger.model.evidence import DEFAULT_CLUSTER, Kind, Span, Subject
 from gpuledger.pipeline.ingest.watched_clusters import refuse_second_name
 
@@ -115,7 +114,7 @@ def _jobs_in_both(transaction: Transaction, one_id: int, other_id: int, *, only_
         (one,) = JobFiles(transaction, one_id).called([job_file])
         (other,) = JobFiles(transaction, other_id).called([job_file])
         if only_billed:
-            one, other = _without_removed_rows(one), _without_removed_rows(other)
+            one, other = without_removed_rows(one), without_removed_rows(other)
         if common := one["job"].filter(pc.is_in(uids(one), uids(other))).to_pylist():
             return [f"job {job}" for job in common]
     for labelled_id, recorded_id, own_records in ((one_id, other_id, one_files), (other_id, one_id, other_files)):
@@ -124,11 +123,6 @@ def _jobs_in_both(transaction: Transaction, one_id: int, other_id: int, *, only_
         if job := _first_labelled_job(transaction.index(labelled_id), JobFiles(transaction, recorded_id)):
             return [f"job {job}"]
     return []
-
-
-def _without_removed_rows(runs: pa.Table) -> pa.Table:
-    """Leaves out a job table's rows with no GPUs, which is how a job is removed from a cluster."""
-    return runs.filter(pc.or_(pc.equal(runs["table"], ""), pc.not_equal(runs["gres"], "")))
 
 
 def _first_labelled_job(labelled: Index, recorded: JobFiles) -> str | None:

@@ -14,7 +14,7 @@ from gpuledger.core.findings import counted, some_of
 from gpuledger.ledger.catalog.files import FileKind
 from gpuledger.ledger.query.jobs import JobFiles
 from gpuledger.ledger.store import Snapshot, Store
-from gpuledger.metering.runs.run_records import table_job_file, uids
+from gpuledger.metering.runs.run_records import table_job_file, uids, without_removed_rows
 from gpuledger.model.evidence import DEFAULT_CLUSTER
 from gpuledger.model.readings import Batch
 
@@ -59,9 +59,9 @@ def _check(snapshot: Snapshot, table: str, by_cluster: dict[str, pa.Table]) -> N
                     "retract the earlier tables and ingest them again. If they are other jobs, pass --table NAME."
                 )
             listed = uids(pa.concat_tables([rows.slice(0, 0), *own]))
-            is_moved = pc.and_not(pc.is_in(uids(stored), uids(rows)), pc.is_in(uids(stored), listed))
-            # A row with no GPUs is how a job is removed from a cluster.
-            if jobs := stored["job"].filter(pc.and_(is_moved, pc.not_equal(stored["gres"], ""))).to_pylist():
+            billed = without_removed_rows(stored)
+            is_moved = pc.and_not(pc.is_in(uids(billed), uids(rows)), pc.is_in(uids(billed), listed))
+            if jobs := billed["job"].filter(is_moved).to_pylist():
                 raise InputError(
                     f"The ledger has {counted(len(jobs), 'job')} of this table ({some_of(jobs)}) in the cluster "
                     f"{cluster!r}, and the table puts them in another. So that nothing is billed twice, list them in "
